@@ -1,0 +1,77 @@
+"""Users' arrays and settings, converted and checked at the public boundary."""
+
+import numbers
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array: TypeAlias = Any
+"""A tensor, NumPy array, nested list or data frame."""
+
+Device: TypeAlias = torch.device | str | None
+
+
+def as_tensor(values: Array, name: str, device: Device = None) -> Tensor:
+    """A float64 copy of `values`, on `device` or else where they are."""
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
+        return values.to(device=device)
+    return values.detach().to(device=device, dtype=torch.float64, copy=True)
+
+
+def as_rows(values: Array, name: str, device: Device = None) -> Tensor:
+    """Finite inputs as rows, (n, ...), with n >= 1. A 1-D array is one input: (n, 1)."""
+    rows = as_tensor(values, name, device)
+    if rows.ndim == 0 or rows.numel() == 0:
+        found = f"the single number {rows.item()}" if rows.ndim == 0 else "empty"
+        raise ValueError(f"{name} is {found}; pass an array with at least one row.")
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    require_finite(rows, name)
+    return rows
+
+
+def as_columns(values: Array, name: str, shape: tuple[int, int], device: Device = None) -> Tensor:
+    """Responses or outputs as (n, c), accepting (n,) where c is 1. They are never broadcast."""
+    columns = as_tensor(values, name, device)
+    expected = shape[:1] if shape[1] == 1 else shape
+    if columns.shape not in (shape, expected):
+        raise ValueError(
+            f"{name} has shape {tuple(columns.shape)}, but {shape[0]} rows of inputs need shape "
+            f"{expected}; give one value for each row and each output of the module."
+        )
+    return columns.reshape(shape)
+
+
+def finite_rows(rows: Tensor) -> Tensor:
+    """Which entries along the first axis hold only finite numbers."""
+    return rows.reshape(len(rows), -1).isfinite().all(1)
+
+
+def require_finite(rows: Tensor, name: str) -> None:
+    if rows.sum().isfinite():
+        return
+    (bad,) = torch.where(~finite_rows(rows))
+    if len(bad):
+        first = rows[bad[0]].flatten()
+        others = f" (and {len(bad) - 1} more rows)" if len(bad) > 1 else ""
+        raise ValueError(
+            f"{name} holds {first[~first.isfinite()][0].item()} in row {bad[0].item()}{others}; "
+            "replace such values with finite numbers, or leave their rows out."
+        )
+
+
+def require_count(value: object, name: str, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name}={value!r} is not valid; use a whole number, {minimum} or more.")
+    return int(value)
+
+
+def require_positive(value: object, name: str) -> float:
+    if not isinstance(value, numbers.Real | Tensor) or not 0 < float(value) < float("inf"):
+        raise ValueError(f"{name}={value!r} is not valid; use a finite number above 0.")
+    return float(value)

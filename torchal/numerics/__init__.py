@@ -1,0 +1,1 @@
+"""Batched numerical routines that know no statistics."""
