@@ -52,15 +52,16 @@ def finite_rows(rows: Tensor) -> Tensor:
     return rows.reshape(len(rows), -1).isfinite().all(1)
 
 
-def require_finite(rows: Tensor, name: str) -> None:
+def require_finite(rows: Tensor, name: str, first_row: int = 0) -> None:
     if rows.sum().isfinite():
         return
     (bad,) = torch.where(~finite_rows(rows))
     if len(bad):
         first = rows[bad[0]].flatten()
+        value = first[~first.isfinite()][0].item()
         others = f" (and {len(bad) - 1} more rows)" if len(bad) > 1 else ""
         raise ValueError(
-            f"{name} holds {first[~first.isfinite()][0].item()} in row {bad[0].item()}{others}; "
+            f"{name} holds {value} in row {first_row + int(bad[0])}{others}; "
             "replace such values with finite numbers, or leave their rows out."
         )
 
@@ -75,3 +76,23 @@ def require_positive(value: object, name: str) -> float:
     if not isinstance(value, numbers.Real | Tensor) or not 0 < float(value) < float("inf"):
         raise ValueError(f"{name}={value!r} is not valid; use a finite number above 0.")
     return float(value)
+
+
+def require_row_shape(
+    found: tuple[int, ...], name: str, expected: tuple[int, ...], owner: str
+) -> None:
+    if tuple(found) != tuple(expected):
+        has, needs = (" x ".join(map(str, shape)) for shape in (found, expected))
+        raise ValueError(
+            f"{name} has {has} input(s) a row, but {owner} has {needs}; give both the same inputs."
+        )
+
+
+def as_device(device: torch.device | str) -> torch.device:
+    """The named device, which must be present."""
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(
+            f"device={device!r} is not available here; use 'cpu'. ({error})"
+        ) from error

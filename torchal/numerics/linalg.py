@@ -18,15 +18,19 @@ def identity_like(matrices: Tensor) -> Tensor:
     return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
 
 
-def gram_root(factors: Tensor, *, min_pivot: float = 1e-4, passes: int = 4) -> Tensor:
-    """Upper-triangular U, (B, P, P), with U'U = F'F for factors F, (B, m, P), of any rank.
+def gram_root(
+    factors: Tensor, ridge: Tensor | None = None, *, min_pivot: float = 1e-4, passes: int = 4
+) -> Tensor:
+    """Upper-triangular U, (B, P, P), with U'U = F'F + diag(ridge), for F, (B, m, P), of any rank.
 
-    This is shifted Cholesky QR (Fukaya et al., 2020): as accurate as Householder QR, but made of
+    `ridge` is (B, P). This is shifted Cholesky QR: as accurate as Householder QR, but made of
     matrix products, so it is fast on many small matrices. A matrix takes another pass only if
     some column has less than `min_pivot` of its squared length outside the earlier columns' span.
     """
     gram = factors.mT @ factors
     squared_lengths = gram.diagonal(dim1=-2, dim2=-1)
+    if ridge is not None:
+        squared_lengths += ridge
     lower, failed = torch.linalg.cholesky_ex(gram)
     pivots = lower.diagonal(dim1=-2, dim2=-1).square()
     root = lower.mT
@@ -38,9 +42,17 @@ def gram_root(factors: Tensor, *, min_pivot: float = 1e-4, passes: int = 4) -> T
     shift = torch.diag_embed(_SHIFT * squared_lengths + empty)
     coarse = torch.linalg.cholesky_ex(gram[rough] + shift).L.mT
     if passes > 1:
-        flattened = torch.linalg.solve_triangular(coarse, factors[rough], upper=True, left=False)
+        factors = factors[rough]
+        if ridge is not None:
+            factors = torch.cat([factors, torch.diag_embed(ridge[rough].sqrt())], dim=1)
+        flattened = torch.linalg.solve_triangular(coarse, factors, upper=True, left=False)
         coarse = gram_root(flattened, min_pivot=min_pivot, passes=passes - 1) @ coarse
     return root.index_copy(0, rough, coarse * ~empty[:, None, :])
+
+
+def join_roots(first: Tensor, second: Tensor) -> Tensor:
+    """The root of the sum of two Gram matrices, given their roots."""
+    return gram_root(torch.cat([first, second], dim=1))
 
 
 class Whitening(NamedTuple):

@@ -1,0 +1,51 @@
+"""Random draws that depend only on the seed, their purpose and the replicate's number."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Sampler = Callable[[np.random.Generator, int], np.ndarray]
+"""Draws for a given number of replicates, along the first axis."""
+
+_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Streams:
+    """The random streams of consecutive replicates. Asking twice gives the same numbers.
+
+    Draws are made on the host, a fixed block of replicates at a time, so they depend on neither
+    the chunk size nor the device, and strategies that share a seed share their random numbers.
+    """
+
+    seed: int
+    replicates: range
+    device: torch.device
+
+    def draw(self, purpose: str, sampler: Sampler) -> Tensor:
+        first, stop = self.replicates.start, self.replicates.stop
+        parts = []
+        for block in self._blocks():
+            generator = np.random.default_rng([zlib.crc32(purpose.encode()), block[0], self.seed])
+            draws = sampler(generator, len(block))
+            parts.append(draws[max(first - block[0], 0) : stop - block[0]])
+        return torch.from_numpy(np.concatenate(parts)).to(self.device)
+
+    def uniform(self, purpose: str, *shape: int) -> Tensor:
+        return self.draw(purpose, lambda generator, count: generator.random((count, *shape)))
+
+    def normal(self, purpose: str, *shape: int) -> Tensor:
+        return torch.special.ndtri(self.uniform(purpose, *shape))
+
+    def _blocks(self) -> Iterator[range]:
+        """Replicate 0 is a block by itself, so that a single run draws only what it uses."""
+        replicate = self.replicates.start
+        while replicate < self.replicates.stop:
+            first = replicate - (replicate - 1) % _BLOCK
+            block = range(first, first + _BLOCK) if replicate else range(1)
+            yield block
+            replicate = block.stop

@@ -1,0 +1,242 @@
+"""Turn a function of a few numbers into a straight line of elementwise operations.
+
+Under `vmap`, a small model spends its time in 1x3 matrix products and in loops over an innermost
+axis of length 3. Unrolled, each scalar of the function becomes one long contiguous array, and
+reshapes, indexing and products with 0 or 1 vanish. No compiler is needed.
+
+The function runs once while a dispatch mode shadows each tensor with a tensor of register numbers.
+An operation that only moves data is applied to those numbers; arithmetic emits instructions.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+MAX_SCALARS = 600
+"""Past this many instructions, or entries in one tensor, matrix products are the faster way."""
+
+_MOVES = {
+    *("_unsafe_view", "cat", "clone", "copy_", "flip", "repeat", "stack"),
+    *("select_backward", "slice_backward"),
+}
+_FILLS = {
+    "empty_like",
+    "full_like",
+    "ones_like",
+    "zeros_like",
+    "new_empty",
+    "new_ones",
+    "new_zeros",
+}
+
+
+class _Register(NamedTuple):
+    number: int
+
+
+class _Instruction(NamedTuple):
+    operation: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    @property
+    def reads(self) -> set[int]:
+        return {argument.number for argument in self.arguments if type(argument) is _Register}
+
+
+@dataclass(frozen=True)
+class Program:
+    """Maps one array per input scalar to one per output scalar; the arrays broadcast together."""
+
+    registers: list[Tensor]
+    steps: list[tuple[int, _Instruction, set[int]]]
+    """The register written, how, and the registers that are dead afterwards."""
+    results: list[int]
+
+    def __call__(self, scalars: Sequence[Tensor]) -> list[Tensor]:
+        held = dict(enumerate(self.registers)) | dict(enumerate(scalars, start=1))
+        for target, (operation, arguments, options), dead in self.steps:
+            values = [held[item.number] if type(item) is _Register else item for item in arguments]
+            held[target] = operation(*values, **dict(options))
+            for register in dead:
+                del held[register]
+        return [held[register] for register in self.results]
+
+
+def unroll(function: Callable[..., Sequence[Tensor]], *examples: Tensor) -> list[Program] | None:
+    """Programs for the first result of `function`, for the first two, and so on.
+
+    Inputs and results are flattened and joined in order. Gives None for a function that is too
+    large or uses an operation that is neither elementwise, a sum, a product nor a move.
+    """
+    try:
+        recorder = _Recorder(examples)
+        with recorder:
+            results = function(*examples)
+        registers = [recorder.shadow(result).flatten().tolist() for result in results]
+    except (NotImplementedError, RuntimeError):
+        return None
+    return [
+        recorder.program([register for part in registers[: count + 1] for register in part])
+        for count in range(len(results))
+    ]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.values: list[Tensor] = []  # each register's value in the example run
+        self.constants: dict[int, float] = {}
+        self.instructions: dict[int, _Instruction] = {}
+        self.known: dict[object, int] = {}
+        self.shadows: dict[int, tuple[Tensor, Tensor]] = {}  # holding a tensor keeps its id unique
+        self.constant(inputs[0].new_zeros(()))  # register 0, which moves pad with
+        for tensor in inputs:
+            self.attach(tensor, [self.allocate(value) for value in self.scalars(tensor)])
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, options = operation.overloadpacket.__name__, kwargs or {}
+        if name in _FILLS or not any(isinstance(item, Tensor | list) for item in args):
+            return operation(*args, **options)
+        shadows = [self.shadow(item) for item in args]
+        result = operation(*args, **options)
+        if operation.is_view or name in _MOVES:
+            moved = operation(*shadows, **options)
+            pairs = (
+                [(result, moved)] if isinstance(result, Tensor) else zip(result, moved, strict=True)
+            )
+            self.shadows.update((id(tensor), (tensor, shadow)) for tensor, shadow in pairs)
+        elif name == "fill_" or (registers := self.compute(operation, shadows, options)) is None:
+            if any(
+                set(item.flatten().tolist()) - self.constants.keys() for item in _tensors(shadows)
+            ):
+                raise NotImplementedError(name)
+            if name.endswith("_"):
+                shadows[0].copy_(self.attach(result.clone()))
+        elif name.endswith("_"):
+            shadows[0].copy_(registers)
+        else:
+            self.attach(result, registers.flatten().tolist())
+        return result
+
+    def compute(self, operation: Any, args: list[Any], options: dict[str, Any]) -> Tensor | None:
+        """The registers that hold the operation's result, if it is one that can be unrolled."""
+        name = operation.overloadpacket.__name__
+        if name == "sum":
+            axes = args[1] if len(args) > 1 and args[1] else range(args[0].ndim)
+            return self.total(args[0], [axis % args[0].ndim for axis in axes])
+        if name in ("mm", "bmm", "addmm", "mv", "dot") and not options:
+            left, right = args[-2:]
+            if right.ndim > 1:
+                left, right = left.unsqueeze(-2), right.mT.unsqueeze(-3)
+            terms = self.elementwise(aten.mul.Tensor, [left, right], {})
+            product = self.total(terms, [terms.ndim - 1])
+            if name == "addmm":
+                return self.elementwise(aten.add.Tensor, [product, args[0]], {})
+            return product
+        if torch.Tag.pointwise in operation.tags or name == "_to_copy":
+            out_of_place = getattr(getattr(aten, name.removesuffix("_")), operation._overloadname)
+            return self.elementwise(out_of_place, args, options)
+        return None
+
+    def total(self, terms: Tensor, axes: list[int]) -> Tensor:
+        terms = terms.movedim(axes, list(range(len(axes)))).flatten(0, max(len(axes) - 1, 0))
+        return reduce(lambda *pair: self.elementwise(aten.add.Tensor, pair, {}), terms.unbind())
+
+    def elementwise(self, operation: Any, args: Sequence[Any], options: dict[str, Any]) -> Tensor:
+        operands = torch.broadcast_tensors(*_tensors(args))
+        results = []
+        for registers in zip(*(operand.flatten().tolist() for operand in operands), strict=True):
+            supply = map(_Register, registers)
+            arguments = tuple(next(supply) if isinstance(item, Tensor) else item for item in args)
+            results.append(self.emit(_Instruction(operation, arguments, tuple(options.items()))))
+        return torch.tensor(results, device="cpu").view(operands[0].shape)
+
+    def emit(self, instruction: _Instruction) -> int:
+        if instruction not in self.known:
+            operation, arguments, options = instruction
+            values = [self.values[a.number] if type(a) is _Register else a for a in arguments]
+            value = operation(*values, **dict(options))
+            if instruction.reads <= self.constants.keys():
+                register = self.constant(value)
+            elif (shortcut := self.simplify(instruction)) is not None and (
+                self.values[shortcut].dtype == value.dtype
+            ):
+                register = shortcut
+            else:
+                register = self.allocate(value)
+                self.instructions[register] = instruction
+            self.known[instruction] = register
+        return self.known[instruction]
+
+    def simplify(self, instruction: _Instruction) -> int | None:
+        """The register that already holds x * 1, x * 0 or x + 0."""
+        operation, arguments, options = instruction
+        if operation not in (aten.mul.Tensor, aten.add.Tensor) or options:
+            return None
+        for one, other in (arguments, arguments[::-1]):
+            value = self.constants.get(one.number) if type(one) is _Register else one
+            if value == (1 if operation is aten.mul.Tensor else 0):
+                return other.number
+            if value == 0:
+                return 0
+        return None
+
+    def shadow(self, item: Any) -> Any:
+        """Tensors replaced by their registers. One that was not seen being made is a constant."""
+        if isinstance(item, list):
+            return [self.shadow(entry) for entry in item]
+        if not isinstance(item, Tensor):
+            return item
+        return self.shadows[id(item)][1] if id(item) in self.shadows else self.attach(item)
+
+    def attach(self, tensor: Tensor, registers: list[int] | None = None) -> Tensor:
+        if registers is None:
+            registers = [self.constant(value) for value in self.scalars(tensor)]
+        # The same strides, so that every view of the tensor is also a view of its shadow.
+        shadow = torch.empty_like(tensor, dtype=torch.long, device="cpu")
+        shadow.copy_(torch.tensor(registers, dtype=torch.long, device="cpu").view(tensor.shape))
+        self.shadows[id(tensor)] = (tensor, shadow)
+        return shadow
+
+    @staticmethod
+    def scalars(tensor: Tensor) -> Sequence[Tensor]:
+        if tensor.numel() > MAX_SCALARS:
+            raise NotImplementedError("the tensor is too large")
+        return tensor.detach().flatten().clone().unbind()
+
+    def constant(self, value: Tensor) -> int:
+        key = (value.item(), value.dtype)
+        if key not in self.known:
+            self.known[key] = self.allocate(value)
+            self.constants[self.known[key]] = key[0]
+        return self.known[key]
+
+    def allocate(self, value: Tensor) -> int:
+        if len(self.instructions) > MAX_SCALARS:
+            raise NotImplementedError("the function is too long")
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def program(self, results: list[int]) -> Program:
+        """Only the instructions that the results need, freeing each array after its last use."""
+        needed, steps = set(results), []
+        for target, instruction in reversed(self.instructions.items()):
+            if target in needed:
+                steps.append((target, instruction, instruction.reads - needed))
+                needed |= instruction.reads
+        return Program(self.values, steps[::-1], results)
+
+
+def _tensors(args: Sequence[Any]) -> list[Tensor]:
+    nested = (item if isinstance(item, list) else [item] for item in args)
+    return [item for items in nested for item in items if isinstance(item, Tensor)]
