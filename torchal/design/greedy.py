@@ -1,0 +1,302 @@
+"""Greedy picks for the trace and determinant criteria, on Fisher factors.
+
+With A = M^-1, a candidate F has the c x c matrices V = F A F' and N = F A L A F'. Picking it lowers
+tr(L A) by tr((I + V)^-1 N) and raises log det M by log det(I + V). A pick changes every V and N by
+low-rank terms, so it costs one thin product with the candidates, which are never rewritten.
+
+Reading a long list once per pick would be bound by memory. So several picks are *drafted* on a
+shortlist, one wide product serves them all, and they are kept for as long as each is the best of
+the whole list. The picks are exactly those of plain greedy.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from torchal.design.objectives import MatrixCriterion, TraceCriterion
+from torchal.numerics.chunks import slices, tile_size
+from torchal.numerics.linalg import gram_root, whiten
+
+_RIDGE = 1e-12
+"""The share of the mean candidate's information that a singular start is lent."""
+
+_SHORTLIST = 2048
+_MAX_DRAFT = 32
+
+
+class Picks(NamedTuple):
+    indices: Tensor
+    """(R, n): candidates, in the order picked."""
+    gains: Tensor
+    """(R, n): each pick's fall in the trace or rise in the log determinant. It is huge while the
+    information is singular."""
+
+
+def greedy(
+    factors: Tensor,
+    criterion: MatrixCriterion,
+    n: int,
+    *,
+    fixed: Tensor | None = None,
+    repeats: bool = True,
+    available: Tensor | None = None,
+    progress: Callable[[], object] = lambda: None,
+) -> Picks:
+    """Add n candidates F_k, one at a time, each the best for M = fixed'fixed + sum of F_k'F_k.
+
+    `factors` is (R, K, c, P), and may be float32. `fixed` and the criterion's target are
+    (R, rows, P), and `available` is a mask, (R, K). Any R may be 1. Each pick calls `progress`.
+
+    Until M can estimate the target, picks go by the determinant, which gets there soonest.
+    Directions that nothing sees are projected out. A replicate with NaN in it gets valid indices
+    and NaN gains, and does not affect the others.
+    """
+    _, count, rank, size = factors.shape
+    if fixed is None:
+        fixed = factors.new_zeros(1, 0, size, dtype=torch.float64)
+    if available is None and not repeats:
+        available = factors.new_ones(1, count, dtype=torch.bool)
+    parts = factors, fixed, criterion.target, available
+    replicates = max(len(part) for part in parts if part is not None)
+    results = []
+    for group in slices(replicates, tile_size(factors.device) // (4 * rank**2 * count + size**2)):
+        state = _State.start(
+            _take(factors, group),
+            _take(fixed, group).expand(group.stop - group.start, -1, -1),
+            None if criterion.target is None else _take(criterion.target, group),
+            None if available is None else _take(available, group),
+            trace=isinstance(criterion, TraceCriterion),
+            repeats=repeats,
+        )
+        picks = []
+        for pick in _verified_picks(state, n):
+            picks.append(pick)
+            progress()
+        results.append([torch.cat(each, -1) for each in zip(*picks, strict=True)])
+    return Picks(*map(torch.cat, zip(*results, strict=True)))
+
+
+def product_dtype(factors: Tensor) -> torch.dtype:
+    """The type to multiply in: float32 only where it cannot turn into TF32 or bfloat16."""
+    honest = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    return factors.dtype if factors.device.type == "cpu" and honest else torch.float64
+
+
+class _Step(NamedTuple):
+    pick: Tensor
+    """(R, 1)"""
+    basis: Tensor
+    """W after the pick."""
+    directions: Tensor
+    """(S, R, c or 2c, P): rows u, with A falling by each uu', then as many rows d for the trace."""
+
+
+@dataclass
+class _State:
+    """R problems part of the way through.
+
+    The leading axis S has length 1, or 2 for a subset of the parameters, whose log determinant is
+    that of all of them less that of the rest. Candidates lie along the last axis.
+    """
+
+    factors: Tensor
+    basis: Tensor
+    """W, (S, R, P, P), with A = W W'."""
+    target: Tensor | None
+    """C, with L = C'C, for the trace alone."""
+    blind_above: Tensor | None
+    """(R,): a larger trace means that only the ridge sees the target."""
+    closed: Tensor | None
+    repeats: bool
+    moments: list[Tensor]
+    """V and, for the trace, N, each (S, R, c, c, K)."""
+
+    @classmethod
+    def start(
+        cls,
+        factors: Tensor,
+        fixed: Tensor,
+        target: Tensor | None,
+        available: Tensor | None,
+        *,
+        trace: bool,
+        repeats: bool,
+    ) -> Self:
+        basis, null = whiten(gram_root(fixed))
+        singular = null.flatten(1).any(-1)
+        blind_above = None
+        if target is not None and target.shape[1] > target.shape[2]:
+            target = gram_root(target)
+        if singular.any():
+            mean = gram_root(factors.flatten(1, 2).double()) / factors.shape[1] ** 0.5
+            mean = mean * singular[:, None, None]
+            joined = (torch.cat([fixed, mean * share**0.5], 1) for share in (_RIDGE, 1))
+            basis, reference = (whiten(gram_root(rows)).basis for rows in joined)
+            if target is not None and trace:
+                blind_above = _trace(target, reference) * 1e-4 / _RIDGE
+        bases = [basis]
+        if target is not None and not trace:
+            subset = (target @ basis).mT
+            for _ in range(2):  # The second pass restores what rounding took from the first.
+                subset = subset @ whiten(gram_root(subset)).basis
+            bases.append(basis - basis @ subset @ subset.mT)
+        closed = None if available is None else ~available.expand(len(fixed), -1)
+        target = target if trace else None
+        return cls(factors, torch.stack(bases), target, blind_above, closed, repeats, [])
+
+    def refresh(self) -> None:
+        """Compute the moments afresh."""
+        maps = [self.basis.mT]
+        if self.target is not None:
+            maps.append(self.target @ self.basis @ self.basis.mT)
+        self.moments = [torch.cat([_squares(t) for t in self.project(m)], -1) for m in maps]
+
+    def project(self, rows: Tensor) -> Iterator[Tensor]:
+        """The products of `rows`, (S, R, m, P), with tiles of candidates: (S, R, m, c, tile)."""
+        _, count, rank, size = self.factors.shape
+        dtype = product_dtype(self.factors)
+        rows = rows.to(dtype)
+        for part in slices(count, tile_size(rows.device) // (rank * size)):
+            tile = self.factors[:, part].flatten(1, 2).to(dtype).squeeze(0)
+            yield (rows @ tile.mT).unflatten(-1, (-1, rank)).mT.contiguous()
+
+    def peaks(self) -> Tensor:
+        """The moments' sizes. Rounding errors are in proportion to those at the last refresh."""
+        variance, *others = (moment.flatten(2).amax(-1) for moment in self.moments)
+        return torch.stack([1 + variance, *others])
+
+    def scores(self) -> tuple[Tensor, Tensor]:
+        """What to maximise, and the gains, both (R, K)."""
+        gains = _gains(*self.moments)
+        scores = gains = gains[0] if len(gains) == 1 else gains[0] - gains[1]
+        if self.blind_above is not None and self.target is not None:
+            blind = _trace(self.target, self.basis[0]) > self.blind_above
+            if blind.any():
+                scores = torch.where(blind[:, None], _gains(self.moments[0])[0], gains)
+            else:
+                self.blind_above = None
+        return scores if self.closed is None else scores.masked_fill(self.closed, -math.inf), gains
+
+    def step(self, index: Tensor) -> _Step:
+        """Potter's square-root update, one row of the pick at a time: A stays positive."""
+        basis, falls, partners = self.basis, [], []
+        for row in _gather(self.factors, index)[:, 0].double().split(1, 1):
+            whitened = row @ basis
+            length = (whitened.square().sum(-1, keepdim=True) + 1).sqrt()
+            fall = whitened @ basis.mT / length
+            falls.append(fall)
+            if self.target is not None:
+                seen = fall @ self.target.mT
+                half = 0.5 * seen.square().sum(-1, keepdim=True)
+                partners.append(seen @ self.target @ basis @ basis.mT - half * fall)
+            basis = torch.addcmul(basis, fall.mT, whitened / (1 + length), value=-1)
+        return _Step(index, basis, torch.cat(falls + partners, -2))
+
+    def apply(self, step: _Step, products: Tensor) -> None:
+        """Make the pick, given its directions' products with the candidates."""
+        rank = self.factors.shape[2]
+        for row in range(rank):
+            fall = products[:, :, row]
+            _subtract_outer(self.moments[0], fall, fall)
+            if self.target is not None:
+                _subtract_symmetric(self.moments[1], fall, products[:, :, rank + row])
+        self.basis = step.basis
+        if self.closed is not None and not self.repeats:
+            self.closed.scatter_(1, step.pick, True)
+
+    def draft(self, scores: Tensor, best: Tensor, length: int) -> list[_Step]:
+        """The step for `best`, and those that would follow if only the leaders could be picked."""
+        steps = [self.step(best)]
+        if length == 1:
+            return steps
+        kept = scores.topk(_SHORTLIST, sorted=False).indices.sort().values
+        along = kept[None, :, None, None]
+        short = replace(
+            self,
+            factors=_gather(self.factors, kept),
+            closed=None if self.closed is None else self.closed.gather(1, kept),
+            moments=[moment.take_along_dim(along, -1) for moment in self.moments],
+        )
+        step = steps[0]._replace(pick=(kept - best).abs().argmin(-1, keepdim=True))
+        while len(steps) < length:
+            short.apply(step, _join(short.project(step.directions)))
+            step = short.step(short.scores()[0].argmax(-1, keepdim=True))
+            steps.append(step._replace(pick=kept.gather(1, step.pick)))
+        return steps
+
+
+def _verified_picks(state: _State, n: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each pick's index and gain, (R, 1)."""
+    longest = _MAX_DRAFT if state.factors.shape[1] > 4 * _SHORTLIST else 1
+    drafted: list[tuple[_Step, Tensor]] = []
+    streak = 2
+    state.refresh()
+    shrinkage = torch.finfo(state.factors.dtype).eps ** 0.5
+    floor = shrinkage * state.peaks()
+    for left in range(n, 0, -1):
+        scores, gains = state.scores()
+        best = scores.max(-1, keepdim=True).indices
+        yield best, gains.gather(1, best).double()
+        if left == 1:
+            return
+        if not drafted or not drafted[0][0].pick.equal(best):
+            steps = state.draft(scores, best, min(longest, 2 * streak, left - 1))
+            products = _join(state.project(torch.cat([step.directions for step in steps], -2)))
+            drafted, streak = list(zip(steps, products.chunk(len(steps), 2), strict=True)), 0
+        state.apply(*drafted.pop(0))
+        streak += 1
+        if (state.peaks() < floor).any():
+            state.refresh()
+            floor = shrinkage * state.peaks()
+
+
+def _gains(variance: Tensor, reach: Tensor | None = None) -> Tensor:
+    """tr((I + V)^-1 N), or log det(I + V) with no N, by elimination on all candidates at once."""
+    pivot = 1 + variance[:, :, 0, 0]
+    gains = variance[:, :, 0, 0].log1p() if reach is None else reach[:, :, 0, 0] / pivot
+    if variance.shape[2] == 1:
+        return gains
+    column = variance[:, :, 1:, 0]
+    ratios = column / pivot[:, :, None]
+    variance = _subtract_outer(variance[:, :, 1:, 1:].clone(), ratios, column)
+    if reach is not None:
+        partner = reach[:, :, 1:, 0].addcmul(ratios, reach[:, :, :1, 0], value=-0.5)
+        reach = _subtract_symmetric(reach[:, :, 1:, 1:].clone(), ratios, partner)
+    return gains.add_(_gains(variance, reach))
+
+
+def _subtract_outer(matrices: Tensor, left: Tensor, right: Tensor, times: int = 1) -> Tensor:
+    return matrices.addcmul_(left[:, :, :, None], right[:, :, None], value=-times)
+
+
+def _subtract_symmetric(matrices: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if matrices.shape[2] == 1:
+        return _subtract_outer(matrices, left, right, times=2)
+    return _subtract_outer(_subtract_outer(matrices, left, right), right, left)
+
+
+def _squares(products: Tensor) -> Tensor:
+    """The Gram matrices, (S, R, c, c, K), of products, (S, R, m, c, K)."""
+    return torch.stack([(products * column).sum(2) for column in products.split(1, 3)], 2)
+
+
+def _trace(target: Tensor, basis: Tensor) -> Tensor:
+    return (target @ basis).square().sum((-2, -1))
+
+
+def _join(tiles: Iterator[Tensor]) -> Tensor:
+    first, *rest = tiles
+    return torch.cat([first, *rest], -1) if rest else first
+
+
+def _take(batch: Tensor, group: slice) -> Tensor:
+    return batch if len(batch) == 1 else batch[group]
+
+
+def _gather(factors: Tensor, index: Tensor) -> Tensor:
+    """Each replicate's own candidates, (R, m, c, P), for `index`, (R, m)."""
+    return factors[torch.arange(len(factors), device=index.device)[:, None], index]
