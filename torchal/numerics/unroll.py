@@ -101,6 +101,10 @@ class _Recorder(TorchDispatchMode):
         for tensor in inputs:
             self.attach(tensor, [self.allocate(value) for value in self.scalars(tensor)])
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes a second
+
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

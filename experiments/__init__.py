@@ -1,0 +1,1 @@
+"""Scripts that draw figures/, run as `python -m experiments.NAME`."""

@@ -1,0 +1,1 @@
+"""Timings beside other tools, run as `python -m experiments.benchmarks.NAME`."""

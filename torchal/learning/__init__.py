@@ -1,0 +1,26 @@
+"""The active learning loop, its strategies, and their Monte Carlo risk."""
+
+from torchal.learning.ala import ALA, ALA2, PilotStage
+from torchal.learning.baselines import Fixed, Passive
+from torchal.learning.monte_carlo import Risk, risk, simulate
+from torchal.learning.replay import Replay
+from torchal.learning.strategy import Stage, Strategy
+from torchal.learning.trainer import Result, RunError, State, Trainer
+
+__all__ = [
+    "ALA",
+    "ALA2",
+    "Fixed",
+    "Passive",
+    "PilotStage",
+    "Replay",
+    "Result",
+    "Risk",
+    "RunError",
+    "Stage",
+    "State",
+    "Strategy",
+    "Trainer",
+    "risk",
+    "simulate",
+]

@@ -1,0 +1,47 @@
+"""The ask-and-tell loop on a batch of replicates. `Trainer` and `risk` both run this."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.objective import Observations
+from torchal.learning.strategy import Batch, Setting, Strategy
+from torchal.models.model import BoundModel
+from torchal.numerics.streams import Streams
+
+
+@dataclass(frozen=True)
+class Loop:
+    setting: Setting
+    strategy: Strategy
+
+    def to(self, device: torch.device) -> "Loop":
+        model = self.setting.model
+        moved = BoundModel(model.at(model.start), self.setting.population.examples.to(device))
+        return replace(self, setting=replace(self.setting, model=moved))
+
+    def begin(self, seed: int, replicates: range) -> Batch:
+        """A batch with no labels and no plan."""
+        model, population, budget = self.setting.model, self.setting.population, self.setting.budget
+        streams = Streams(seed, replicates, model.device)
+        shape = (-1, budget, *population.row_shape)
+        arrivals = streams.draw(
+            "population",
+            lambda generator, count: population.sample(generator, count * budget).reshape(shape),
+        )
+        no_x = arrivals[:, :0]
+        no_y = model.start.new_empty(len(replicates), 0, model.function.output_count)
+        return Batch(streams, Observations(no_x, no_y), no_x, arrivals)
+
+    def plan(self, batch: Batch) -> Batch:
+        """The batch with inputs in its queue, unless its budget is spent."""
+        if batch.queue.shape[1] or batch.labels == self.setting.budget:
+            return batch
+        inputs, look = self.strategy.plan(self.setting, batch)
+        return replace(batch, queue=inputs, looks=(*batch.looks, look) if look else batch.looks)
+
+    def record(self, batch: Batch, x: Tensor, y: Tensor) -> Batch:
+        """Add labels, (R, m, c), for inputs `x` that take the first m places of the queue."""
+        data = Observations(torch.cat([batch.data.x, x], 1), torch.cat([batch.data.y, y], 1))
+        return replace(batch, data=data, queue=batch.queue[:, x.shape[1] :])

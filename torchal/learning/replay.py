@@ -1,0 +1,58 @@
+"""Recorded measurements, standing in for the experiment that made them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchal.models.data import Array, as_rows, as_tensor
+
+
+class Replay:
+    """An oracle and a loss made from recorded inputs `x` and responses `y`.
+
+    Pass `oracle=replay.oracle, loss=replay.loss` to `risk`, with `replay.x` as the population and
+    `Points(replay.levels)` as the space.
+    """
+
+    def __init__(self, x: Array, y: Array, *, seed: int = 0) -> None:
+        self.x, self.y = as_rows(x, "x", "cpu"), as_rows(y, "y", "cpu").squeeze(1)
+        if len(self.x) != len(self.y):
+            raise ValueError(f"x has {len(self.x)} rows and y has {len(self.y)}; give one y per x.")
+        self.levels, level_of_row, self._counts = self.x.unique(
+            dim=0, return_inverse=True, return_counts=True
+        )
+        """The distinct inputs, sorted."""
+        self._by_level = self.y[level_of_row.argsort(stable=True)]
+        self._generator = np.random.default_rng(seed)
+
+    def oracle(self, x: Array, uniform: Tensor | None = None) -> Tensor:
+        """For each row, one of the responses recorded there, picked by its U(0, 1) draw."""
+        rows = as_rows(x, "x")
+        if uniform is None:
+            uniform = as_tensor(self._generator.random(len(rows)), "uniform", rows.device)
+        level, counts = self._level(rows), self._counts.to(rows.device)
+        first = counts.cumsum(0) - counts
+        return self._by_level.to(rows.device)[first[level] + (uniform * counts[level]).long()]
+
+    def loss(self, predict: Callable[[Array], Tensor]) -> Tensor:
+        """The mean squared error over all the recorded rows."""
+        predictions = predict(self.x)
+        return (predictions - self.y.to(predictions.device)).square().mean()
+
+    def _level(self, rows: Tensor) -> Tensor:
+        """Each row's place among the levels, narrowed down one column at a time."""
+        levels = self.levels.to(rows.device)
+        together = torch.cat([levels, rows]).flatten(1)
+        rank = together.new_zeros(len(together), dtype=torch.long)
+        for column in together.T:
+            values, place = column.unique(return_inverse=True)
+            rank = (rank * len(values) + place).unique(return_inverse=True)[1]
+        known, asked = rank[: len(levels)], rank[len(levels) :]
+        if len(unknown := rows[~torch.isin(asked, known)]):
+            raise ValueError(
+                f"Nothing was recorded at x={unknown[0].tolist()}; use the recorded inputs as the "
+                "population, and Points(replay.levels) as the space."
+            )
+        return asked

@@ -1,0 +1,220 @@
+"""One run of the loop, for a user with an oracle."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.estimate import DEFAULT_RESTARTS
+from torchal.estimation.fitting import Fit
+from torchal.learning.loop import Loop
+from torchal.learning.strategy import Batch, Setting, Stage, Strategy
+from torchal.models.data import (
+    Array,
+    as_columns,
+    as_rows,
+    finite_rows,
+    require_count,
+    require_finite,
+    require_row_shape,
+)
+from torchal.models.model import BoundModel, Model
+from torchal.models.population import as_population
+
+Oracle = Callable[[Tensor], Array]
+"""Takes rows, (n, k), and returns their responses, (n,) or (n, c)."""
+
+
+@dataclass(frozen=True, repr=False)
+class State:
+    """Where a run stands. It never changes: `tell` returns a new one."""
+
+    batch: Batch
+    budget: int
+
+    @property
+    def x(self) -> Tensor:
+        """The inputs labelled so far, (n, k)."""
+        return self.batch.data.x[0].clone()
+
+    @property
+    def y(self) -> Tensor:
+        """Their labels, (n,) or (n, c)."""
+        return self.batch.data.y[0].squeeze(1).clone()
+
+    @property
+    def done(self) -> bool:
+        return self.batch.labels == self.budget
+
+    def __repr__(self) -> str:
+        return f"State({self.batch.labels} of {self.budget} labels)"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run's data, its final fit, and what each look estimated and decided."""
+
+    x: Tensor
+    y: Tensor
+    fit: Fit
+    stages: tuple[Stage, ...]
+
+
+class RunError(RuntimeError):
+    """A run stopped early. `state` holds every label gathered, and resumes it.
+
+    If the oracle's answer was at fault, `answer` is that answer, untouched.
+    """
+
+    def __init__(self, message: str, state: State, answer: object = None) -> None:
+        super().__init__(message, state, answer)
+        self.state, self.answer = state, answer
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}\nThe {self.state.batch.labels} labels so far are in this error's "
+            "`state`; pass it to Trainer.run(oracle, state=...) to go on."
+        )
+
+
+class Trainer:
+    """Spends a `budget` of labels as `strategy` says, and fits `model` to them.
+
+    `population` is where predictions matter: a scipy.stats or torch distribution, a list of
+    independent SciPy ones, or an array of unlabelled inputs. Each fit searches from the module's
+    parameters as they are now, from the run's last estimate, and from `restarts` random points.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        strategy: Strategy,
+        population: Any,
+        budget: int,
+        *,
+        restarts: int = DEFAULT_RESTARTS,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
+        if not isinstance(strategy, Strategy):
+            raise TypeError(f"strategy={strategy!r} is not valid; pass one such as Passive().")
+        self.model, self.strategy = model, strategy
+        self.population = as_population(population)
+        self.budget = require_count(budget, "budget")
+        self.restarts = require_count(restarts, "restarts", minimum=0)
+        strategy.check(self.population, self.budget)
+        bound = BoundModel(model, self.population.examples.to(model.device))
+        self.loop = Loop(Setting(bound, self.population, self.budget, self.restarts), strategy)
+
+    def run(self, oracle: Oracle, seed: int = 0, *, state: State | None = None) -> Result:
+        """Ask `oracle` for labels until the budget is spent, from the start or from `state`."""
+        state = self.start(seed) if state is None else state
+        while not state.done:
+            state = self._planned(state)
+            x = self.ask(state)
+            with _keeping(state, "The oracle failed"):
+                answer = oracle(x.clone())
+            with _keeping(state, "The oracle's answer cannot be used", answer):
+                y = self._columns(answer, "oracle(x)", len(x))
+            usable = finite_rows(y)
+            state = self._recorded(state, x[usable], y[usable])
+            with _keeping(state, "The oracle's answer cannot all be used", answer):
+                require_finite(y, "oracle(x)")
+        return self.result(state)
+
+    def start(self, seed: int = 0, *, replicate: int = 0) -> State:
+        """A run with no labels yet. It draws the inputs that this `replicate` of `risk` draws."""
+        seed = require_count(seed, "seed", minimum=0)
+        replicate = require_count(replicate, "replicate", minimum=0)
+        batch = self.loop.begin(seed, range(replicate, replicate + 1))
+        return self._planned(State(batch, self.budget))
+
+    def ask(self, state: State) -> Tensor:
+        """The inputs to label next, (n, k): all that can be chosen before seeing more labels."""
+        if state.done:
+            raise ValueError(f"All {self.budget} labels are in; call result(state).")
+        return self._planned(state).batch.queue[0].clone()
+
+    def tell(self, state: State, x: Array, y: Array) -> State:
+        """Add labels for some or all of the inputs asked, in any order.
+
+        A row that was not asked for, such as the setting really applied, takes the place of the
+        first unanswered one.
+        """
+        rows = as_rows(x, "x", self.loop.setting.model.device)
+        require_row_shape(rows.shape[1:], "x", self.population.row_shape, "the population")
+        labels = self._columns(y, "y", len(rows))
+        require_finite(labels, "y")
+        state = self._planned(state)
+        if len(rows) > (asked := state.batch.queue.shape[1]):
+            raise ValueError(
+                f"x has {len(rows)} rows, but only {asked} await a label; tell at most that many, "
+                "then ask again."
+            )
+        return self._planned(self._recorded(state, rows, labels))
+
+    def result(self, state: State) -> Result:
+        """Fit the labels in `state`, which need not be done."""
+        setting, batch = self.loop.setting, state.batch
+        if batch.labels == 0:
+            raise ValueError("The state has no labels to fit; call tell(state, x, y) first.")
+        with _keeping(state, "The final fit failed"):
+            fit = Fit(setting.model, *self.strategy.conclude(setting, batch)).checked()
+            stages = [
+                look.stage(setting.model, batch.data[:, : look.labels]) for look in batch.looks
+            ]
+        return Result(state.x, state.y, fit, tuple(stages))
+
+    def _columns(self, y: Array, name: str, count: int) -> Tensor:
+        model = self.loop.setting.model
+        return as_columns(y, name, (count, model.function.output_count), model.device)
+
+    def _planned(self, state: State) -> State:
+        if state.budget != self.budget:
+            raise ValueError(
+                f"The state is from a run with budget={state.budget}, but this Trainer has "
+                f"budget={self.budget}; resume it with a Trainer like the one that started it."
+            )
+        with _keeping(state, f"Planning failed after {state.batch.labels} labels"):
+            batch = self.loop.plan(state.batch)
+            if batch.looks and batch.looks[-1].failed.any():
+                raise ValueError(
+                    "the module's output or gradient is NaN or infinite on the data or in the "
+                    "space; give it other starting parameters, or narrow the space."
+                )
+        return replace(state, batch=batch)
+
+    def _recorded(self, state: State, x: Tensor, y: Tensor) -> State:
+        batch = replace(state.batch, queue=_answered_first(state.batch.queue[0], x)[None])
+        return replace(state, batch=self.loop.record(batch, x[None], y[None]))
+
+
+def _answered_first(queue: Tensor, told: Tensor) -> Tensor:
+    """The queue, with one matching row moved to the front for each row that was told."""
+    if torch.equal(queue[: len(told)], told):
+        return queue
+    unmatched = Counter(map(tuple, told.flatten(1).tolist()))
+    front: list[int] = []
+    back: list[int] = []
+    for place, row in enumerate(map(tuple, queue.flatten(1).tolist())):
+        (front if unmatched[row] > 0 else back).append(place)
+        unmatched[row] -= 1
+    return queue[front + back]
+
+
+@contextmanager
+def _keeping(state: State, what: str, answer: object = None) -> Iterator[None]:
+    """Whatever goes wrong inside, hand the caller the labels already paid for."""
+    try:
+        yield
+    except Exception as error:
+        raise RunError(f"{what}: {type(error).__name__}: {error}", state, answer) from error
+    except KeyboardInterrupt as interrupt:
+        # It must stay an interrupt, or a retrying caller would swallow it.
+        vars(interrupt)["state"] = state
+        interrupt.add_note("The labels so far are in this exception's `state`.")
+        raise
