@@ -54,6 +54,6 @@ class Divergence:
         best = estimate(model, Observations(nodes[None], means[None], weights[None]), starts)
         if model.likelihood.estimates_dispersion and isinstance(self.noise, Gaussian):
             best = best._replace(
-                dispersion=self.noise.variance + 2 * best.objective / means.shape[1]
+                dispersion=self.noise.variance(means).mean() + 2 * best.objective / means.shape[1]
             )
         return float(self(best))

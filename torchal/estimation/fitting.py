@@ -10,10 +10,8 @@ from torchal.estimation.estimate import DEFAULT_RESTARTS, Estimate, draw_starts,
 from torchal.estimation.objective import Observations
 from torchal.models.data import (
     Array,
-    as_columns,
     as_rows,
     require_count,
-    require_finite,
     require_row_shape,
 )
 from torchal.models.model import BoundModel, Model
@@ -102,8 +100,9 @@ def fit(
     """
     rows = as_rows(x, "x", model.device)
     bound = BoundModel(model, rows)
-    responses = as_columns(y, "y", (len(rows), bound.function.output_count), model.device)
-    require_finite(responses, "y")
+    responses = model.likelihood.encode(
+        y, "y", (len(rows), bound.function.output_count), model.device
+    )
     streams = Streams(require_count(seed, "seed", minimum=0), range(1), model.device)
     starts = draw_starts(bound, streams, require_count(restarts, "restarts", minimum=0), "starts")
     data = Observations(rows[None], responses[None])

@@ -64,7 +64,7 @@ class Objective:
             outputs, jacobian = function.jacobian(theta, data.x)
         else:
             outputs, pull_back = function.pullback(theta, data.x)
-        loss, slope = likelihood.loss(outputs, data.y), likelihood.slope(outputs, data.y)
+        loss, slope = likelihood.loss(outputs, data.y).sum(-1), likelihood.slope(outputs, data.y)
         if data.weights is not None:
             loss, slope = loss * data.weights, slope * data.weights[..., None]
         if not with_root:

@@ -1,7 +1,25 @@
 """Modules, likelihoods and their Fisher information."""
 
-from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.models.likelihoods import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    Gaussian,
+    Likelihood,
+    Poisson,
+)
 from torchal.models.model import Model, fisher
 from torchal.models.modules import Polynomial, SigmoidPerceptron
 
-__all__ = ["Gaussian", "Likelihood", "Model", "Polynomial", "SigmoidPerceptron", "fisher"]
+__all__ = [
+    "Bernoulli",
+    "Binomial",
+    "Categorical",
+    "Gaussian",
+    "Likelihood",
+    "Model",
+    "Poisson",
+    "Polynomial",
+    "SigmoidPerceptron",
+    "fisher",
+]

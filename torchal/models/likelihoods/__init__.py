@@ -1,0 +1,7 @@
+"""How responses scatter around a module's outputs."""
+
+from torchal.models.likelihoods.base import Likelihood
+from torchal.models.likelihoods.counts import Bernoulli, Binomial, Categorical, Poisson
+from torchal.models.likelihoods.gaussian import Gaussian
+
+__all__ = ["Bernoulli", "Binomial", "Categorical", "Gaussian", "Likelihood", "Poisson"]

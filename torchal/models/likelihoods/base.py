@@ -1,0 +1,85 @@
+"""What a fit, a design and a simulation need from a likelihood."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from torchal.models.data import Array, Device, as_columns, require_finite
+
+
+class Likelihood(ABC):
+    """The distribution of a response y given the module's output; both are (..., c).
+
+    A subclass defines `loss`, `information`, `mean`, `sample` and `kl`. One that
+    `estimates_dispersion` computes as if its variance were 1, and the fit scales it.
+    """
+
+    @property
+    def estimates_dispersion(self) -> bool:
+        return False
+
+    @abstractmethod
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        """Half the deviance, (..., c): the negative log-likelihood above that of a mean of y."""
+
+    def slope(self, output: Tensor, y: Tensor) -> Tensor:
+        """The derivative of the summed `loss` in the output, (..., c)."""
+        return torch.func.grad(lambda output: self.loss(output, y).sum())(output)
+
+    @abstractmethod
+    def information(self, output: Tensor) -> Tensor:
+        """The variance of `slope`. It broadcasts against the output."""
+
+    def factors(self, output: Tensor, jacobian: Tensor) -> Tensor:
+        """F, (..., c, P), whose F'F is a row's expected information, from its Jacobian."""
+        return jacobian * self.information(output).sqrt()[..., None]
+
+    @abstractmethod
+    def mean(self, output: Tensor) -> Tensor:
+        """The expected response."""
+
+    @abstractmethod
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
+        """Responses made from U(0, 1) draws of the output's shape: their quantile function."""
+
+    @abstractmethod
+    def kl(
+        self, output: Tensor, dispersion: Tensor, true_output: Tensor, noise: "Likelihood"
+    ) -> Tensor:
+        """KL(noise at true_output || this likelihood at output), (...), in nats.
+
+        `dispersion` broadcasts against the output, and is 1 unless it was estimated.
+        """
+
+    def check_outputs(self, count: int) -> None:
+        """Raise a ValueError if a module with this many outputs does not suit the likelihood."""
+        return
+
+    def check_responses(self, y: Tensor, name: str) -> None:
+        """Raise a ValueError if `y`, (n, c), holds an impossible value. NaN means missing."""
+        return
+
+    def encode(
+        self, values: Array, name: str, shape: tuple[int, int], device: Device = None
+    ) -> Tensor:
+        """A user's responses, checked, as (n, c). Some of a row's outputs may be NaN, not all."""
+        self.check_outputs(shape[1])
+        y = as_columns(values, name, shape, device)
+        missing = y.isnan()
+        require_finite(y.masked_fill(missing & ~missing.all(1, keepdim=True), 0), name)
+        self.check_responses(y, name)
+        return y
+
+    def decode(self, y: Tensor) -> Tensor:
+        """Responses, (..., c), as a user would give them: (...) where one number says it all."""
+        return y.squeeze(-1)
+
+
+def refuse(bad: Tensor, y: Tensor, name: str, remedy: str) -> None:
+    """Raise a ValueError that names the first entry of `y`, (n, c), marked as `bad`."""
+    if bad.any():
+        row, column = bad.nonzero()[0].tolist()
+        more = int(bad.any(1).sum()) - 1
+        others = f" (and {more} more rows are out of range)" if more else ""
+        raise ValueError(f"{name} holds {y[row, column].item():g} in row {row}{others}; {remedy}.")

@@ -1,0 +1,208 @@
+"""Responses that count events: successes, arrivals, or one class out of several."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from torchal.models.data import Array, Device, as_columns, as_tensor, require_count, require_finite
+from torchal.models.likelihoods.base import Likelihood, refuse
+from torchal.models.likelihoods.links import LINKS, LinkName
+
+
+class _Counts(Likelihood):
+    """An exponential family, in which the divergence is the loss at the true mean."""
+
+    def kl(
+        self, output: Tensor, dispersion: Tensor, true_output: Tensor, noise: Likelihood
+    ) -> Tensor:
+        if not self._shares_family(noise):
+            raise ValueError(f"noise={noise} cannot be scored against {self}; use one like it.")
+        return self.loss(output, noise.mean(true_output)).sum(-1)
+
+    def _shares_family(self, other: Likelihood) -> bool:
+        return isinstance(other, type(self))
+
+
+@dataclass(frozen=True)
+class Binomial(_Counts):
+    """y counts the successes in `trials` tries, and the module returns their chance's `link`.
+
+    Where the number of tries differs between rows, pass `trials=` to `fit`.
+    """
+
+    trials: int = 1
+    link: LinkName = "logit"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trials", require_count(self.trials, "trials"))
+        if self.link not in LINKS:
+            raise ValueError(f"link={self.link!r} is not valid; use one of {', '.join(LINKS)}.")
+
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        log_p, log_q = LINKS[self.link].logs(output)
+        share = y / self.trials
+        return self.trials * (_half_deviance(log_p, share) + _half_deviance(log_q, 1 - share))
+
+    def slope(self, output: Tensor, y: Tensor) -> Tensor:
+        up, down = LINKS[self.link].rates(output)
+        return (self.trials - y) * down - y * up
+
+    def information(self, output: Tensor) -> Tensor:
+        up, down = LINKS[self.link].rates(output)
+        return self.trials * up * down
+
+    def mean(self, output: Tensor) -> Tensor:
+        return self.trials * self.probability(output)
+
+    def probability(self, output: Tensor) -> Tensor:
+        """The chance that one try succeeds."""
+        return LINKS[self.link].logs(output)[0].exp()
+
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
+        chance = self.probability(output)
+        if self.trials == 1:
+            return (uniform - (1 - chance)).ceil().abs()
+        chance = chance.detach().cpu()  # torch has no incomplete beta function
+
+        def cdf(count: Tensor) -> Tensor:
+            failures = (self.trials - count).clamp(min=0)
+            return 1 - torch.from_numpy(
+                scipy.special.betainc(count.numpy() + 1, failures.numpy(), chance.numpy())
+            ).where(failures > 0, 0.0)
+
+        return _quantile(cdf, self.trials * chance, uniform.cpu()).to(output.device)
+
+    def check_responses(self, y: Tensor, name: str) -> None:
+        remedy = (
+            f"{self} takes successes from 0 to {self.trials}, so recode the labels, or say how "
+            "many tries each row had with trials="
+        )
+        refuse((y < 0) | (y > self.trials), y, name, remedy)
+        remedy = f"{self} takes whole numbers of successes, so give counts with trials=, not shares"
+        refuse(is_fractional(y), y, name, remedy)
+
+    def _shares_family(self, other: Likelihood) -> bool:
+        return isinstance(other, Binomial) and other.trials == self.trials
+
+
+@dataclass(frozen=True)
+class Bernoulli(Binomial):
+    """y is 0 or 1, and the module returns the `link` of the chance of a 1: by default a logit."""
+
+    trials: int = field(default=1, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Poisson(_Counts):
+    """y counts events, and the module returns the logarithm of their expected number."""
+
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        return _half_deviance(output, y)
+
+    def slope(self, output: Tensor, y: Tensor) -> Tensor:
+        return output.exp() - y
+
+    def information(self, output: Tensor) -> Tensor:
+        return output.exp()
+
+    def mean(self, output: Tensor) -> Tensor:
+        return output.exp()
+
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
+        rate = output.exp()
+        return _quantile(lambda count: torch.special.gammaincc(count + 1, rate), rate, uniform)
+
+    def check_responses(self, y: Tensor, name: str) -> None:
+        refuse((y < 0) | is_fractional(y), y, name, f"{self} takes whole counts, 0 or more")
+
+
+@dataclass(frozen=True)
+class Categorical(_Counts):
+    """y is a class number from 0, and the module returns one logit for each class.
+
+    Inside the library a response is a one-hot row, and such rows are accepted too.
+    """
+
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        return _half_deviance(output.log_softmax(-1), y)
+
+    def slope(self, output: Tensor, y: Tensor) -> Tensor:
+        # p - y with the likeliest class's entry taken from the others, as 1 - p would round to 0.
+        excess = output.softmax(-1) - y
+        likeliest = output.argmax(-1, keepdim=True)
+        others = excess.scatter(-1, likeliest, 0.0)
+        return others.scatter(-1, likeliest, -others.sum(-1, keepdim=True))
+
+    def information(self, output: Tensor) -> Tensor:
+        log_p = output.log_softmax(-1)
+        return -log_p.exp() * log_p.expm1()
+
+    def factors(self, output: Tensor, jacobian: Tensor) -> Tensor:
+        chances = output.softmax(-1)[..., None]
+        # Measured from the likeliest class, a shift of all the logits cancels exactly.
+        likeliest = torch.zeros_like(output).scatter(-1, output.argmax(-1, keepdim=True), 1.0)
+        relative = jacobian - likeliest[..., None, :] @ jacobian
+        return (relative - chances.mT @ relative) * chances.sqrt()
+
+    def mean(self, output: Tensor) -> Tensor:
+        return output.softmax(-1)
+
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
+        edges = output.softmax(-1).cumsum(-1)[..., :-1]
+        label = (uniform[..., :1] > edges).sum(-1, keepdim=True)
+        return _one_hot(label, output.shape[-1]) + 0 * edges[..., :1]  # NaN logits stay NaN
+
+    def check_outputs(self, count: int) -> None:
+        if count < 2:
+            raise ValueError(
+                f"The module has {count} output, but {self} needs a logit for each class; "
+                "use Bernoulli() for a single logit."
+            )
+
+    def encode(
+        self, values: Array, name: str, shape: tuple[int, int], device: Device = None
+    ) -> Tensor:
+        rows, classes = shape
+        self.check_outputs(classes)
+        y = as_tensor(values, name, device)
+        y = y if y.shape == shape else as_columns(y, name, (rows, 1))
+        require_finite(y, name)
+        remedy = f"the module has {classes} logits, so give class numbers from 0 to {classes - 1}"
+        if y.shape == shape:
+            off = (y.sum(1, keepdim=True) - 1).abs() > 1e-5
+            refuse((y < 0) | off, y, name, f"{remedy}, or rows of probabilities that sum to 1")
+            return y / y.sum(1, keepdim=True)
+        refuse((y < 0) | (y > classes - 1) | is_fractional(y), y, name, remedy)
+        return _one_hot(y.round(), classes)
+
+    def decode(self, y: Tensor) -> Tensor:
+        return y.argmax(-1)
+
+
+def is_fractional(y: Tensor) -> Tensor:
+    return (y - y.round()).abs() > 1e-6 * y.abs().clamp(1, 1e3)
+
+
+def _one_hot(label: Tensor, classes: int) -> Tensor:
+    return (label == torch.arange(classes, device=label.device)).double()
+
+
+def _half_deviance(log_mean: Tensor, y: Tensor) -> Tensor:
+    """y log(y / mean) - y + mean, without the cancellation near mean = y."""
+    negligible = y < 1e-200
+    gap = log_mean - y.masked_fill(negligible, 1).log()
+    return torch.where(negligible, log_mean.exp(), y * (gap.expm1() - gap))
+
+
+def _quantile(cdf: Callable[[Tensor], Tensor], mean: Tensor, uniform: Tensor) -> Tensor:
+    """The least count whose `cdf` reaches `uniform`, for tails no heavier than Poisson's."""
+    reach = 9 * mean.sqrt() + 20
+    count = ((mean - reach).floor().clamp(min=0) - 1).expand_as(mean + uniform)
+    widest = float(2 * reach.nan_to_num(0, 0).max() + 2)
+    for power in reversed(range(math.ceil(math.log2(widest)))):
+        count = torch.where(cdf(count + 2.0**power) < uniform, count + 2.0**power, count)
+    return count + 1
