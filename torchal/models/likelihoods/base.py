@@ -1,6 +1,7 @@
 """What a fit, a design and a simulation need from a likelihood."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -56,24 +57,44 @@ class Likelihood(ABC):
         """Raise a ValueError if a module with this many outputs does not suit the likelihood."""
         return
 
-    def check_responses(self, y: Tensor, name: str) -> None:
-        """Raise a ValueError if `y`, (n, c), holds an impossible value. NaN means missing."""
-        return
+    def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
+        """Each rule on responses: the entries of `y` that break it, and the remedy."""
+        yield from ()
+
+    def arrange(
+        self, values: Array, name: str, shape: tuple[int, int], device: Device = None
+    ) -> Tensor:
+        """A user's responses as (n, c), with only their shape checked."""
+        self.check_outputs(shape[1])
+        return as_columns(values, name, shape, device)
+
+    def usable(self, y: Tensor) -> Tensor:
+        """Which rows of `y`, (..., c), are possible. Some outputs may be NaN (missing), not all."""
+        bad = y.isinf() | y.isnan().all(-1, keepdim=True)
+        for broken, _ in self.violations(y):
+            bad = bad | broken
+        return ~bad.any(-1)
 
     def encode(
         self, values: Array, name: str, shape: tuple[int, int], device: Device = None
     ) -> Tensor:
-        """A user's responses, checked, as (n, c). Some of a row's outputs may be NaN, not all."""
-        self.check_outputs(shape[1])
-        y = as_columns(values, name, shape, device)
-        missing = y.isnan()
-        require_finite(y.masked_fill(missing & ~missing.all(1, keepdim=True), 0), name)
-        self.check_responses(y, name)
+        """A user's responses as (n, c), or an error that names the first row not `usable`."""
+        y = self.arrange(values, name, shape, device)
+        if not y.sum().isfinite():
+            require_finite(y.masked_fill(missing_outputs(y), 0), name)
+        for broken, remedy in self.violations(y):
+            refuse(broken, y, name, remedy)
         return y
 
     def decode(self, y: Tensor) -> Tensor:
         """Responses, (..., c), as a user would give them: (...) where one number says it all."""
         return y.squeeze(-1)
+
+
+def missing_outputs(y: Tensor) -> Tensor:
+    """The NaN entries of `y`, (..., c), in rows that have some other output."""
+    unknown = y.isnan()
+    return unknown & ~unknown.all(-1, keepdim=True)
 
 
 def refuse(bad: Tensor, y: Tensor, name: str, remedy: str) -> None:

@@ -1,7 +1,7 @@
 """Responses that count events: successes, arrivals, or one class out of several."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import scipy.special
@@ -76,14 +76,13 @@ class Binomial(_Counts):
 
         return _quantile(cdf, self.trials * chance, uniform.cpu()).to(output.device)
 
-    def check_responses(self, y: Tensor, name: str) -> None:
+    def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
         remedy = (
             f"{self} takes successes from 0 to {self.trials}, so recode the labels, or say how "
             "many tries each row had with trials="
         )
-        refuse((y < 0) | (y > self.trials), y, name, remedy)
-        remedy = f"{self} takes whole numbers of successes, so give counts with trials=, not shares"
-        refuse(is_fractional(y), y, name, remedy)
+        yield (y < 0) | (y > self.trials), remedy
+        yield is_fractional(y), f"{self} takes whole counts, so give those and trials=, not shares"
 
     def _shares_family(self, other: Likelihood) -> bool:
         return isinstance(other, Binomial) and other.trials == self.trials
@@ -116,8 +115,8 @@ class Poisson(_Counts):
         rate = output.exp()
         return _quantile(lambda count: torch.special.gammaincc(count + 1, rate), rate, uniform)
 
-    def check_responses(self, y: Tensor, name: str) -> None:
-        refuse((y < 0) | is_fractional(y), y, name, f"{self} takes whole counts, 0 or more")
+    def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
+        yield (y < 0) | is_fractional(y), f"{self} takes whole counts, 0 or more"
 
 
 @dataclass(frozen=True)
@@ -163,21 +162,29 @@ class Categorical(_Counts):
                 "use Bernoulli() for a single logit."
             )
 
+    def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
+        sums_to_one = (y.sum(-1, keepdim=True) - 1).abs() < 1e-5
+        yield (y < 0) | ~sums_to_one, "give class numbers, or rows of probabilities that sum to 1"
+
+    def arrange(
+        self, values: Array, name: str, shape: tuple[int, int], device: Device = None
+    ) -> Tensor:
+        self.check_outputs(shape[1])
+        y = as_tensor(values, name, device)
+        if y.shape == shape:
+            return y
+        label = as_columns(y, name, (shape[0], 1))
+        return _one_hot(label.round(), shape[1]).masked_fill(is_fractional(label), math.nan)
+
     def encode(
         self, values: Array, name: str, shape: tuple[int, int], device: Device = None
     ) -> Tensor:
-        rows, classes = shape
-        self.check_outputs(classes)
-        y = as_tensor(values, name, device)
-        y = y if y.shape == shape else as_columns(y, name, (rows, 1))
-        require_finite(y, name)
-        remedy = f"the module has {classes} logits, so give class numbers from 0 to {classes - 1}"
-        if y.shape == shape:
-            off = (y.sum(1, keepdim=True) - 1).abs() > 1e-5
-            refuse((y < 0) | off, y, name, f"{remedy}, or rows of probabilities that sum to 1")
-            return y / y.sum(1, keepdim=True)
-        refuse((y < 0) | (y > classes - 1) | is_fractional(y), y, name, remedy)
-        return _one_hot(y.round(), classes)
+        given, y = as_tensor(values, name, device), self.arrange(values, name, shape, device)
+        require_finite(given, name)
+        if given.shape != shape:
+            remedy = f"the module has {shape[1]} logits, so give classes from 0 to {shape[1] - 1}"
+            refuse(~self.usable(y)[:, None], given.reshape(-1, 1), name, remedy)
+        return super().encode(y, name, shape)
 
     def decode(self, y: Tensor) -> Tensor:
         return y.argmax(-1)

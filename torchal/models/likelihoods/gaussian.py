@@ -1,13 +1,13 @@
 """Measurements with normal noise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
 from torchal.models.data import as_tensor, require_positive
-from torchal.models.likelihoods.base import Likelihood, refuse
+from torchal.models.likelihoods.base import Likelihood
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,9 +88,9 @@ class Gaussian(Likelihood):
                 "give one sd, or one for each output."
             )
 
-    def check_responses(self, y: Tensor, name: str) -> None:
+    def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
         if self.power and not self.floor:
-            refuse(y == 0, y, name, f"{self} has no noise at 0, so give it a floor")
+            yield y == 0, f"{self} has no noise at 0, so give it a floor"
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in vars(self).items() if value)
