@@ -1,0 +1,93 @@
+"""Optimal weights on a short list of cells, by a primal-dual interior-point method.
+
+At the optimum every cell's sensitivity plus its slack equals one common level, and a cell has
+either no weight or no slack. Newton's method follows weight * slack = barrier down to zero
+(Mehrotra, 1992).
+"""
+
+import torch
+from torch import Tensor
+
+from torchal.design.frame import Frame, inverse
+from torchal.design.objectives import MatrixCriterion
+
+_MAX_STEPS = 100
+
+
+def interior_point(
+    frame: Frame, criterion: MatrixCriterion, weights: Tensor, tolerance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Improve `weights`, (R, K), until no sensitivity is `tolerance`, (R,), above their mean.
+
+    Cells that start with no weight are padding, and get none. Returns the weights and the slacks.
+    """
+    final_weights, final_slack = torch.empty_like(weights), torch.empty_like(weights)
+    rows = torch.arange(len(weights), device=weights.device)
+    present = (weights > 0).to(weights.dtype)
+    root = frame.root(weights)
+    for step in range(_MAX_STEPS):
+        # Each step whitens what the last one left, so no factorisation is ever ill conditioned.
+        frame = frame.times(inverse(root))
+        sensitivity, curvature = frame.derivatives(criterion)
+        excess = (sensitivity - _dot(weights, sensitivity)) * present
+        gap = excess.amax(-1, keepdim=True)
+        if step == 0:
+            slack = (1.5 * gap - excess) * present
+        final_weights[rows], final_slack[rows] = weights, slack
+        (unfinished,) = torch.where(gap[:, 0] > tolerance)
+        if len(unfinished) == 0:
+            break
+        if len(unfinished) < len(rows):
+            frame = frame.take(unfinished)
+            state = rows, present, tolerance, weights, slack, excess, curvature
+            rows, present, tolerance, weights, slack, excess, curvature = (
+                each[unfinished] for each in state
+            )
+        weights, slack = _newton_step(weights, slack, excess, curvature, present)
+        factors = frame.factors(weights)
+        root = torch.linalg.cholesky_ex(factors.mT @ factors, upper=True).L
+    return final_weights, final_slack
+
+
+def _newton_step(
+    weights: Tensor, slack: Tensor, excess: Tensor, curvature: Tensor, present: Tensor
+) -> tuple[Tensor, Tensor]:
+    absent = 1 - present
+    divisor = weights + absent
+    stiffness = slack / divisor
+    # Cells that duplicate each other leave the Hessian singular but for rounding.
+    curvature.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(stiffness + 1e100 * absent)
+    lower = torch.linalg.cholesky_ex(curvature).L
+
+    def solve(*columns: Tensor) -> tuple[Tensor, ...]:
+        half = torch.linalg.solve_triangular(lower, torch.stack(columns, -2).mT, upper=False)
+        return torch.linalg.solve_triangular(lower.mT, half, upper=True).unbind(-1)
+
+    def direction(free: Tensor, pull: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+        """Changes that keep the weights' sum, and the reciprocal of the longest step allowed."""
+        change = (free - free.sum(-1, keepdim=True) * balance) * present
+        slack_change = pull - slack - stiffness * change
+        shrinkage = torch.minimum(change / divisor, slack_change / (slack + absent))
+        return change, slack_change, -shrinkage.amin(-1, keepdim=True)
+
+    free, balance = solve(excess, present)
+    balance = balance / balance.sum(-1, keepdim=True)
+    change, slack_change, reach = direction(free, 0.0)
+    length = 1 / reach.clamp(min=1)
+    duality = _dot(weights, slack)
+    predicted = _dot(weights + length * change, slack + length * slack_change)
+    gap = excess.amax(-1, keepdim=True)
+    # The loss is not quadratic: a barrier far below the true gap would strand needed cells at 0.
+    barrier = torch.maximum(duality * (predicted / duality) ** 3, A * gap * gap.clamp(max=1) ** B)
+    barrier = barrier / present.sum(-1, keepdim=True)
+    pull = (barrier - length * change * slack_change) / divisor * present
+    change, slack_change, reach = direction(*solve(excess + pull), pull)
+    length = 1 / (reach / (1 - gap.clamp(C, D))).clamp(min=1)
+    return weights + length * change, slack + length * slack_change
+
+
+A, B, C, D = 0.03, 0.3, 1e-3, 0.1
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True)

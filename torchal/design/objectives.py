@@ -1,0 +1,83 @@
+"""The two matrix criteria, with derivatives in the weights of cells.
+
+Each is written as a loss, minus the log of a concave function of M that doubles when M doubles. So
+exp(-difference in loss) is an efficiency, and losses can be averaged over parameter scenarios.
+Methods work in coordinates where M is the identity. There a cell's *sensitivity*, minus the slope
+of the loss in its weight, is the squared length of `cell @ lens`.
+"""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchal.numerics.linalg import gram_root
+
+
+@dataclass(frozen=True)
+class TraceCriterion:
+    """Minimise tr(L M^-1), where L = C'C and `target` is C, (R or 1, [S,] rows, P)."""
+
+    target: Tensor
+
+    def focus(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, (...), and the lens, (..., P, rows)."""
+        length = torch.linalg.matrix_norm(target)
+        return 2 * length.log(), target.mT / length[..., None, None]
+
+    def curvature(self, cells: Tensor, focused: Tensor, sensitivity: Tensor) -> Tensor:
+        """The loss's Hessian in the weights, (..., K, K)."""
+        outer = sensitivity[..., None], sensitivity[..., None, :]
+        return cell_products(cells, focused).mul_(2).addcmul_(*outer, value=-1)
+
+    def value(self, loss: Tensor, rank: Tensor) -> Tensor:
+        """The criterion in its usual form, from the scenarios' losses, (R, S)."""
+        return loss.mean(1).exp()
+
+
+@dataclass(frozen=True)
+class DeterminantCriterion:
+    """Maximise log det M or, given a `target` C with independent rows, -log det(C M^-1 C')."""
+
+    target: Tensor | None = None
+
+    def focus(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        rows = target.shape[-2]
+        root = gram_root(target.mT.flatten(0, -3)).unflatten(0, target.shape[:-2])
+        lens = torch.linalg.solve_triangular(root, target.mT, upper=True, left=False)
+        return 2 * root.diagonal(dim1=-2, dim2=-1).log().mean(-1), lens / rows**0.5
+
+    def curvature(self, cells: Tensor, focused: Tensor, sensitivity: Tensor) -> Tensor:
+        if self.target is None:
+            return cell_products(cells, focused)
+        rows = focused.shape[-1]
+        return 2 * cell_products(cells, focused) - rows * cell_products(focused, focused)
+
+    def value(self, loss: Tensor, rank: Tensor) -> Tensor:
+        return -(loss * (rank if self.target is None else self.target.shape[-2])).mean(1)
+
+
+MatrixCriterion: TypeAlias = TraceCriterion | DeterminantCriterion
+
+
+def cell_products(left: Tensor, right: Tensor) -> Tensor:
+    """Inner products, (..., K, K), between the matrices left_k' right_k of cells (..., K, m, P)."""
+    count, rank, size = left.shape[-3:]
+    if rank * rank >= size:
+        moments = (left.mT @ right).flatten(-2)
+        return moments @ moments.mT
+    left, right = left.flatten(-3, -2), right.flatten(-3, -2)
+    by_row = (left @ left.mT).mul_(right @ right.mT)
+    if rank == 1:
+        return by_row
+    return by_row.unflatten(-1, (count, rank)).unflatten(-3, (count, rank)).sum((-3, -1))
+
+
+def squared_lengths(cells: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(cells.flatten(-2), dim=-1).square()
+
+
+def transform(cells: Tensor, matrix: Tensor) -> Tensor:
+    """Cells, (..., K, m, P), times a matrix, (..., P, Q), as one product."""
+    return (cells.flatten(-3, -2) @ matrix).unflatten(-2, cells.shape[-3:-1])

@@ -1,0 +1,264 @@
+"""Certified optimal weights over cells, for a batch of problems.
+
+Long lists of cells are handled by column generation: solve on a short working set, scan every cell
+for the equivalence theorem's bound, and let the worst violators in.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchal.design.frame import Frame, inverse, over_scenarios
+from torchal.design.interior import interior_point
+from torchal.design.objectives import MatrixCriterion, squared_lengths, transform
+from torchal.numerics.linalg import gram_root, whiten
+
+_FLOOR = 1e-8
+"""A root of information, relative to equal weights, that is lost in rounding. Every direction gets
+this much, which gives singular designs their generalised inverse."""
+
+_MAX_ROUNDS = 200
+_SHORT_LIST = 40
+
+
+class OptimalWeights(NamedTuple):
+    weights: Tensor
+    """(R, K), or (R, K + 1) with the extra cell last. Cells that the optimum omits get exactly 0."""
+    value: Tensor
+    """(R,): tr(L M^-1) or log det M, averaged over scenarios (geometrically for the trace).
+    It is infinitely bad if no weights can estimate the target."""
+    efficiency: Tensor
+    """(R,): a proved lower bound on the efficiency of these weights."""
+    converged: Tensor
+    """(R,): whether the value is finite and the bound is within the tolerance of 1."""
+
+
+def optimal_weights(
+    cells: Tensor,
+    criterion: MatrixCriterion,
+    *,
+    fixed: Tensor | None = None,
+    extra: Tensor | None = None,
+    tolerance: float = 1e-9,
+) -> OptimalWeights:
+    """Weights w on the simplex that are best for M = fixed'fixed + sum_k w_k F_k'F_k.
+
+    `cells` holds the factors F_k, (R, K, m, P). `extra`, (R, rows, P), is one more cell, of any
+    rank. `fixed` is (R, rows, P). Any R may be 1. With cells of shape (R, S, K, m, P), and the
+    same second axis on the rest, the log of the criterion is averaged over S scenarios.
+
+    Directions that nothing sees are projected out. A problem with NaN in it gets equal weights and
+    a NaN value, and does not affect the others.
+    """
+    parts = [cells, extra, fixed, criterion.target]
+    if cells.ndim == 4:
+        parts = [None if part is None else part[:, None] for part in parts]
+    batch = torch.broadcast_shapes(*(part.shape[:2] for part in parts if part is not None))
+    nothing = cells.new_zeros(1, 1, 0, cells.shape[-1])
+    filled = [nothing if part is None else part for part in parts]
+    # Chunks that stay in a processor's cache run faster, and bound the memory.
+    budget = 2**19 if cells.device.type == "cpu" else 2**26
+    size = max(1, budget // (batch[1] * math.prod(cells.shape[-3:])))
+    chunks = [part.expand(*batch, *part.shape[2:]).split(size) for part in filled]
+    results = [_solve(criterion, tolerance, *chunk) for chunk in zip(*chunks, strict=True)]
+    return OptimalWeights(*map(torch.cat, zip(*results, strict=True)))
+
+
+class _Candidates(NamedTuple):
+    """Whitened problems. The extra cell is kept apart, so that only working sets are padded."""
+
+    frame: Frame
+    extra: Tensor
+
+    def take(self, rows: Tensor) -> "_Candidates":
+        return _Candidates(self.frame.take(rows), self.extra[rows])
+
+    def working_set(self, chosen: Tensor) -> Frame:
+        cells = self.frame.cells
+        count, rank = cells.shape[2:4]
+        rows = torch.arange(len(chosen), device=chosen.device)[:, None]
+        picked = cells[rows, :, chosen.clamp(max=count - 1)].transpose(1, 2)
+        if height := self.extra.shape[-2]:
+            picked = torch.where(
+                (chosen == count)[:, None, :, None, None],
+                pad(self.extra, (0, 0, 0, max(rank - height, 0)))[:, :, None],
+                pad(picked, (0, 0, 0, max(height - rank, 0))),
+            )
+        return self.frame._replace(cells=picked)
+
+    def sensitivities(self, lens: Tensor) -> Tensor:
+        cells = self.frame.cells
+        size = max(1, 2**17 // cells[0, :, 0].numel())
+        groups = [*cells.split(size, 2), *([self.extra[:, :, None]] if self.extra.numel() else [])]
+        return torch.cat([over_scenarios(squared_lengths(transform(g, lens))) for g in groups], -1)
+
+
+def _solve(
+    criterion: MatrixCriterion,
+    tolerance: float,
+    cells: Tensor,
+    extra: Tensor,
+    fixed: Tensor,
+    target: Tensor,
+) -> OptimalWeights:
+    candidates, offset = _whiten(criterion, cells, extra, fixed, target)
+    weights, loss, bound = _generate_columns(candidates, criterion, tolerance)
+    efficiency = (bound - over_scenarios(loss)).exp().clamp(max=1)
+    value = criterion.value(loss + offset, candidates.frame.rank)
+    converged = (efficiency >= 1 - tolerance) & value.isfinite()
+    usable = weights.sum(-1, keepdim=True).isfinite() & ~value.isnan()[:, None]
+    weights = torch.where(usable, weights, 1 / weights.shape[-1])
+    return OptimalWeights(weights, value, efficiency.nan_to_num(0.0), converged)
+
+
+def _whiten(
+    criterion: MatrixCriterion, cells: Tensor, extra: Tensor, fixed: Tensor, target: Tensor
+) -> tuple[_Candidates, Tensor]:
+    """Coordinates in which equal weights give M = I, and what that takes off each loss."""
+    cells, extra, fixed, target = (_compress(part) for part in (cells, extra, fixed, target))
+    count = cells.shape[2] + bool(extra.numel())
+    equal = [_compress(cells.flatten(2, 3)) / count**0.5, extra / count**0.5, fixed]
+    root = _root(torch.cat(equal, -2))
+    basis, null = (each.view_as(root) for each in whiten(root.flatten(0, 1)))
+    unseen = null.ne(0).any(-2).to(root.dtype)
+    rank = root.shape[-1] - unseen.sum(-1)
+    background = torch.diag_embed(unseen.clamp(min=_FLOOR))
+    if fixed.numel():
+        background = _root(torch.cat([fixed @ basis, background], -2))
+    if criterion.target is None:
+        offset = -_log_volume(root, rank) / rank
+    else:
+        offset = torch.zeros_like(rank).masked_fill(~estimable(target, root, null), math.inf)
+    frame = Frame(transform(cells, basis), background, target @ basis, rank)
+    return _Candidates(frame, extra @ basis), offset
+
+
+def estimable(target: Tensor, root: Tensor, null: Tensor) -> Tensor:
+    """Whether `target` has no part, beyond rounding, along the `null` directions of `root`."""
+    lengths = torch.linalg.vector_norm(root, dim=-2, keepdim=True)
+    size = torch.linalg.matrix_norm(target / torch.where(lengths > 0, lengths, 1.0))
+    return ~(torch.linalg.matrix_norm(target @ null) > 1e-7 * size)
+
+
+def _log_volume(root: Tensor, rank: Tensor) -> Tensor:
+    """The log of the product of the nonzero eigenvalues of U'U."""
+    volume = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    singular = torch.where(rank < root.shape[-1])
+    if len(singular[0]):
+        logs = torch.linalg.svdvals(root[singular]).log()
+        kept = torch.arange(root.shape[-1], device=root.device) < rank[singular][:, None]
+        volume[singular] = 2 * logs.where(kept, 0.0).sum(-1)
+    return volume
+
+
+def _root(factors: Tensor) -> Tensor:
+    return gram_root(factors.flatten(0, -3)).unflatten(0, factors.shape[:-2])
+
+
+def _compress(factors: Tensor) -> Tensor:
+    return _root(factors) if factors.shape[-2] > factors.shape[-1] else factors
+
+
+def _generate_columns(
+    candidates: _Candidates, criterion: MatrixCriterion, tolerance: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Weights on all cells, each scenario's loss, and a lower bound on the best mean loss."""
+    replicates, _, count, _, size = candidates.frame.cells.shape
+    count += bool(candidates.extra.numel())
+    rank = candidates.frame.rank
+    rows = torch.arange(replicates, device=rank.device)
+    all_weights, all_loss = rank.new_zeros(replicates, count), torch.empty_like(rank)
+    all_bound = rank.new_full((replicates,), -math.inf)
+    entering = max(8, 3 * size)
+    short = count <= max(_SHORT_LIST, 2 * entering)
+    if short:
+        chosen = torch.arange(count, device=rank.device).expand(replicates, -1)
+    else:
+        scores = candidates.sensitivities(candidates.frame.lens(criterion))
+        chosen = _best_of_blocks(scores, 2 * entering)
+    weights = rank.new_full(chosen.shape, 1 / chosen.shape[1])
+    gap = rank.new_full((replicates,), 0.0 if short else 1.0)
+    for round_ in range(_MAX_ROUNDS):
+        frame = candidates.working_set(chosen)
+        precision = (0.01 * gap.clamp(max=1)).clamp(min=0.25 * tolerance)
+        weights, slack = interior_point(frame, criterion, weights, precision)
+        basis = inverse(frame.root(weights))
+        loss, whitened = frame.loss(criterion, basis), frame.times(basis)
+        scores = candidates.sensitivities(basis @ whitened.lens(criterion))
+        level = (weights * scores.gather(1, chosen)).sum(-1)
+        gap = scores.amax(-1) - level
+        bound = over_scenarios(loss) - gap.log1p()
+        # A fading cell that still carries some direction is needed for the bound, if only as 0+.
+        fading = weights < slack
+        carrying = weights * squared_lengths(whitened.cells).amax(1) > 1e-3
+        finished = ~(gap > 0.5 * tolerance) | short | (round_ == _MAX_ROUNDS - 1)
+        (done,), (unfinished,) = torch.where(finished), torch.where(~finished)
+        if len(done):
+            state = weights[done], loss[done], bound[done], fading[done], carrying[done]
+            pruned, all_loss[rows[done]] = _prune(frame.take(done), criterion, tolerance, *state)
+            all_weights.index_put_((rows[done, None], chosen[done]), pruned, accumulate=True)
+            all_bound[rows[done]] = bound[done]
+        if len(unfinished) == 0:
+            break
+        weights = weights * (~fading | carrying)
+        if len(done):
+            candidates = candidates.take(unfinished)
+            rows, chosen, weights, scores, level, gap = (
+                each[unfinished] for each in (rows, chosen, weights, scores, level, gap)
+            )
+        chosen, weights = _admit(chosen, weights, scores - level[:, None], gap, entering)
+    return all_weights, all_loss, all_bound
+
+
+def _best_of_blocks(scores: Tensor, blocks: int) -> Tensor:
+    """The best cell of each block. On a fine grid the best overall would all be neighbours."""
+    width = -(-scores.shape[-1] // blocks)
+    return torch.nn.functional.max_pool1d(
+        scores[:, None], width, ceil_mode=True, return_indices=True
+    )[1][:, 0]
+
+
+def _admit(
+    chosen: Tensor, weights: Tensor, excess: Tensor, gap: Tensor, entering: int
+) -> tuple[Tensor, Tensor]:
+    """The next working set, and a start on it. Rows with fewer cells are padded with weight 0."""
+    excess = excess.scatter_add(1, chosen, torch.where(weights > 0, -math.inf, 0 * weights))
+    spread = _best_of_blocks(excess, entering)
+    spread_excess = excess.gather(1, spread)
+    worst_excess, worst = excess.scatter_(1, spread, -math.inf).topk(entering)
+    new = (torch.cat([spread_excess, worst_excess], -1) > 0).to(weights.dtype)
+    share = (0.3 * gap[:, None]).clamp(max=0.3) / new.sum(-1, keepdim=True).clamp(min=1)
+    weights = torch.cat([weights, share * new], -1)
+    weights, order = weights.topk(int((weights > 0).sum(-1).max().clamp(min=1)))
+    chosen = torch.cat([chosen, spread, worst], -1).gather(1, order)
+    return chosen, weights / weights.sum(-1, keepdim=True)
+
+
+def _prune(
+    frame: Frame,
+    criterion: MatrixCriterion,
+    tolerance: float,
+    weights: Tensor,
+    loss: Tensor,
+    bound: Tensor,
+    fading: Tensor,
+    carrying: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Set fading weights to exactly 0, wherever the bound still holds without them."""
+    limit = torch.maximum(bound + tolerance, over_scenarios(loss) + 0.5 * tolerance)
+    rows = torch.arange(len(weights), device=weights.device)
+    for dropped in (fading, fading & ~carrying):
+        trial = weights[rows] * ~dropped[rows]
+        trial = trial / trial.sum(-1, keepdim=True)
+        trial_loss = frame.loss(criterion, inverse(frame.root(trial)))
+        good = (over_scenarios(trial_loss) <= limit[rows])[:, None]
+        weights[rows] = torch.where(good, trial, weights[rows])
+        loss[rows] = torch.where(good, trial_loss, loss[rows])
+        (failed,) = torch.where(~good[:, 0])
+        if len(failed) == 0:
+            break
+        rows, frame = rows[failed], frame.take(failed)
+    return weights, loss
