@@ -1,5 +1,13 @@
 """Modules, likelihoods and their Fisher information."""
 
+from torchal.models.curves import (
+    Emax,
+    ExponentialDecay,
+    FourParameterLogistic,
+    MichaelisMenten,
+    OneCompartment,
+)
+from torchal.models.formula import Formula
 from torchal.models.likelihoods import (
     Bernoulli,
     Binomial,
@@ -15,9 +23,15 @@ __all__ = [
     "Bernoulli",
     "Binomial",
     "Categorical",
+    "Emax",
+    "ExponentialDecay",
+    "Formula",
+    "FourParameterLogistic",
     "Gaussian",
     "Likelihood",
+    "MichaelisMenten",
     "Model",
+    "OneCompartment",
     "Poisson",
     "Polynomial",
     "SigmoidPerceptron",

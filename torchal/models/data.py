@@ -1,6 +1,7 @@
 """Users' arrays and settings, converted and checked at the public boundary."""
 
 import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,20 +9,68 @@ import torch
 from torch import Tensor
 
 Array: TypeAlias = Any
-"""A tensor, NumPy array, nested list or data frame."""
+"""A tensor, NumPy array, nested list, data frame or dict of columns."""
 
 Device: TypeAlias = torch.device | str | None
 
 
+def is_table(values: Array) -> bool:
+    """Whether `values` has named columns: a data frame, or a dict of columns."""
+    return isinstance(values, Mapping) or hasattr(values, "columns")
+
+
 def as_tensor(values: Array, name: str, device: Device = None) -> Tensor:
     """A float64 copy of `values`, on `device` or else where they are."""
+    if isinstance(values, Mapping):
+        return _join_columns(values, name, device)
     if not isinstance(values, Tensor):
-        try:
-            values = torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
+        values = torch.from_numpy(_as_array(values, name))
         return values.to(device=device)
+    if values.is_complex():
+        raise _complex(name)
     return values.detach().to(device=device, dtype=torch.float64, copy=True)
+
+
+def _as_array(values: Array, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind == "c":
+        raise _complex(name)
+    if array.dtype.kind in "mM":
+        raise ValueError(f"{name} holds dates or durations; convert them to a unit such as hours.")
+    if np.ma.isMaskedArray(values):
+        array = np.where(np.ma.getmaskarray(values), np.nan, array)
+    if array.dtype.kind in "OUS":
+        cells = [_as_number(cell, name, place) for place, cell in np.ndenumerate(array)]
+        array = np.reshape(cells, array.shape)
+    return np.array(array, dtype=np.float64, order="C")
+
+
+def _as_number(cell: Any, name: str, place: tuple[int, ...]) -> float:
+    try:
+        return float(cell)
+    except (TypeError, ValueError) as error:
+        if cell is None or str(cell) == "<NA>":  # pandas' missing value, without importing pandas
+            return float("nan")
+        where = "".join(f", {axis} {i}" for axis, i in zip(("row", "column"), place, strict=False))
+        raise ValueError(
+            f"{name} must be a rectangular array of numbers, but holds {str(cell)[:40]!r}"
+            f"{where.replace(',', ' in', 1)}; correct it, or leave it out."
+        ) from error
+
+
+def _complex(name: str) -> ValueError:
+    return ValueError(f"{name} holds complex numbers; give their two parts as two columns.")
+
+
+def _join_columns(table: Mapping[Any, Array], name: str, device: Device) -> Tensor:
+    columns = [as_tensor(column, f"{name}[{key!r}]", device) for key, column in table.items()]
+    shapes = {key: tuple(column.shape) for key, column in zip(table, columns, strict=True)}
+    if len(set(shapes.values())) != 1 or columns[0].ndim != 1:
+        raise ValueError(f"{name} has columns of shapes {shapes}; give lists of one length.")
+    return torch.stack([column.to(columns[0].device) for column in columns], dim=1)
 
 
 def as_rows(values: Array, name: str, device: Device = None) -> Tensor:
@@ -64,6 +113,14 @@ def require_finite(rows: Tensor, name: str, first_row: int = 0) -> None:
             f"{name} holds {value} in row {first_row + int(bad[0])}{others}; "
             "replace such values with finite numbers, or leave their rows out."
         )
+
+
+def as_names(names: str | Iterable[str], name: str) -> tuple[str, ...]:
+    """Distinct names, from one name or several."""
+    found = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    if not all(isinstance(item, str) for item in found) or len(set(found)) < len(found):
+        raise ValueError(f"{name}={names!r} is not valid; give a list of names, each once.")
+    return found
 
 
 def require_count(value: object, name: str, minimum: int = 1) -> int:

@@ -4,158 +4,122 @@ Shapes: R replicates, n rows, c outputs, P parameters. `theta` is (R, P); `x` is
 (1, n, ...) where the replicates share their inputs.
 """
 
-import copy
-from collections.abc import Callable
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, jacrev, vjp, vmap
 
-from torchal.numerics.streams import Streams
-from torchal.numerics.unroll import Program, unroll
+from torchal.models.copies import float64_copy
+from torchal.models.jacobians import Evaluator, Looped, Pullback, transposed_product
+from torchal.models.probes import Probe, no_randomness, probe_rows
+from torchal.models.snapshot import Snapshot, recording
 
-_PROBE_ROWS = 8
+__all__ = ["ModuleFunction", "transposed_product"]
+
+_LARGE = 10_000
+"""With more parameters, one replicate is already enough work for a call."""
 
 
 class ModuleFunction:
-    """A float64, eval-mode snapshot of a module, for inputs like `rows`, on their device."""
+    """A checked float64, eval-mode snapshot of a module, for inputs like `rows`, on their device.
 
-    def __init__(self, module: nn.Module, rows: Tensor) -> None:
-        self._module = copy.deepcopy(module).to(rows.device, torch.float64).eval()
-        trainable = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        if not trainable:
-            raise ValueError(
-                f"{type(module).__name__} has no trainable parameters; wrap the unknowns in "
-                "nn.Parameter and leave requires_grad on."
-            )
-        self.shapes = {name: parameter.shape for name, parameter in trainable.items()}
-        self.start = torch.cat([parameter.detach().flatten() for parameter in trainable.values()])
+    It is evaluated in the fastest way that agrees with plain autograd. A module that mixes rows,
+    is random, or whose gradient disagrees with finite differences is refused.
+    """
+
+    def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str] = ()) -> None:
         self.row_shape = tuple(rows.shape[1:])
-        self._probe = rows[:: -(-len(rows) // _PROBE_ROWS)]
-        self.output_count = self._count_outputs()
+        with recording(), no_randomness(type(module).__name__, rows.device):
+            rows = probe_rows(rows)
+            self._snapshot = Snapshot(module, rows, frozen)
+            self.start = self._snapshot.start
+            self.shapes = {name: p.shape for name, p in self._snapshot.trainable.items()}
+            self.output_count = self._snapshot.output_count
+            self._probe = Probe(self._snapshot, rows)
+            self._looped = Looped(self._snapshot)
+            self._unrolled = self._probe.unrolled(self._far_parameters)
+            with torch.no_grad():
+                if self._unrolled is None:  # agreeing with its unrolled form has proved it
+                    self._probe.require_independent_rows()
+                self._probe.require_true_gradient(self._unrolled or self._looped)
+
+    @property
+    def module(self) -> nn.Module:
+        """The snapshot's own module, at the start. It must not be changed."""
+        return self._snapshot.module
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
         """One vector, (P,), as the module's named parameters."""
-        parts = theta.split([shape.numel() for shape in self.shapes.values()])
-        named = zip(self.shapes.items(), parts, strict=True)
-        return {name: part.view(shape) for (name, shape), part in named}
+        return self._snapshot.unflatten(theta)
 
     def module_at(self, theta: Tensor) -> nn.Module:
         """A new copy of the module that holds `theta`, (P,)."""
-        module = copy.deepcopy(self._module)
+        module, _ = float64_copy(self.module, theta.device)
+        parameters = dict(module.named_parameters())
         with torch.no_grad():
             for name, value in self.unflatten(theta).items():
-                module.get_parameter(name).copy_(value)
+                parameters[name].copy_(value)
         return module
 
     def scatter(self, normal: Tensor) -> Tensor:
-        """Parameters around the start, as far from it as it is from 0, for N(0, 1) draws (..., P)."""
-        parts = self.unflatten(self.start).values()
-        size = torch.cat([part.square().mean().sqrt().expand(part.numel()) for part in parts])
-        return self.start + torch.where(size > 0, size, 1.0) * normal
+        """Parameters as far from the start as it is from 0, for N(0, 1) draws, (..., P)."""
+        return self.start + self._spread * normal
 
     def call(self, theta: Tensor, rows: Tensor) -> Tensor:
         """One replicate's outputs, (n, c), differentiable in `theta`, (P,)."""
-        outputs = functional_call(self._module, self.unflatten(theta), (rows,))
-        return outputs.reshape(len(rows), -1)
+        return self._snapshot(theta, self._checked(rows))
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
         """(R, n, c)."""
-        if self._programs is None:
-            return vmap(self.call)(theta, x.expand(len(theta), *x.shape[1:]))
-        return torch.stack(_run(self._programs[0], theta, x), dim=1).mT
+        return self._over_replicates(theta).outputs(theta, self._checked(x))
 
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, (R, n, c), and each row's derivatives of them, (R, n, c, P)."""
-        if self._programs is None:
-            return self._mapped_jacobian(theta, x)
-        return self._unrolled_jacobian(self._programs[1], theta, x)
+        return self._fastest.jacobian(theta, self._checked(x))
 
-    def pullback(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
         """The outputs, and the map from v, (R, n, c), to J'v, (R, P), by the cheapest way."""
-        if self._programs is None:
-            outputs, backward = vjp(lambda theta: self.outputs(theta, x), theta)[:2]
-            return outputs, lambda vector: backward(vector)[0]
-        outputs, jacobian = self.jacobian(theta, x)
-        return outputs, lambda vector: transposed_product(jacobian, vector)
+        return self._over_replicates(theta).pullback(theta, self._checked(x))
 
     @cached_property
     def is_linear(self) -> bool:
-        """Whether the Jacobian is the same at far-apart parameters. Fits verify what they assume."""
-        _, jacobians = self.jacobian(self._probe_parameters, self._probe[None])
-        return torch.allclose(jacobians, jacobians[:1], rtol=1e-12, atol=0)
+        """Whether far-apart parameters give one gradient. Fits verify what they assume."""
+        probe = self._probe
 
-    def _row_jacobian(self, theta: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-        def twice(theta: Tensor) -> tuple[Tensor, Tensor]:
-            outputs = self.call(theta, row[None])[0]
-            return outputs, outputs
+        def gradient(theta: Tensor) -> Tensor:
+            return self.pullback(theta[None], probe.rows[None])[1](probe.vector[None])
 
-        jacobian, outputs = jacrev(twice, has_aux=True)(theta)
-        return outputs, jacobian
-
-    def _mapped_jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        over_rows = vmap(self._row_jacobian, in_dims=(None, 0))
-        return vmap(over_rows)(theta, x.expand(len(theta), *x.shape[1:]))
-
-    def _unrolled_jacobian(
-        self, program: Program, theta: Tensor, x: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        count = self.output_count
-        results = torch.stack(_run(program, theta, x), dim=1)
-        jacobian = results[:, count:].unflatten(1, (count, -1))
-        return results[:, :count].mT, jacobian.permute(0, 3, 1, 2)
+        first = gradient(self.start)
+        others = (probe.theta, *self._far_parameters)
+        return all(torch.allclose(gradient(theta), first, rtol=1e-12, atol=0) for theta in others)
 
     @cached_property
-    def _programs(self) -> list[Program] | None:
-        """The unrolled outputs and Jacobian of a small module, once they agree with vmap's."""
-        programs = unroll(self._row_jacobian, self.start, self._probe[0])
-        if programs is None:
-            return None
-        probe = self._probe_parameters, self._probe[None]
-        pairs = zip(
-            self._unrolled_jacobian(programs[1], *probe), self._mapped_jacobian(*probe), strict=True
-        )
-        agree = all(
-            ((unrolled - mapped).abs() <= 1e-9 * mapped.nan_to_num(0, 0, 0).abs().amax(1, True))
-            .logical_or(~mapped.isfinite())
-            .all()
-            for unrolled, mapped in pairs
-        )
-        return programs if agree else None
+    def _fastest(self) -> Evaluator:
+        if self._unrolled is not None:
+            return self._unrolled
+        with recording(), no_randomness(self._snapshot.name, self.start.device):
+            return self._probe.mapped() or self._looped
+
+    def _over_replicates(self, theta: Tensor) -> Evaluator:
+        alone = len(theta) == 1 or len(self.start) > _LARGE
+        return self._unrolled or (self._looped if alone else self._fastest)
 
     @cached_property
-    def _probe_parameters(self) -> Tensor:
-        normal = Streams(0, range(1), self.start.device).normal("probe", len(self.start))
-        return self.scatter(torch.cat([0 * normal, 0.1 * normal, 3 * normal, -3 * normal]))
+    def _spread(self) -> Tensor:
+        parts = self.unflatten(self.start).values()
+        size = torch.cat([part.square().mean().sqrt().expand(part.numel()) for part in parts])
+        return torch.where(size > 0, size, 1.0)
 
-    def _count_outputs(self) -> int:
-        name, count = type(self._module).__name__, len(self._probe)
-        try:
-            with torch.no_grad():
-                outputs = self._module(self._probe.clone())
-        except (RuntimeError, IndexError) as error:
+    @property
+    def _far_parameters(self) -> Tensor:
+        direction = self._probe.direction
+        return self.scatter(torch.stack([3 * direction, -3 * direction]))
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if self._snapshot.takes_integers and (fractional := x.frac().abs() > 0).any():
             raise ValueError(
-                f"{name} failed on inputs of shape {tuple(self._probe.shape)}: {error}. "
-                "Give inputs with one column for each input that the module takes."
-            ) from error
-        shape = tuple(torch.atleast_1d(outputs).shape) if isinstance(outputs, Tensor) else ()
-        if len(shape) not in (1, 2) or shape[0] != count:
-            raise ValueError(
-                f"{name} returned {shape or type(outputs).__name__} for inputs of shape "
-                f"{tuple(self._probe.shape)}; it must return a tensor of shape (n,) or (n, outputs)."
+                f"{self._snapshot.name} takes whole numbers, but an input is "
+                f"{x[fractional][0]:g}; choose its inputs from Points."
             )
-        return outputs.numel() // count
-
-
-def transposed_product(jacobian: Tensor, vector: Tensor) -> Tensor:
-    """J'v, (R, P), for J, (R, n, c, P), and v, (R, n, c)."""
-    return (vector.flatten(1)[:, None] @ jacobian.flatten(1, 2))[:, 0]
-
-
-def _run(program: Program, theta: Tensor, x: Tensor) -> list[Tensor]:
-    """A program's results, each (R, n)."""
-    count = x.shape[1]
-    inputs = x.reshape(len(x), count, -1).movedim(2, 0).contiguous()
-    results = program([*theta.T[:, :, None], *inputs])
-    return [result.expand(len(theta), count) for result in results]
+        return x

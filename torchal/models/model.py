@@ -1,15 +1,26 @@
 """A module, a likelihood and a prior, and the Fisher information that they imply."""
 
 import dataclasses
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
-from torchal.models.data import Array, as_rows, require_finite, require_positive
+from torchal.models.bounds import Bounds, no_limits, read_limits, require_parameters
+from torchal.models.data import (
+    Array,
+    as_names,
+    finite_rows,
+    require_finite,
+    require_positive,
+    require_row_shape,
+)
 from torchal.models.function import ModuleFunction
 from torchal.models.likelihoods import Likelihood
+from torchal.models.tables import as_inputs
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import gram_root, join_roots
 
@@ -20,11 +31,17 @@ class Model:
 
     Its current trainable parameters are the start of a fit and the guess at which information is
     computed. `prior_sd=s` puts an N(0, s^2) prior on each of them.
+
+    The other settings take names from `named_parameters()`: `bounds={"K": (0, 10)}`, with None for
+    no limit; `positive=["K"]`; and `frozen=["slope"]`, which acts as `requires_grad=False` does.
     """
 
     module: nn.Module
     likelihood: Likelihood
     prior_sd: float | None = None
+    bounds: Bounds = field(default_factory=dict, kw_only=True, hash=False)
+    positive: Collection[str] = field(default=(), kw_only=True)
+    frozen: Collection[str] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, nn.Module):
@@ -35,10 +52,21 @@ class Model:
             )
         if self.prior_sd is not None:
             require_positive(self.prior_sd, "prior_sd")
+        if not isinstance(self.bounds, Mapping):
+            raise TypeError(f"bounds={self.bounds!r} is not valid; pass {{name: (low, high)}}.")
+        object.__setattr__(self, "bounds", dict(self.bounds))
+        for setting in ("positive", "frozen"):
+            object.__setattr__(self, setting, as_names(getattr(self, setting), setting))
+        for setting in ("bounds", "positive", "frozen"):
+            require_parameters(self.module, getattr(self, setting), setting)
 
     @property
     def device(self) -> torch.device:
         return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+
+    def rows(self, values: Array, name: str = "x") -> Tensor:
+        """Inputs as float64 rows. Columns are matched by name if the module has `input_names`."""
+        return as_inputs(self.module, values, name, self.device)
 
 
 class BoundModel:
@@ -49,12 +77,41 @@ class BoundModel:
 
     def __init__(self, model: Model, rows: Tensor) -> None:
         self._model = model
-        self.function = ModuleFunction(model.module, rows)
+        self.function = ModuleFunction(model.module, rows, model.frozen)
         self.likelihood = model.likelihood
         self.start = self.function.start
         self.device = rows.device
         self.has_prior = model.prior_sd is not None
         self.prior_precision = torch.full_like(self.start, (model.prior_sd or torch.inf) ** -2)
+        named = self.function.unflatten(self.start)
+        limits = read_limits(self.function.module, named, model.bounds, model.positive)
+        self.is_bounded = limits is not None
+        self.limits = limits or no_limits(self.start)
+        self.lower, self.upper, self.positive = self.limits
+
+    def rows(self, values: Array, name: str = "x") -> Tensor:
+        """More inputs, as `Model.rows` gives them, which must be like those that were bound."""
+        rows = as_inputs(self.function.module, values, name, self.device)
+        require_row_shape(rows.shape[1:], name, self.function.row_shape, "the model's data")
+        return rows
+
+    def data_start(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor | None:
+        """The start, (R, P), that the module finds from data, if it has `starting_values`.
+
+        `y`, (R, n, c), is on the scale of the module's output, and `weights` is (R, n).
+        """
+        find = getattr(self.function.module, "starting_values", None)
+        if find is None:
+            return None
+        known = y.isfinite()
+        weights = known.to(y.dtype) if weights is None else known * weights[..., None]
+        found = find(x.expand(len(y), *x.shape[1:]), torch.where(known, y, 0.0), weights)
+        parts = [
+            found.get(name, own).expand(len(y), *own.shape).reshape(len(y), -1)
+            for name, own in self.function.unflatten(self.start).items()
+        ]
+        theta = torch.cat(parts, dim=1).clamp(self.lower, self.upper)
+        return torch.where(theta.isfinite() & self.limits.contain(theta), theta, self.start)
 
     def at(self, theta: Tensor) -> Model:
         """A new model whose module holds `theta`, (P,)."""
@@ -64,21 +121,32 @@ class BoundModel:
         """Fisher factors F, (R, n, c, P): a row's information is F'F."""
         return self.likelihood.factors(*self.function.jacobian(theta, x))
 
-    def tiles(self, replicates: int, rows: int) -> tuple[list[slice], list[slice]]:
-        """Slices of the replicates and of the rows, such that one pair's Jacobian is small."""
-        width = len(self.start) * self.function.output_count
-        capacity = max(tile_size(self.device) // width, 4 * len(self.start))
+    def tiles(
+        self, replicates: int, rows: int, *, jacobian: bool = True
+    ) -> tuple[list[slice], list[slice]]:
+        """Slices of the replicates and of the rows, such that one pair's Jacobian is small.
+
+        With `jacobian=False` they are sized for a forward and a backward pass alone.
+        """
+        count, outputs = len(self.start), self.function.output_count
+        if jacobian:
+            # A tile much shorter than it is wide would spend its time on the P x P result.
+            width, least = count * outputs, -(-4 * count // outputs)
+        else:
+            width, least = max(8 * math.prod(self.function.row_shape), outputs, 128), 64
+        capacity = max(tile_size(self.device) // width, least)
         return slices(replicates, capacity // rows), slices(rows, capacity)
 
     def information_root(self, theta: Tensor, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        """U, (R, P, P), with U'U the rows' information summed with `weights`, (n,); no prior."""
+        """U, (R, P, P), with U'U the rows' information summed with `weights`, (R, n); no prior."""
         x = x.expand(len(theta), *x.shape[1:])
+        weights = None if weights is None else weights.expand(x.shape[:2])
         groups, parts = self.tiles(len(theta), x.shape[1])
 
         def tile_root(group: slice, part: slice) -> Tensor:
             factors = self.factors(theta[group], x[group, part])
             if weights is not None:
-                factors = factors * weights[part, None, None].sqrt()
+                factors = factors * weights[group, part, None, None].sqrt()
             return gram_root(factors.flatten(1, 2))
 
         return torch.cat(
@@ -92,11 +160,33 @@ def fisher(model: Model, x: Array) -> Tensor:
     Parameters are in the order of the trainable `named_parameters()`. The prior is left out, and
     an unknown sd counts as 1.
     """
-    rows = as_rows(x, "x", model.device)
+    rows = model.rows(x)
     bound = BoundModel(model, rows)
     information = bound.start.new_zeros(len(bound.start), len(bound.start))
     for part in bound.tiles(1, len(rows))[1]:
-        factors = bound.factors(bound.start[None], rows[None, part])[0]
-        require_finite(factors, "The module's gradient", first_row=part.start)
+        outputs, jacobian = bound.function.jacobian(bound.start[None], rows[None, part])
+        require_defined(outputs[0], jacobian[0], rows[part], first_row=part.start)
+        factors = bound.likelihood.factors(outputs, jacobian)[0]
+        require_finite(factors, "The information", first_row=part.start)
         information.addmm_(factors.flatten(0, 1).T, factors.flatten(0, 1))
     return information / len(rows)
+
+
+def require_defined(outputs: Tensor, jacobian: Tensor, rows: Tensor, first_row: int = 0) -> None:
+    """Name the first row whose outputs, (n, c), or Jacobian, (n, c, P), are not finite."""
+    if (outputs.sum() + jacobian.sum()).isfinite():
+        return
+    remedies = {
+        "output": "change the parameters, or leave the row out",
+        "gradient": "if the row is a limit, such as dose 0 in x**h or log(x), use a Formula, or "
+        "replace the input by 1 with torch.where before the operation and mask the result after it",
+    }
+    for (part, remedy), values in zip(remedies.items(), (outputs, jacobian), strict=True):
+        (bad,) = torch.where(~finite_rows(values))
+        if len(bad):
+            row = int(bad[0])
+            kind = "NaN" if values[row].isnan().any() else "infinite"
+            raise ValueError(
+                f"The module's {part} is {kind} in row {first_row + row}, whose inputs begin "
+                f"{rows[row].flatten()[:6].tolist()}; {remedy}."
+            )

@@ -1,0 +1,140 @@
+"""A module as a pure function of a flat parameter vector and a batch of rows."""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchal.models.copies import Float64, deep_copy, float64_copy, shallow_copy
+
+
+class Snapshot:
+    """A float64, eval-mode copy of a module, and the way to call it on inputs like `rows`."""
+
+    def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str]) -> None:
+        self.name = type(module).__name__
+        _require_supported(module)
+        self.module, tensors = float64_copy(module, rows.device)
+        for name, parameter in self.module.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and name not in frozen)
+        self.trainable = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        if not self.trainable:
+            raise ValueError(
+                f"{self.name} has no trainable parameters; wrap the unknowns in nn.Parameter, "
+                "assign them to the module (or to an nn.ParameterList) and leave one unfrozen."
+            )
+        self.start = torch.cat([p.detach().flatten() for p in self.trainable.values()])
+        self.outsiders = [t for t in (*tensors, *module.parameters()) if t.requires_grad]
+        """Tensors that want a gradient but cannot get one through `theta`."""
+
+        self.has_aliases = False
+        """Whether parameters are also reached by another route, such as a plain list."""
+        self.takes_integers = False
+        self._batch: int | None = None  # the only number of rows that the forward takes
+        self._widening: Float64 | None = Float64()
+        # cuDNN cannot differentiate a recurrent layer in eval mode.
+        self._avoids_cudnn = rows.is_cuda and any(
+            isinstance(part, nn.RNNBase) for part in self.module.modules()
+        )
+        self.output_count = self._find_convention(rows)
+
+    def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
+        parts = theta.split([parameter.numel() for parameter in self.trainable.values()])
+        named = zip(self.trainable.items(), parts, strict=True)
+        return {name: part.view(parameter.shape) for (name, parameter), part in named}
+
+    def __call__(self, theta: Tensor, rows: Tensor) -> Tensor:
+        """The outputs, (n, c), differentiable in `theta`, (P,)."""
+        module = self._holding(theta)
+        if self._batch == 1:
+            return torch.cat([self._run(module, row).reshape(1, -1) for row in rows.split(1)])
+        if self._batch == 2 and len(rows) == 1:
+            return self._run(module, torch.cat([rows, rows])).reshape(2, -1)[:1]
+        return self._run(module, rows).reshape(len(rows), -1)
+
+    def _holding(self, theta: Tensor) -> nn.Module:
+        values = zip(self.trainable.values(), self.unflatten(theta).values(), strict=True)
+        replacements = {id(parameter): value for parameter, value in values}
+        return (deep_copy if self.has_aliases else shallow_copy)(self.module, replacements)
+
+    def _run(self, module: nn.Module, rows: Tensor) -> Any:
+        with ExitStack() as stack:
+            if self._avoids_cudnn:
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            if self._widening is not None:
+                stack.enter_context(self._widening)
+            # A copy, since a forward may write to its argument.
+            return module(rows.long() if self.takes_integers else rows.clone())
+
+    @torch.no_grad()
+    def _find_convention(self, rows: Tensor) -> int:
+        """Find the dtype and the number of rows that the forward takes, and count its outputs."""
+        rows = rows if len(rows) > 1 else torch.cat([rows, rows])
+        errors: list[Exception] = []
+        for self.takes_integers in (False, True) if rows.equal(rows.round()) else (False,):
+            counts = {}
+            for part in (rows, rows[:1]):
+                try:
+                    outputs = self._run(self._holding(self.start), part)
+                except Exception as error:  # a user's forward may raise anything
+                    errors.append(error)
+                else:
+                    counts[len(part)] = self._count_outputs(outputs, part)
+            if counts:
+                break
+        else:
+            reasons = "; then, on integers: ".join(dict.fromkeys(map(str, errors[::2])))
+            raise ValueError(
+                f"{self.name} failed on inputs of shape {tuple(rows.shape)}: {reasons.rstrip('.')}"
+                ". Give inputs with one column for each input that the module takes."
+            ) from errors[0]
+        if len(set(counts.values())) > 1:
+            raise ValueError(
+                f"{self.name} returned {counts[len(rows)]} outputs a row for {len(rows)} rows, but "
+                f"{counts[1]} for one. Shapes (n, 1) and (n,) broadcast to (n, n); use x[:, 0]."
+            )
+        if self._widening is not None and not self._widening.was_needed:
+            self._widening = None
+        self._batch = None if len(counts) == 2 else min(*counts, 2)
+        return max(counts.values())
+
+    def _count_outputs(self, outputs: object, rows: Tensor) -> int:
+        if isinstance(outputs, Tensor) and outputs.is_floating_point() and outputs.numel():
+            squeezed = len(rows) == 1 and outputs.ndim < 2
+            if squeezed or (outputs.ndim in (1, 2) and len(outputs) == len(rows)):
+                return outputs.numel() // len(rows)
+        found = type(outputs).__name__
+        if isinstance(outputs, Tensor):
+            found = f"{outputs.dtype} of shape {tuple(outputs.shape)}"
+        raise ValueError(
+            f"{self.name} returned {found} for inputs of shape {tuple(rows.shape)}; it must "
+            "return one floating-point tensor of shape (n,) or (n, outputs)."
+        )
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Autograd on, whatever the caller has switched off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def gradient(scalar: Tensor, leaf: Tensor, *, create_graph: bool = False) -> Tensor:
+    """The derivative of `scalar`, which need not depend on `leaf`. The graph is kept."""
+    if not scalar.requires_grad:
+        return torch.zeros_like(leaf)
+    return torch.autograd.grad(
+        scalar, leaf, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )[0]
+
+
+def _require_supported(module: nn.Module) -> None:
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ValueError("The module holds TorchScript; pass it as it was before scripting.")
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"The parameter {name} has no shape yet; run the module once first.")
+        if parameter.is_complex() and parameter.requires_grad:
+            raise ValueError(f"The parameter {name} is complex; make its parts real parameters.")
