@@ -11,7 +11,7 @@ from torch import Tensor
 from torchal.design.frame import Frame, inverse
 from torchal.design.objectives import MatrixCriterion
 
-_MAX_STEPS = 100
+_MAX_STEPS = 80
 
 
 def interior_point(
@@ -77,16 +77,16 @@ def _newton_step(
     duality = _dot(weights, slack)
     predicted = _dot(weights + length * change, slack + length * slack_change)
     gap = excess.amax(-1, keepdim=True)
-    # The loss is not quadratic: a barrier far below the true gap would strand needed cells at 0.
-    barrier = torch.maximum(duality * (predicted / duality) ** 3, A * gap * gap.clamp(max=1) ** B)
-    barrier = barrier / present.sum(-1, keepdim=True)
-    pull = (barrier - length * change * slack_change) / divisor * present
+    # The loss is not quadratic, so the barrier waits for the true gap. If it ran ahead, cells that
+    # are needed would be stranded at 0; if it rose again, the iteration could cycle.
+    patience = 0.03 * gap * gap.clamp(max=1) ** 0.3
+    centring = torch.maximum((predicted / duality) ** 3, patience / duality).clamp(max=1)
+    barrier = centring * duality / present.sum(-1, keepdim=True)
+    second_order = (1 - centring).square() * length * change * slack_change
+    pull = (barrier - second_order) / divisor * present
     change, slack_change, reach = direction(*solve(excess + pull), pull)
-    length = 1 / (reach / (1 - gap.clamp(C, D))).clamp(min=1)
+    length = 1 / (reach / (1 - gap.clamp(1e-3, 0.1))).clamp(min=1)
     return weights + length * change, slack + length * slack_change
-
-
-A, B, C, D = 0.03, 0.3, 1e-3, 0.1
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _FLOOR = 1e-8
 """A root of information, relative to equal weights, that is lost in rounding. Every direction gets
 this much, which gives singular designs their generalised inverse."""
 
-_MAX_ROUNDS = 200
+_MAX_ROUNDS = 100
 _SHORT_LIST = 40
 
 
@@ -194,7 +194,9 @@ def _generate_columns(
         # A fading cell that still carries some direction is needed for the bound, if only as 0+.
         fading = weights < slack
         carrying = weights * squared_lengths(whitened.cells).amax(1) > 1e-3
-        finished = ~(gap > 0.5 * tolerance) | short | (round_ == _MAX_ROUNDS - 1)
+        inner_gap = (scores.gather(1, chosen) * (weights > 0)).amax(-1) - level
+        stalled = (inner_gap >= gap) & (precision < tolerance) | (round_ == _MAX_ROUNDS - 1)
+        finished = ~(gap > 0.5 * tolerance) | stalled | short
         (done,), (unfinished,) = torch.where(finished), torch.where(~finished)
         if len(done):
             state = weights[done], loss[done], bound[done], fading[done], carrying[done]
