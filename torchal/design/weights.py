@@ -56,7 +56,7 @@ def optimal_weights(
     parts = [cells, extra, fixed, criterion.target]
     if cells.ndim == 4:
         parts = [None if part is None else part[:, None] for part in parts]
-    batch = torch.broadcast_shapes(*(part.shape[:2] for part in parts if part is not None))
+    batch = [max(part.shape[axis] for part in parts if part is not None) for axis in (0, 1)]
     nothing = cells.new_zeros(1, 1, 0, cells.shape[-1])
     filled = [nothing if part is None else part for part in parts]
     # Chunks that stay in a processor's cache run faster, and bound the memory.
