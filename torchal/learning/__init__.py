@@ -2,15 +2,19 @@
 
 from torchal.learning.ala import ALA, ALA2, PilotStage
 from torchal.learning.baselines import Fixed, Passive
-from torchal.learning.monte_carlo import Risk, risk, simulate
+from torchal.learning.monte_carlo import Risk, conditional_risk, risk, simulate
+from torchal.learning.planning import LabelCount, best_pilot, labels_needed
 from torchal.learning.replay import Replay
 from torchal.learning.strategy import Stage, Strategy
+from torchal.learning.theory import Asymptotics
 from torchal.learning.trainer import Result, RunError, State, Trainer
 
 __all__ = [
     "ALA",
     "ALA2",
+    "Asymptotics",
     "Fixed",
+    "LabelCount",
     "Passive",
     "PilotStage",
     "Replay",
@@ -21,6 +25,9 @@ __all__ = [
     "State",
     "Strategy",
     "Trainer",
+    "best_pilot",
+    "conditional_risk",
+    "labels_needed",
     "risk",
     "simulate",
 ]

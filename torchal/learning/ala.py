@@ -87,17 +87,22 @@ class _TwoStage(Strategy):
     def __post_init__(self) -> None:
         if not isinstance(self.space, Space):
             raise TypeError(f"space={self.space!r} is not valid; pass Bins(...) or Points(x).")
-        for name, labels in self.pilots.items():
+        for name, labels in self._sizes_given.items():
             require_count(labels, name)
 
     @property
+    def _sizes_given(self) -> dict[str, int]:
+        return {
+            name: size for name, size in vars(self).items() if name != "space" and size is not None
+        }
+
     @abstractmethod
-    def pilots(self) -> dict[str, int]:
-        """The number of labels at each look, by the argument that sets it."""
+    def pilots(self, setting: Setting) -> list[int]:
+        """The number of labels at each look."""
 
     def check(self, population: Population, budget: int) -> None:
         require_row_shape(population.row_shape, "The population", self.space.row_shape, "the space")
-        for name, labels in self.pilots.items():
+        for name, labels in self._sizes_given.items():
             if labels > budget:
                 raise ValueError(
                     f"{name}={labels} is above budget={budget}; lower it or raise the budget."
@@ -106,10 +111,10 @@ class _TwoStage(Strategy):
     def footprint(self, setting: Setting) -> int:
         nodes = self.space.cells()[0].shape[:2].numel()
         width = len(setting.model.start) * setting.model.function.output_count
-        return 4 * width * (nodes + max(self.pilots.values()))
+        return 4 * width * (nodes + max(self.pilots(setting)))
 
     def plan(self, setting: Setting, batch: Batch) -> Plan:
-        ahead = [labels for labels in self.pilots.values() if labels > batch.labels]
+        ahead = [labels for labels in self.pilots(setting) if labels > batch.labels]
         if batch.labels == 0:
             return Plan(batch.arrivals[:, : ahead[0]])
         look = self._look(setting, batch, is_last=not ahead)
@@ -156,27 +161,37 @@ class _TwoStage(Strategy):
 
 @dataclass(frozen=True)
 class ALA(_TwoStage):
-    """ALA(t): draw `pilot` = t inputs from the population, then plan the rest over `space`."""
+    """ALA(t): draw `pilot` = t inputs from the population, then plan the rest over `space`.
 
-    pilot: int
+    For d parameters the default is 1.5 sqrt(dT), and at most half the budget T.
+    """
 
-    @property
-    def pilots(self) -> dict[str, int]:
-        return {"pilot": self.pilot}
+    pilot: int | None = None
+
+    def pilots(self, setting: Setting) -> list[int]:
+        return [self.pilot or _default_pilot(setting, 1.5, 0.5)]
 
 
 @dataclass(frozen=True)
 class ALA2(_TwoStage):
-    """ALA2(t1, t2): as ALA(t1), but if the plan needs more of the population, look again at t2."""
+    """ALA2(t1, t2): as ALA(t1), but if the plan needs more of the population, look again at t2.
 
-    t1: int
-    t2: int
+    The defaults, sqrt(d) T^0.5 and sqrt(d) T^0.6, are the paper's own for its cubic.
+    """
+
+    t1: int | None = None
+    t2: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.t1 > self.t2:
+        if self.t1 and self.t2 and self.t1 > self.t2:
             raise ValueError(f"t1={self.t1} is above t2={self.t2}; the first look comes first.")
 
-    @property
-    def pilots(self) -> dict[str, int]:
-        return {"t1": self.t1, "t2": self.t2}
+    def pilots(self, setting: Setting) -> list[int]:
+        second = self.t2 or max(_default_pilot(setting, 1, 0.6), self.t1 or 0)
+        return [self.t1 or min(_default_pilot(setting, 1, 0.5), second), second]
+
+
+def _default_pilot(setting: Setting, factor: float, power: float) -> int:
+    labels = round(factor * len(setting.model.start) ** 0.5 * setting.budget**power)
+    return max(1, min(labels, setting.budget // 2))

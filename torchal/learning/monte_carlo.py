@@ -3,17 +3,18 @@
 import math
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchal.learning.loop import Loop
-from torchal.learning.strategy import Batch
+from torchal.learning.strategy import Batch, Setting
 from torchal.learning.trainer import Result, State, Trainer
-from torchal.learning.world import Loss, Truth, World, make_world
+from torchal.learning.world import Loss, NoiseAveraged, Truth, World, make_world
 from torchal.models.data import Array, Device, as_device, require_count
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import memory_budget, slices
@@ -69,6 +70,7 @@ def risk(
     oracle: Callable[..., Array] | None = None,
     loss: Loss | None = None,
     device: Device = None,
+    executor: Executor | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
 ) -> Risk:
@@ -79,22 +81,31 @@ def risk(
     the population. To replay recorded data, pass `oracle` and `loss` in place of `truth`.
 
     A replicate's draws depend only on `seed` and its number, so strategies that share a seed are
-    compared on common random numbers. `chunk_size` replicates are run at a time.
+    compared on common random numbers. `chunk_size` replicates are run at a time, here or as one
+    task of `executor`.
     """
-    replicates = require_count(replicates, "replicates")
-    seed = require_count(seed, "seed", minimum=0)
-    loop = trainer.loop if device is None else trainer.loop.to(as_device(device))
-    world = make_world(loop.setting, truth, noise, oracle, loss)
-    size = _chunk_size(loop) if chunk_size is None else require_count(chunk_size, "chunk_size")
+    world = partial(make_world, truth=truth, noise=noise, oracle=oracle, loss=loss)
+    return _Study.of(trainer, world, seed, device).run(replicates, executor, chunk_size, progress)
 
-    outcomes = []
-    with tqdm(total=replicates, unit="run", delay=2, leave=False, disable=not progress) as bar:
-        for chunk in slices(replicates, size):
-            outcomes.append(_score(loop, world, _play(loop, world, seed, range(replicates)[chunk])))
-            bar.update(chunk.stop - chunk.start)
-    losses, failed = map(torch.cat, zip(*outcomes, strict=True))
-    _report_missing(losses)
-    return Risk(losses, failed, world.least_loss)
+
+def conditional_risk(
+    trainer: Trainer,
+    replicates: int = 1000,
+    seed: int = 0,
+    *,
+    device: Device = None,
+    executor: Executor | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> Risk:
+    """`risk` with the model as its own truth, and the noise integrated out.
+
+    A run's loss is tr(G I^-1) / 2, with I the information in its inputs and its prior. That is the
+    expected KL loss for a linear Gaussian model with no prior, where its standard error is about
+    a tenth of `risk`'s. For other models it is a first-order approximation.
+    """
+    study = _Study.of(trainer, NoiseAveraged, seed, device)
+    return study.run(replicates, executor, chunk_size, progress)
 
 
 def simulate(
@@ -110,7 +121,54 @@ def simulate(
     replicate = require_count(replicate, "replicate", minimum=0)
     world = make_world(trainer.loop.setting, truth, noise, None, None)
     batch = _play(trainer.loop, world, seed, range(replicate, replicate + 1))
-    return trainer.result(State(batch, trainer.budget))
+    return trainer.result(State(batch, trainer.budget, trainer.model.likelihood))
+
+
+@dataclass(frozen=True)
+class _Study:
+    """Plain data, from which any thread or process can build its own loop and world."""
+
+    build_trainer: Callable[[], Trainer]
+    build_world: Callable[[Setting], World]
+    seed: int
+
+    @staticmethod
+    def of(
+        trainer: Trainer, world: Callable[[Setting], World], seed: int, device: Device
+    ) -> "_Study":
+        bound = trainer.loop.setting.model
+        place = bound.device if device is None else as_device(device)
+        model = bound.at(bound.start)
+        model.module.to(place)
+        settings = trainer.strategy, trainer.population, trainer.budget
+        rebuild = partial(Trainer, model, *settings, restarts=trainer.restarts)
+        return _Study(rebuild, world, require_count(seed, "seed", minimum=0))
+
+    def run(
+        self, replicates: int, executor: Executor | None, chunk_size: int | None, progress: bool
+    ) -> Risk:
+        numbers = range(require_count(replicates, "replicates"))
+        loop = self.build_trainer().loop
+        world = self.build_world(loop.setting)
+        size = _chunk_size(loop) if chunk_size is None else require_count(chunk_size, "chunk_size")
+        chunks = [numbers[part] for part in slices(len(numbers), size)]
+        here = partial(_score, loop, world, self.seed)
+        pending = map(here, chunks) if executor is None else executor.map(self.task, chunks)
+
+        outcomes = []
+        with tqdm(
+            total=len(numbers), unit="run", delay=2, leave=False, disable=not progress
+        ) as bar:
+            for chunk, outcome in zip(chunks, pending, strict=True):
+                outcomes.append(outcome)
+                bar.update(len(chunk))
+        losses, failed = map(torch.cat, zip(*outcomes, strict=True))
+        _report_missing(losses)
+        return Risk(losses, failed, world.least_loss)
+
+    def task(self, replicates: range) -> tuple[Tensor, Tensor]:
+        loop = self.build_trainer().loop
+        return _score(loop, self.build_world(loop.setting), self.seed, replicates)
 
 
 def _play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
@@ -126,11 +184,12 @@ def _play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
     return batch
 
 
-def _score(loop: Loop, world: World, batch: Batch) -> tuple[Tensor, Tensor]:
+def _score(loop: Loop, world: World, seed: int, replicates: range) -> tuple[Tensor, Tensor]:
     """Each replicate's loss, and whether it failed."""
-    _, fits = loop.strategy.conclude(loop.setting, batch)
+    batch = _play(loop, world, seed, replicates)
+    data, fits = loop.strategy.conclude(loop.setting, batch)
     # A fit that never began still sits at its start, whose loss would mean nothing.
-    losses = world.losses(fits).masked_fill(fits.status == Status.NOT_FINITE, math.nan)
+    losses = world.losses(data, fits).masked_fill(fits.status == Status.NOT_FINITE, math.nan)
     failed = (fits.status != Status.CONVERGED) | ~losses.isfinite()
     for look in batch.looks:
         failed |= look.failed
@@ -161,5 +220,5 @@ def _report_missing(losses: Tensor) -> None:
             f"{len(missing)} of {len(losses)} replicates, first number {int(missing[0])}, have no "
             f"loss and are not in the mean: {cause}",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )

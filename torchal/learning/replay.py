@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.data import Array, as_rows, as_tensor
+from torchal.models.data import Array, as_rows, as_tensor, is_table
 
 
 class Replay:
@@ -17,6 +17,8 @@ class Replay:
     """
 
     def __init__(self, x: Array, y: Array, *, seed: int = 0) -> None:
+        if is_table(x):
+            raise ValueError("x has named columns; pass model.rows(x), which puts them in order.")
         self.x, self.y = as_rows(x, "x", "cpu"), as_rows(y, "y", "cpu").squeeze(1)
         if len(self.x) != len(self.y):
             raise ValueError(f"x has {len(self.x)} rows and y has {len(self.y)}; give one y per x.")

@@ -13,15 +13,8 @@ from torchal.estimation.estimate import DEFAULT_RESTARTS
 from torchal.estimation.fitting import Fit
 from torchal.learning.loop import Loop
 from torchal.learning.strategy import Batch, Setting, Stage, Strategy
-from torchal.models.data import (
-    Array,
-    as_columns,
-    as_rows,
-    finite_rows,
-    require_count,
-    require_finite,
-    require_row_shape,
-)
+from torchal.models.data import Array, require_count
+from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import as_population
 
@@ -35,6 +28,7 @@ class State:
 
     batch: Batch
     budget: int
+    likelihood: Likelihood
 
     @property
     def x(self) -> Tensor:
@@ -44,7 +38,7 @@ class State:
     @property
     def y(self) -> Tensor:
         """Their labels, (n,) or (n, c)."""
-        return self.batch.data.y[0].squeeze(1).clone()
+        return self.likelihood.decode(self.batch.data.y[0]).clone()
 
     @property
     def done(self) -> bool:
@@ -103,7 +97,7 @@ class Trainer:
         if not isinstance(strategy, Strategy):
             raise TypeError(f"strategy={strategy!r} is not valid; pass one such as Passive().")
         self.model, self.strategy = model, strategy
-        self.population = as_population(population)
+        self.population = as_population(population, model)
         self.budget = require_count(budget, "budget")
         self.restarts = require_count(restarts, "restarts", minimum=0)
         strategy.check(self.population, self.budget)
@@ -113,17 +107,18 @@ class Trainer:
     def run(self, oracle: Oracle, seed: int = 0, *, state: State | None = None) -> Result:
         """Ask `oracle` for labels until the budget is spent, from the start or from `state`."""
         state = self.start(seed) if state is None else state
+        likelihood = self.model.likelihood
         while not state.done:
             state = self._planned(state)
             x = self.ask(state)
             with _keeping(state, "The oracle failed"):
                 answer = oracle(x.clone())
             with _keeping(state, "The oracle's answer cannot be used", answer):
-                y = self._columns(answer, "oracle(x)", len(x))
-            usable = finite_rows(y)
+                y = likelihood.arrange(answer, "oracle(x)", self._label_shape(x), x.device)
+            usable = likelihood.usable(y)
             state = self._recorded(state, x[usable], y[usable])
             with _keeping(state, "The oracle's answer cannot all be used", answer):
-                require_finite(y, "oracle(x)")
+                likelihood.encode(answer, "oracle(x)", self._label_shape(x))
         return self.result(state)
 
     def start(self, seed: int = 0, *, replicate: int = 0) -> State:
@@ -131,7 +126,7 @@ class Trainer:
         seed = require_count(seed, "seed", minimum=0)
         replicate = require_count(replicate, "replicate", minimum=0)
         batch = self.loop.begin(seed, range(replicate, replicate + 1))
-        return self._planned(State(batch, self.budget))
+        return self._planned(State(batch, self.budget, self.model.likelihood))
 
     def ask(self, state: State) -> Tensor:
         """The inputs to label next, (n, k): all that can be chosen before seeing more labels."""
@@ -145,10 +140,8 @@ class Trainer:
         A row that was not asked for, such as the setting really applied, takes the place of the
         first unanswered one.
         """
-        rows = as_rows(x, "x", self.loop.setting.model.device)
-        require_row_shape(rows.shape[1:], "x", self.population.row_shape, "the population")
-        labels = self._columns(y, "y", len(rows))
-        require_finite(labels, "y")
+        rows = self.loop.setting.model.rows(x, "x")
+        labels = self.model.likelihood.encode(y, "y", self._label_shape(rows), rows.device)
         state = self._planned(state)
         if len(rows) > (asked := state.batch.queue.shape[1]):
             raise ValueError(
@@ -169,9 +162,8 @@ class Trainer:
             ]
         return Result(state.x, state.y, fit, tuple(stages))
 
-    def _columns(self, y: Array, name: str, count: int) -> Tensor:
-        model = self.loop.setting.model
-        return as_columns(y, name, (count, model.function.output_count), model.device)
+    def _label_shape(self, x: Tensor) -> tuple[int, int]:
+        return len(x), self.loop.setting.model.function.output_count
 
     def _planned(self, state: State) -> State:
         if state.budget != self.budget:

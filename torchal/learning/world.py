@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
+from torchal.design.weights import estimable
 from torchal.estimation.divergence import Divergence
 from torchal.estimation.estimate import Estimate
+from torchal.estimation.objective import Observations
 from torchal.learning.strategy import Setting
-from torchal.models.data import Array, as_columns, as_rows, as_tensor, require_finite
+from torchal.models.data import Array, as_columns, as_tensor, require_finite
 from torchal.models.function import ModuleFunction
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import slices
+from torchal.numerics.linalg import gram_root, whiten
 
 Truth = Callable[[Tensor], Array]
 """Takes rows, (n, k), and returns the true module output for them."""
@@ -35,7 +38,7 @@ class World(ABC):
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         """Responses, (n, c), to rows `x`, with U(0, 1) draws, (n, c), as the source of noise."""
 
-    def losses(self, fits: Estimate) -> Tensor:
+    def losses(self, data: Observations, fits: Estimate) -> Tensor:
         """(R,)."""
         try:
             groups = slices(len(fits.theta), _LOSSES_AT_ONCE)
@@ -48,7 +51,7 @@ class World(ABC):
 
     def _one_loss(self, theta: Tensor) -> Tensor:
         def predict(x: Array) -> Tensor:
-            return self._model.function.call(theta, as_rows(x, "x", theta.device)).squeeze(1)
+            return self._model.function.call(theta, self._model.rows(x, "x")).squeeze(1)
 
         assert self._loss is not None
         loss = as_tensor(self._loss(predict), "loss(predict)", theta.device)
@@ -56,8 +59,8 @@ class World(ABC):
             raise ValueError(f"loss(predict) has shape {tuple(loss.shape)}; return one number.")
         return loss.reshape(())
 
-    def _columns(self, values: Array, name: str, x: Tensor) -> Tensor:
-        return as_columns(values, name, (len(x), self._model.function.output_count), x.device)
+    def _label_shape(self, x: Tensor) -> tuple[int, int]:
+        return len(x), self._model.function.output_count
 
 
 class KnownTruth(World):
@@ -83,14 +86,14 @@ class KnownTruth(World):
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         return self._noise.sample(self._true_outputs(x), uniform)
 
-    def losses(self, fits: Estimate) -> Tensor:
-        return super().losses(fits) if self._loss else self._divergence(fits)
+    def losses(self, data: Observations, fits: Estimate) -> Tensor:
+        return super().losses(data, fits) if self._loss else self._divergence(fits)
 
     def least_loss(self) -> float:
         return super().least_loss() if self._loss else self._divergence.least()
 
     def _true_outputs(self, x: Tensor) -> Tensor:
-        return self._columns(self._truth(x.clone()), "truth(x)", x)
+        return as_columns(self._truth(x.clone()), "truth(x)", self._label_shape(x), x.device)
 
     @cached_property
     def _divergence(self) -> Divergence:
@@ -98,6 +101,38 @@ class KnownTruth(World):
         outputs = self._true_outputs(quadrature.nodes)
         require_finite(outputs, "truth(x), for x across the population,")
         return Divergence(self._model, quadrature, outputs, self._noise)
+
+
+class NoiseAveraged(World):
+    """The model is its own truth, and a run's loss is its expectation given the run's inputs."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting, None)
+        if self._model.likelihood.estimates_dispersion:
+            raise ValueError(
+                "Labels cannot be simulated with an unknown sd; give the model its sd."
+            )
+        self._truth = self._model.start[None]
+        nodes, weights = setting.population.quadrature(self._model.device)
+        self._population_root = self._model.information_root(
+            self._truth, nodes[None], weights[None]
+        )
+
+    def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
+        outputs = self._model.function.outputs(self._truth, x[None])[0]
+        return self._model.likelihood.sample(outputs, uniform)
+
+    def losses(self, data: Observations, fits: Estimate) -> Tensor:
+        truths = self._truth.expand_as(fits.theta)
+        root = gram_root(
+            self._model.information_root(truths, data.x), fits.prior_precision(self._model)
+        )
+        basis, null = whiten(root)
+        losses = (self._population_root @ basis).square().sum((1, 2)) / 2
+        return losses.masked_fill(~estimable(self._population_root, root, null), torch.inf)
+
+    def least_loss(self) -> float:
+        return 0.0
 
 
 class UserOracle(World):
@@ -110,7 +145,9 @@ class UserOracle(World):
 
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         options = {"uniform": uniform[:, 0]} if self._seeded else {}
-        return self._columns(self._oracle(x.clone(), **options), "oracle(x)", x)
+        likelihood, answer = self._model.likelihood, self._oracle(x.clone(), **options)
+        y = likelihood.arrange(answer, "oracle(x)", self._label_shape(x), x.device)
+        return y.masked_fill(~likelihood.usable(y)[:, None], torch.nan)
 
 
 def make_world(

@@ -1,5 +1,6 @@
 """The distribution of inputs that matters to the user: q in Kanamori's paper."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.data import as_rows, require_finite
+from torchal.models.data import as_rows, as_tensor, require_finite
+from torchal.models.model import Model
 
 _QUANTILE_NODES = 400
 _SAMPLED_NODES = 2**14
 _MAX_ATOMS = 10_000
+_GLOBAL_GENERATORS = threading.Lock()
 
 
 class Quadrature(NamedTuple):
@@ -39,28 +42,35 @@ class Population(ABC):
     def row_shape(self) -> tuple[int, ...]:
         return tuple(self.examples.shape[1:])
 
-    def quadrature(self, device: torch.device) -> Quadrature:
-        nodes, weights = (
-            torch.tensor(part, dtype=torch.float64, device=device) for part in self._rule
-        )
+    def quadrature(self, device: torch.device, at_least: int = 0) -> Quadrature:
+        """A fixed rule. A continuous population's has `at_least` so many nodes."""
+        if at_least not in self._rules:
+            self._rules[at_least] = self._rule(at_least)
+        nodes, weights = (as_tensor(part, "population", device) for part in self._rules[at_least])
         require_finite(nodes, "The population's quadrature")
         return Quadrature(nodes.reshape(-1, *self.row_shape), weights / weights.sum())
 
     @cached_property
-    def _rule(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._nodes_and_weights()
+    def _rules(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        return {}
 
-    def _nodes_and_weights(self) -> tuple[np.ndarray, np.ndarray]:
+    def _rule(self, at_least: int) -> tuple[np.ndarray, np.ndarray]:
         """For a distribution known only by its draws: a fixed sample, stratified if it is 1-D."""
         generator = np.random.default_rng(0)
         if self.row_shape != (1,):
-            return self.sample(generator, _SAMPLED_NODES), np.ones(_SAMPLED_NODES)
-        strata = np.sort(self.sample(generator, 2**21)[:, 0]).reshape(2**11, -1)
-        return np.unique(strata[:, strata.shape[1] // 2], return_counts=True)
+            count = max(_SAMPLED_NODES, at_least)
+            return self.sample(generator, count), np.ones(count)
+        count = max(2**11, at_least)
+        depth = max(2**21 // count, 1)
+        ordered = np.sort(self.sample(generator, count * depth)[:, 0])
+        return np.unique(ordered[depth // 2 :: depth], return_counts=True)
 
 
-def as_population(population: Any) -> Population:
-    """From a scipy.stats or torch distribution, a list of independent SciPy ones, or an array."""
+def as_population(population: Any, model: Model | None = None) -> Population:
+    """From a scipy.stats or torch distribution, a list of independent SciPy ones, or an array.
+
+    A `model` matches a data frame's columns to its inputs.
+    """
     if isinstance(population, Population):
         return population
     if isinstance(population, torch.distributions.Distribution):
@@ -69,7 +79,10 @@ def as_population(population: Any) -> Population:
         return _Scipy(population)
     if isinstance(population, list | tuple) and population and all(map(_is_scipy, population)):
         return _Independent(population)
-    return _Recorded(as_rows(population, "population", "cpu").numpy())
+    rows = (
+        as_rows(population, "population") if model is None else model.rows(population, "population")
+    )
+    return _Recorded(rows.cpu().numpy())
 
 
 def _is_scipy(candidate: Any) -> bool:
@@ -88,7 +101,7 @@ class _Recorded(Population):
     def sample(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return self.rows[generator.integers(len(self.rows), size=count)]
 
-    def _nodes_and_weights(self) -> tuple[np.ndarray, np.ndarray]:
+    def _rule(self, at_least: int) -> tuple[np.ndarray, np.ndarray]:
         return np.unique(self.rows, axis=0, return_counts=True)
 
 
@@ -110,11 +123,12 @@ class _Scipy(Population):
             draws = self.distribution.sample(count, rng=generator)
         return np.asarray(draws, dtype=np.float64).reshape(count, -1)
 
-    def _nodes_and_weights(self) -> tuple[np.ndarray, np.ndarray]:
+    def _rule(self, at_least: int) -> tuple[np.ndarray, np.ndarray]:
         if not self.univariate:
-            return super()._nodes_and_weights()
+            return super()._rule(at_least)
         # The trapezoid rule in normal scores converges geometrically, and reaches into the tails.
-        scores = torch.linspace(-7, 7, _QUANTILE_NODES, dtype=torch.float64, device="cpu")
+        count = max(_QUANTILE_NODES, at_least)
+        scores = torch.linspace(-7, 7, count, dtype=torch.float64, device="cpu")
         nodes = _quantile(self.distribution, torch.special.ndtr(scores).numpy())
         discrete = hasattr(self.distribution, "pmf") and self.distribution.pmf(nodes).any()
         if discrete and nodes[-1] - nodes[0] < _MAX_ATOMS:
@@ -133,15 +147,16 @@ class _Independent(Population):
     def sample(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return np.hstack([marginal.sample(generator, count) for marginal in self.marginals])
 
-    def _nodes_and_weights(self) -> tuple[np.ndarray, np.ndarray]:
+    def _rule(self, at_least: int) -> tuple[np.ndarray, np.ndarray]:
         if len(self.marginals) == 1:
-            return self.marginals[0]._nodes_and_weights()
+            return self.marginals[0]._rule(at_least)
         from scipy.stats import qmc  # slow to import, and already loaded by such a user
 
-        points = qmc.Sobol(len(self.marginals), bits=52, seed=0).random(_SAMPLED_NODES)
+        exponent = (max(_SAMPLED_NODES, at_least) - 1).bit_length()
+        points = qmc.Sobol(len(self.marginals), bits=52, seed=0).random_base2(exponent)
         columns = zip(self.marginals, points.T, strict=True)
         nodes = [_quantile(marginal.distribution, column) for marginal, column in columns]
-        return np.column_stack(nodes), np.ones(_SAMPLED_NODES)
+        return np.column_stack(nodes), np.ones(len(points))
 
 
 class _Torch(Population):
@@ -151,7 +166,7 @@ class _Torch(Population):
     def sample(self, generator: np.random.Generator, count: int) -> np.ndarray:
         # torch distributions take no generator, so borrow the global ones and put them back.
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with torch.random.fork_rng(gpus):
+        with _GLOBAL_GENERATORS, torch.random.fork_rng(gpus):
             seed = int(generator.integers(2**63))
             for source in (torch.default_generator, *torch.cuda.default_generators):
                 source.manual_seed(seed)

@@ -113,6 +113,8 @@ class _Recorder(TorchDispatchMode):
             return operation(*args, **options)
         shadows = [self.shadow(item) for item in args]
         result = operation(*args, **options)
+        for tensor in _tensors([result]):
+            _require_small(tensor)
         if operation.is_view or name in _MOVES:
             moved = operation(*shadows, **options)
             pairs = (
@@ -147,9 +149,11 @@ class _Recorder(TorchDispatchMode):
             if name == "addmm":
                 return self.elementwise(aten.add.Tensor, [product, args[0]], {})
             return product
+        if name.endswith("_"):
+            out_of_place = getattr(aten, name.removesuffix("_"), None)
+            operation = getattr(out_of_place, operation._overloadname, operation)
         if torch.Tag.pointwise in operation.tags or name == "_to_copy":
-            out_of_place = getattr(getattr(aten, name.removesuffix("_")), operation._overloadname)
-            return self.elementwise(out_of_place, args, options)
+            return self.elementwise(operation, args, options)
         return None
 
     def total(self, terms: Tensor, axes: list[int]) -> Tensor:
@@ -214,8 +218,7 @@ class _Recorder(TorchDispatchMode):
 
     @staticmethod
     def scalars(tensor: Tensor) -> Sequence[Tensor]:
-        if tensor.numel() > MAX_SCALARS:
-            raise NotImplementedError("the tensor is too large")
+        _require_small(tensor)
         return tensor.detach().flatten().clone().unbind()
 
     def constant(self, value: Tensor) -> int:
@@ -239,6 +242,11 @@ class _Recorder(TorchDispatchMode):
                 steps.append((target, instruction, instruction.reads - needed))
                 needed |= instruction.reads
         return Program(self.values, steps[::-1], results)
+
+
+def _require_small(tensor: Tensor) -> None:
+    if tensor.numel() > MAX_SCALARS:
+        raise NotImplementedError("the tensor is too large")
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:

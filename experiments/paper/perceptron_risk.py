@@ -1,0 +1,73 @@
+"""Figure 2: the perceptron's risk against the budget, with and without a prior."""
+
+import argparse
+from collections.abc import Iterator
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import torchal as tal
+from experiments import common, sweep
+from experiments.paper import problems
+
+REPLICATES = 1000
+BUDGETS = (100, 150, 200, 250, 300)
+PRIORS = {"plain": None, "prior sd 10": 10.0}
+LEGEND = {
+    "passive": ("Passive", common.GREY, "o"),
+    "ALA r=0.5": ("ALA($4T^{0.5}$)", common.BLUE, "s"),
+    "ALA r=0.6": ("ALA($4T^{0.6}$)", common.VERMILION, "^"),
+}
+
+
+def measure(points: sweep.Sweep) -> Iterator[common.Row]:
+    for fit, prior_sd in PRIORS.items():
+        likelihood = tal.Gaussian(sd=problems.PERCEPTRON_SD)
+        model = tal.Model(tal.SigmoidPerceptron(hidden=3), likelihood, prior_sd=prior_sd)
+        for budget in BUDGETS:
+            strategies: dict[str, tal.Strategy] = {"passive": tal.Passive()}
+            for power in (0.5, 0.6):
+                pilot = round(4 * budget**power)
+                strategies[f"ALA r={power}"] = tal.ALA(problems.PERCEPTRON_BINS, pilot)
+            for name, strategy in strategies.items():
+                trainer = tal.Trainer(model, strategy, problems.PERCEPTRON_POPULATION, budget)
+                yield points.point(
+                    {"fit": fit, "strategy": name}, trainer, truth=problems.perceptron
+                )
+
+
+def draw(axes: Axes, rows: list[common.Row], median: bool, limits: tal.Asymptotics) -> None:
+    for strategy, (label, colour, marker) in LEGEND.items():
+        curve = [row for row in rows if row["strategy"] == strategy]
+        style = {"label": label, "color": colour, "marker": marker}
+        if median:
+            axes.plot(BUDGETS, [row["median"] for row in curve], **style)
+        else:
+            common.draw_band(axes, curve, "budget", "risk", "stderr", **style)
+    axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
+    axes.axhline(limits.trace, color="black", ls="--", lw=0.9, label="Active limit")
+    axes.set(xlabel="Labels $T$", xticks=BUDGETS)
+
+
+def main(options: argparse.Namespace) -> None:
+    with sweep.sweep(options, "figure2") as points:
+        rows = list(measure(points))
+    limits = tal.Asymptotics(
+        problems.true_perceptron(), problems.PERCEPTRON_BINS, problems.PERCEPTRON_POPULATION
+    )
+    plain, with_prior = ([row for row in rows if row["fit"] == fit] for fit in PRIORS)
+    figure = Figure(figsize=(8, 3.2))
+    left, middle, right = figure.subplots(1, 3)
+    draw(left, plain, False, limits)
+    left.set(title="(a) Plain fit: mean", ylabel="$2T \\times$ risk", yscale="log")
+    left.set_ylim(bottom=5)
+    draw(middle, plain, True, limits)
+    middle.set(title="(b) Plain fit: median")
+    draw(right, with_prior, False, limits)
+    right.set(title="(c) Prior sd 10: mean")
+    figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    common.save(options.output, "figure2", rows, figure)
+
+
+if __name__ == "__main__":
+    main(sweep.parser(__doc__, REPLICATES).parse_args())

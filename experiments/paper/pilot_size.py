@@ -1,0 +1,54 @@
+"""Figures 3 and 4, and their like for Beta(6, 5): the cubic's risk against the pilot's size."""
+
+import argparse
+
+import scipy.stats
+from matplotlib.figure import Figure
+
+import torchal as tal
+from experiments import common, sweep
+from experiments.paper.problems import CUBIC, D_OPTIMAL, UNIT_BINS, cubic
+
+REPLICATES = 10_000
+BUDGET = 200
+PILOTS = (6, 10, 14, 20, 28, 38, 48, 64, 80, 100, 120, 135, 150, 165, 180, 190, 200)
+FIGURES = {"figure3": (2, 3), "figure4": (5, 4), "figure4_interior": (6, 5)}
+
+
+def draw(rows: list[common.Row], shape: tuple[int, int]) -> Figure:
+    limits = tal.Asymptotics(CUBIC, UNIT_BINS, scipy.stats.beta(*shape))
+    passive, d_optimal, *curve = rows
+    figure = Figure(figsize=(4.8, 3.6))
+    axes = figure.subplots()
+    common.draw_band(axes, curve, "pilot", "risk", "stderr", marker="o", label="ALA($t$)")
+    for row, label, colour in (
+        (passive, "Passive", common.GREY),
+        (d_optimal, "D-optimal", common.GREEN),
+    ):
+        ends = [{**row, "pilot": pilot} for pilot in (0, BUDGET)]
+        common.draw_band(axes, ends, "pilot", "risk", "stderr", color=colour, lw=0.9, label=label)
+    axes.axhline(limits.trace, color="black", ls="--", lw=0.9, label="Limit (3.5)")
+    axes.set(xlabel="Pilot size $t$", ylabel="$2T \\times$ risk", xlim=(0, BUDGET))
+    axes.set_title(f"Beta{shape}, $w^* = {limits.share:.3g}$, $T = {BUDGET}$")
+    figure.legend(loc="outside lower center", ncols=4, columnspacing=1.2)
+    return figure
+
+
+def main(options: argparse.Namespace) -> None:
+    strategies: list[tuple[common.Row, tal.Strategy]] = [
+        ({"strategy": "passive", "pilot": ""}, tal.Passive()),
+        ({"strategy": "D-optimal", "pilot": ""}, tal.Fixed(D_OPTIMAL)),
+        *(({"strategy": "ALA", "pilot": pilot}, tal.ALA(UNIT_BINS, pilot)) for pilot in PILOTS),
+    ]
+    with sweep.sweep(options, "pilot_size") as points:
+        for name, shape in FIGURES.items():
+            rows: list[common.Row] = []
+            for labels, strategy in strategies:
+                trainer = tal.Trainer(CUBIC, strategy, scipy.stats.beta(*shape), BUDGET)
+                labels = {"population": f"Beta{shape}", **labels}
+                rows.append(points.point(labels, trainer, truth=cubic))
+            common.save(options.output, name, rows, draw(rows, shape))
+
+
+if __name__ == "__main__":
+    main(sweep.parser(__doc__, REPLICATES).parse_args())

@@ -1,0 +1,34 @@
+"""The two examples of the paper's section 4."""
+
+import scipy.stats
+import torch
+from torch import Tensor
+
+import torchal as tal
+
+CUBIC = tal.Model(tal.Polynomial(degree=3), tal.Gaussian(sd=0.3))
+UNIT_BINS = tal.Bins(0, 1, count=5)
+D_OPTIMAL = tal.Design([0, (5 - 5**0.5) / 10, (5 + 5**0.5) / 10, 1])
+
+PERCEPTRON_SD = 0.1
+PERCEPTRON_BINS = tal.Bins(-1, 1, count=5)
+# The paper's density, proportional to u^2 (1 - u)^3, is Beta(3, 4).
+PERCEPTRON_POPULATION = scipy.stats.beta(3, 4, loc=-1, scale=2)
+
+
+def cubic(x: Tensor) -> Tensor:
+    """Eq. 4.3."""
+    return 3 * x * (2 * x - 1) * (5 * x - 4)
+
+
+def perceptron(x: Tensor) -> Tensor:
+    """Eq. 4.2."""
+    return 2 * torch.sigmoid(5 * x) + 5 * torch.sigmoid(-x - 2) - 1.5 * torch.sigmoid(3 * x - 1)
+
+
+def true_perceptron() -> tal.Model:
+    """The model at eq. 4.2's parameters: for asymptotic values, never as the start of a fit."""
+    module = tal.SigmoidPerceptron(hidden=3)
+    values = {"amplitude": [2, 5, -1.5], "weight": [[5], [-1], [3]], "bias": [0, -2, -1]}
+    module.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
+    return tal.Model(module, tal.Gaussian(sd=PERCEPTRON_SD))

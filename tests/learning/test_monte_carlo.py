@@ -1,0 +1,92 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.integrate
+import scipy.stats
+import torch
+
+import torchal as tal
+from experiments.paper.problems import CUBIC, UNIT_BINS, cubic
+
+POPULATION = scipy.stats.beta(2, 3)
+
+
+def passive(model, budget=40):
+    return tal.Trainer(model, tal.Passive(), POPULATION, budget)
+
+
+def test_a_constants_risk_is_one_over_twice_the_budget():
+    model = tal.Model(tal.Polynomial(0), tal.Gaussian(sd=2))
+    risk = tal.risk(passive(model), torch.ones_like, 4000)
+    # Each loss is chi-squared with one degree of freedom, over 2T.
+    assert risk.stderr == pytest.approx(2**0.5 / 80 / 4000**0.5, rel=0.1)
+    assert risk.mean == pytest.approx(1 / 80, abs=4 * risk.stderr)
+
+
+def test_more_replicates_extend_the_same_losses():
+    few, many = (tal.risk(passive(CUBIC), cubic, count).losses for count in (70, 200))
+    torch.testing.assert_close(few, many[:70])
+    assert not torch.allclose(few, tal.risk(passive(CUBIC), cubic, 70, seed=1).losses)
+
+
+def test_the_loss_with_an_estimated_sd_is_the_full_kl():
+    trainer, noise = passive(tal.Model(tal.Polynomial(1), tal.Gaussian())), tal.Gaussian(sd=0.3)
+    result = tal.simulate(trainer, cubic, noise=noise)
+    line, (rss,), *_ = np.polyfit(result.x[:, 0], result.y, 1, full=True)
+    variance = rss / 38
+
+    def kl(x):
+        squared = (np.polyval(line, x) - cubic(x)) ** 2 + 0.09
+        return POPULATION.pdf(x) * (squared / variance - 1 + np.log(variance / 0.09)) / 2
+
+    loss = tal.risk(trainer, cubic, 1, noise=noise).mean
+    assert loss == pytest.approx(scipy.integrate.quad(kl, 0, 1)[0], rel=1e-8)
+
+
+def test_excess_removes_what_no_fit_could():
+    risk = tal.risk(passive(tal.Model(tal.Polynomial(0), tal.Gaussian(sd=0.5))), lambda x: x, 20)
+    assert risk.mean - risk.excess == pytest.approx(POPULATION.var() / (2 * 0.25), rel=1e-8)
+
+
+def test_a_float32_module_can_be_the_truth():
+    truth = torch.nn.Linear(1, 1)
+    by_module = tal.risk(passive(CUBIC), truth, 5).losses
+    torch.testing.assert_close(by_module, tal.risk(passive(CUBIC), cubic, 5).losses)
+
+
+def test_a_loss_may_use_numpy():
+    def with_torch(predict):
+        return predict([0.2, 0.7]).square().mean()
+
+    def with_numpy(predict):
+        return np.mean(predict([0.2, 0.7]).numpy() ** 2)
+
+    first, second = (tal.risk(passive(CUBIC), cubic, 5, loss=f) for f in (with_torch, with_numpy))
+    torch.testing.assert_close(first.losses, second.losses)
+
+
+def test_an_executor_gives_the_same_losses():
+    trainer = tal.Trainer(CUBIC, tal.ALA2(UNIT_BINS), torch.distributions.Beta(2.0, 3.0), 40)
+    with ThreadPoolExecutor(2) as threads:
+        spread = tal.risk(trainer, cubic, 40, executor=threads, chunk_size=10)
+    assert torch.equal(spread.losses, tal.risk(trainer, cubic, 40, chunk_size=10).losses)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "pass either truth"),
+        ({"oracle": cubic}, "both oracle and loss"),
+        ({"truth": cubic, "replicates": 0}, "replicates=0"),
+        ({"truth": cubic, "noise": tal.Gaussian()}, "pass the true likelihood"),
+        ({"truth": cubic, "device": "cuda:99"}, "device='cuda:99' is not available"),
+        ({"truth": lambda x: x.T}, r"truth\(x\) has shape \(1, "),
+        ({"truth": lambda x: (x - 0.5).log()}, r"truth\(x\).* holds nan"),
+        ({"truth": cubic, "loss": lambda predict: predict([0, 1])}, "return one number"),
+        ({"oracle": lambda x: x * np.nan, "loss": lambda predict: 0}, "No replicate has a loss"),
+    ],
+)
+def test_bad_arguments_name_the_remedy(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        tal.risk(passive(CUBIC), **{"replicates": 3, **arguments})

@@ -1,0 +1,35 @@
+import pytest
+import scipy.stats
+
+import torchal as tal
+from experiments.paper.problems import CUBIC, UNIT_BINS
+
+POPULATION = scipy.stats.beta(2, 3)
+
+
+def test_the_labels_needed_match_known_risks():
+    # At 200 labels, 2T x risk is 4.26 for passive learning and 3.04 for ALA.
+    assert tal.labels_needed(
+        CUBIC, UNIT_BINS, POPULATION, risk=4.26 / 400
+    ).passive == pytest.approx(200, abs=6)
+    count = tal.labels_needed(CUBIC, UNIT_BINS, POPULATION, rmse=0.3 * (3.04 / 200) ** 0.5)
+    assert count.active == pytest.approx(200, abs=6)
+    assert (count.passive_limit, count.active_limit) == (264, 186)
+    assert count.saved == pytest.approx(76, abs=10)
+
+
+def test_a_huge_count_is_not_simulated():
+    count = tal.labels_needed(CUBIC, UNIT_BINS, POPULATION, risk=1e-9)
+    assert count.active == pytest.approx(2.814876 / 2e-9, rel=1e-6)
+
+
+def test_the_best_pilot_lies_in_the_known_valley():
+    assert 28 <= tal.best_pilot(CUBIC, UNIT_BINS, POPULATION, 200, replicates=500) <= 80
+
+
+def test_planning_needs_one_target_and_the_noise():
+    with pytest.raises(ValueError, match="exactly one target"):
+        tal.labels_needed(CUBIC, UNIT_BINS, POPULATION)
+    unknown = tal.Model(tal.Polynomial(3), tal.Gaussian())
+    with pytest.raises(ValueError, match="give the likelihood its sd"):
+        tal.labels_needed(unknown, UNIT_BINS, POPULATION, risk=0.01)

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import torch
+
+from torchal.numerics.linalg import gram_root, join_roots, whiten
+
+
+def conditioned(condition, rows=40, columns=6):
+    generator = np.random.default_rng(0)
+    left = np.linalg.qr(generator.normal(size=(rows, columns)))[0]
+    right = np.linalg.qr(generator.normal(size=(columns, columns)))[0]
+    values = np.geomspace(1, 1 / condition, columns)
+    return torch.tensor(left * values @ right), values
+
+
+@pytest.mark.parametrize("condition", [1, 1e4, 1e8, 1e12])
+def test_the_root_keeps_small_singular_values_that_the_gram_matrix_loses(condition):
+    factors, values = conditioned(condition)
+    whole = gram_root(factors[None])
+    joined = join_roots(gram_root(factors[None, :3]), gram_root(factors[None, 3:]))
+    for root in (whole[0], joined[0]):
+        assert torch.equal(root, root.triu())
+        np.testing.assert_allclose(
+            torch.linalg.svdvals(root), values, rtol=1e-14 * condition + 1e-11
+        )
+
+
+def test_a_ridge_is_added_to_a_singular_matrix():
+    factors = conditioned(10)[0][None, :2]
+    ridge = torch.full((1, 6), 1e-20, dtype=torch.float64)
+    assert float(torch.linalg.svdvals(gram_root(factors, ridge)).min()) == pytest.approx(
+        1e-10, rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("units", [[1, 1, 1, 1], [1e-9, 1, 1e9, 1]])
+def test_whitening_finds_the_rank_in_any_units(units):
+    a, b = conditioned(10)[0][:, :2].T
+    factors = torch.stack([a, b, a + b, 0 * a], 1) * torch.tensor(units, dtype=torch.float64)
+    basis, null = (part[0] for part in whiten(gram_root(factors[None])))
+    whitened = factors @ basis
+    np.testing.assert_allclose(
+        torch.linalg.eigvalsh(whitened.T @ whitened), [0, 0, 1, 1], atol=1e-12
+    )
+    assert int(null.any(0).sum()) == 2
+    assert (factors @ null).abs().max() < 1e-13
+
+
+def test_a_nan_matrix_spoils_no_other():
+    factors = conditioned(1e9)[0]
+    basis = whiten(gram_root(torch.stack([factors, factors * torch.nan]))).basis
+    torch.testing.assert_close(
+        basis[0], whiten(gram_root(factors[None])).basis[0], rtol=1e-5, atol=1e-3
+    )
+    assert basis[1].isnan().any()
