@@ -1,8 +1,7 @@
 """Greedy picks for the trace and determinant criteria, on Fisher factors.
 
-With A = M^-1, a candidate F has the c x c matrices V = F A F' and N = F A L A F'. Picking it lowers
-tr(L A) by tr((I + V)^-1 N) and raises log det M by log det(I + V). A pick changes every V and N by
-low-rank terms, so it costs one thin product with the candidates, which are never rewritten.
+A pick changes the covariance A = M^-1, and so every candidate's moments, by low-rank terms. It
+costs one thin product with the candidates, which are never rewritten.
 
 Reading a long list once per pick would be bound by memory. So several picks are *drafted* on a
 shortlist, one wide product serves them all, and they are kept for as long as each is the best of
@@ -17,6 +16,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchal.design.moments import pick_gains, squares, subtract_outer, subtract_symmetric
 from torchal.design.objectives import MatrixCriterion, TraceCriterion
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import gram_root, whiten
@@ -153,7 +153,7 @@ class _State:
         maps = [self.basis.mT]
         if self.target is not None:
             maps.append(self.target @ self.basis @ self.basis.mT)
-        self.moments = [torch.cat([_squares(t) for t in self.project(m)], -1) for m in maps]
+        self.moments = [torch.cat([squares(t) for t in self.project(m)], -1) for m in maps]
 
     def project(self, rows: Tensor) -> Iterator[Tensor]:
         """The products of `rows`, (S, R, m, P), with tiles of candidates: (S, R, m, c, tile)."""
@@ -171,12 +171,12 @@ class _State:
 
     def scores(self) -> tuple[Tensor, Tensor]:
         """What to maximise, and the gains, both (R, K)."""
-        gains = _gains(*self.moments)
+        gains = pick_gains(*self.moments)
         scores = gains = gains[0] if len(gains) == 1 else gains[0] - gains[1]
         if self.blind_above is not None and self.target is not None:
             blind = _trace(self.target, self.basis[0]) > self.blind_above
             if blind.any():
-                scores = torch.where(blind[:, None], _gains(self.moments[0])[0], gains)
+                scores = torch.where(blind[:, None], pick_gains(self.moments[0])[0], gains)
             else:
                 self.blind_above = None
         return scores if self.closed is None else scores.masked_fill(self.closed, -math.inf), gains
@@ -201,9 +201,9 @@ class _State:
         rank = self.factors.shape[2]
         for row in range(rank):
             fall = products[:, :, row]
-            _subtract_outer(self.moments[0], fall, fall)
+            subtract_outer(self.moments[0], fall, fall)
             if self.target is not None:
-                _subtract_symmetric(self.moments[1], fall, products[:, :, rank + row])
+                subtract_symmetric(self.moments[1], fall, products[:, :, rank + row])
         self.basis = step.basis
         if self.closed is not None and not self.repeats:
             self.closed.scatter_(1, step.pick, True)
@@ -252,36 +252,6 @@ def _verified_picks(state: _State, n: int) -> Iterator[tuple[Tensor, Tensor]]:
         if (state.peaks() < floor).any():
             state.refresh()
             floor = shrinkage * state.peaks()
-
-
-def _gains(variance: Tensor, reach: Tensor | None = None) -> Tensor:
-    """tr((I + V)^-1 N), or log det(I + V) with no N, by elimination on all candidates at once."""
-    pivot = 1 + variance[:, :, 0, 0]
-    gains = variance[:, :, 0, 0].log1p() if reach is None else reach[:, :, 0, 0] / pivot
-    if variance.shape[2] == 1:
-        return gains
-    column = variance[:, :, 1:, 0]
-    ratios = column / pivot[:, :, None]
-    variance = _subtract_outer(variance[:, :, 1:, 1:].clone(), ratios, column)
-    if reach is not None:
-        partner = reach[:, :, 1:, 0].addcmul(ratios, reach[:, :, :1, 0], value=-0.5)
-        reach = _subtract_symmetric(reach[:, :, 1:, 1:].clone(), ratios, partner)
-    return gains.add_(_gains(variance, reach))
-
-
-def _subtract_outer(matrices: Tensor, left: Tensor, right: Tensor, times: int = 1) -> Tensor:
-    return matrices.addcmul_(left[:, :, :, None], right[:, :, None], value=-times)
-
-
-def _subtract_symmetric(matrices: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if matrices.shape[2] == 1:
-        return _subtract_outer(matrices, left, right, times=2)
-    return _subtract_outer(_subtract_outer(matrices, left, right), right, left)
-
-
-def _squares(products: Tensor) -> Tensor:
-    """The Gram matrices, (S, R, c, c, K), of products, (S, R, m, c, K)."""
-    return torch.stack([(products * column).sum(2) for column in products.split(1, 3)], 2)
 
 
 def _trace(target: Tensor, basis: Tensor) -> Tensor:
