@@ -18,6 +18,7 @@ from torchal.models.likelihoods import (
 )
 from torchal.models.model import Model, fisher
 from torchal.models.modules import Polynomial, SigmoidPerceptron
+from torchal.models.surface import ResponseSurface
 
 __all__ = [
     "Bernoulli",
@@ -34,6 +35,7 @@ __all__ = [
     "OneCompartment",
     "Poisson",
     "Polynomial",
+    "ResponseSurface",
     "SigmoidPerceptron",
     "fisher",
 ]

@@ -10,11 +10,9 @@ from torchal.models.operations import FUNCTIONS
 MAX_CHARACTERS = 10_000
 MAX_NESTING = 100
 
-NAME = r"`[^`]+`|[^\W\d][\w.]*"
-"""A word, or any text between backticks."""
-
 _TOKEN = re.compile(
-    rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>{NAME})"
+    r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
+    r"|(?P<name>`[^`]+`|[^\W\d][\w.]*)"  # a word, or any text between backticks
     r"|(?P<symbol>\*\*|[<>=!]=|\S)"
 )
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
@@ -32,7 +30,7 @@ class Step(NamedTuple):
     value: float | str = ""
 
 
-class _Token(NamedTuple):
+class Token(NamedTuple):
     kind: str
     text: str
     position: int
@@ -51,7 +49,7 @@ def require_formula(text: object) -> str:
 
 def split_response(text: str) -> tuple[str | None, int]:
     """The name before `~` or `=`, if there is one, and where the right side begins."""
-    tokens = list(_tokens(require_formula(text), 0))
+    tokens = list(tokenize(require_formula(text), 0))
     for index, token in enumerate(tokens):
         if token.kind == "symbol" and token.text in ("~", "="):
             if index == 0:
@@ -96,12 +94,18 @@ def depends(steps: tuple[Step, ...], test: Callable[[str], bool]) -> list[bool]:
     return found
 
 
-def _tokens(text: str, begin: int) -> Iterator[_Token]:
+def tokenize(text: str, begin: int) -> Iterator[Token]:
     for match in _TOKEN.finditer(text, begin):
         kind, word = str(match.lastgroup), match.group()
         word = word.strip("`") if kind == "name" else _SPELLINGS.get(word, word)
-        yield _Token(kind, word, match.start())
-    yield _Token("symbol", "", len(text))
+        yield Token(kind, word, match.start())
+    yield Token("symbol", "", len(text))
+
+
+def refuse(text: str, token: Token, reason: str) -> NoReturn:
+    place = f"{token.text[:40]!r} (character {token.position + 1})" if token.text else "its end"
+    near = text[max(token.position - 40, 0) : token.position + 40]
+    raise ValueError(f"The formula {near!r} cannot be read at {place}: {reason}.")
 
 
 class _Parser:
@@ -109,7 +113,7 @@ class _Parser:
 
     def __init__(self, text: str, begin: int) -> None:
         self.text = text
-        self.pending = list(_tokens(text, begin))[::-1]
+        self.pending = list(tokenize(text, begin))[::-1]
         self.steps: list[Step] = []
 
     @property
@@ -118,12 +122,12 @@ class _Parser:
 
     def expression(self, above: int, depth: int) -> int:
         if depth > MAX_NESTING:
-            self.fail(self.pending[-1], f"it is nested more than {MAX_NESTING} deep")
+            refuse(self.text, self.pending[-1], f"it is nested more than {MAX_NESTING} deep")
         left, compared = self.operand(depth), False
         while (precedence := _PRECEDENCE.get(self.symbol or "", 0)) > above:
             operator = self.pending.pop()
             if compared:
-                self.fail(operator, "write a < b < c as (a < b)*(b < c)")
+                refuse(self.text, operator, "write a < b < c as (a < b)*(b < c)")
             compared = operator.text in _COMPARISONS
             # A power groups from the right: 2^3^2 is 2^9.
             right = self.expression(precedence - (operator.text == "**"), depth + 1)
@@ -134,7 +138,7 @@ class _Parser:
         token = self.pending.pop()
         if token.kind == "number":
             if math.isinf(float(token.text)):
-                self.fail(token, "the number is too large")
+                refuse(self.text, token, "the number is too large")
             return self.emit(Step("number", value=float(token.text)))
         if token.kind == "name":
             if self.symbol == "(":
@@ -144,35 +148,34 @@ class _Parser:
             signed = self.expression(_SIGN_PRECEDENCE, depth + 1)
             return self.emit(Step("negate", (signed,))) if token.text == "-" else signed
         if token.text != "(":
-            self.fail(token, "expected a number, a name or '('")
+            refuse(self.text, token, "expected a number, a name or '('")
         inner = self.expression(0, depth + 1)
         self.expect(")")
         return inner
 
-    def call(self, function: _Token, depth: int) -> int:
+    def call(self, function: Token, depth: int) -> int:
         if function.text not in FUNCTIONS:
             known = ", ".join(FUNCTIONS)
-            self.fail(function, f"no such function; write a product with *, or use one of {known}")
+            refuse(
+                self.text,
+                function,
+                f"no such function; write a product with *, or use one of {known}",
+            )
         operands: list[int] = []
         while self.symbol == ("," if operands else "("):
             self.pending.pop()
             operands.append(self.expression(0, depth + 1))
         self.expect(")")
         if len(operands) != (count := FUNCTIONS[function.text].operands):
-            self.fail(function, f"it takes {count} argument(s), not {len(operands)}")
+            refuse(self.text, function, f"it takes {count} argument(s), not {len(operands)}")
         return self.emit(Step(function.text, tuple(operands)))
 
     def expect(self, symbol: str) -> None:
         if self.symbol != symbol:
             wanted = "an operator such as + or *" + (f", or {symbol!r}" if symbol else "")
-            self.fail(self.pending[-1], f"expected {wanted}")
+            refuse(self.text, self.pending[-1], f"expected {wanted}")
         self.pending.pop()
 
     def emit(self, step: Step) -> int:
         self.steps.append(step)
         return len(self.steps) - 1
-
-    def fail(self, token: _Token, reason: str) -> NoReturn:
-        place = f"{token.text[:40]!r} (character {token.position + 1})" if token.text else "its end"
-        near = self.text[max(token.position - 40, 0) : token.position + 40]
-        raise ValueError(f"The formula {near!r} cannot be read at {place}: {reason}.")

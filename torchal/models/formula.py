@@ -84,6 +84,8 @@ class Expression:
 def add_scalars(module: nn.Module, values: Mapping[str, Any]) -> None:
     """Register float64 scalar parameters, even under names such as `half` that a Module uses."""
     for name, value in values.items():
+        if name == "training":
+            raise ValueError(f"PyTorch reserves the name {name!r}; rename that parameter.")
         number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
         if not isinstance(number, numbers.Real) or not math.isfinite(number):
             raise ValueError(f"{name}={value!r} is not a valid start; use a finite number.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.copies import float64_copy
-from torchal.models.jacobians import Evaluator, Looped, Pullback, transposed_product
+from torchal.models.jacobians import Evaluator, Looped, Pullback, Unrolled, transposed_product
 from torchal.models.probes import Probe, no_randomness, probe_rows
 from torchal.models.snapshot import Snapshot, recording
 
@@ -38,11 +38,14 @@ class ModuleFunction:
             self.output_count = self._snapshot.output_count
             self._probe = Probe(self._snapshot, rows)
             self._looped = Looped(self._snapshot)
-            self._unrolled = self._probe.unrolled(self._far_parameters)
             with torch.no_grad():
                 if self._unrolled is None:  # agreeing with its unrolled form has proved it
                     self._probe.require_independent_rows()
                 self._probe.require_true_gradient(self._unrolled or self._looped)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Recorded operations cannot be pickled, so a copy records them again."""
+        return {k: v for k, v in vars(self).items() if k not in ("_unrolled", "_fastest")}
 
     @property
     def module(self) -> nn.Module:
@@ -58,13 +61,13 @@ class ModuleFunction:
         module, _ = float64_copy(self.module, theta.device)
         parameters = dict(module.named_parameters())
         with torch.no_grad():
-            for name, value in self.unflatten(theta).items():
+            for name, value in self.unflatten(self._snapshot.hold_padding(theta)).items():
                 parameters[name].copy_(value)
         return module
 
     def scatter(self, normal: Tensor) -> Tensor:
         """Parameters as far from the start as it is from 0, for N(0, 1) draws, (..., P)."""
-        return self.start + self._spread * normal
+        return self._snapshot.hold_padding(self.start + self._spread * normal)
 
     def call(self, theta: Tensor, rows: Tensor) -> Tensor:
         """One replicate's outputs, (n, c), differentiable in `theta`, (P,)."""
@@ -93,6 +96,11 @@ class ModuleFunction:
         first = gradient(self.start)
         others = (probe.theta, *self._far_parameters)
         return all(torch.allclose(gradient(theta), first, rtol=1e-12, atol=0) for theta in others)
+
+    @cached_property
+    def _unrolled(self) -> Unrolled | None:
+        with recording():
+            return self._probe.unrolled(self._far_parameters)
 
     @cached_property
     def _fastest(self) -> Evaluator:

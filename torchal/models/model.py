@@ -165,10 +165,11 @@ def fisher(model: Model, x: Array) -> Tensor:
     information = bound.start.new_zeros(len(bound.start), len(bound.start))
     for part in bound.tiles(1, len(rows))[1]:
         outputs, jacobian = bound.function.jacobian(bound.start[None], rows[None, part])
-        require_defined(outputs[0], jacobian[0], rows[part], first_row=part.start)
         factors = bound.likelihood.factors(outputs, jacobian)[0]
-        require_finite(factors, "The information", first_row=part.start)
         information.addmm_(factors.flatten(0, 1).T, factors.flatten(0, 1))
+        if not (information.trace() + outputs.sum()).isfinite():
+            require_defined(outputs[0], jacobian[0], rows[part], first_row=part.start)
+            require_finite(factors.square(), "The information", first_row=part.start)
     return information / len(rows)
 
 

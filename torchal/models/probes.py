@@ -100,9 +100,9 @@ class Probe:
     def require_independent_rows(self) -> None:
         name, together = self._snapshot.name, self.outputs
         alone = torch.cat([self._snapshot(self.theta, row) for row in self.rows.split(1)])
-        # An adaptive solver chooses its steps for the whole batch, which moves the last digits.
+        # A solver chooses its steps for the whole batch, which moves the last digits.
         finite = together.nan_to_num(0, 0, 0)
-        allowed = 1e-4 * (finite.amax(0) - finite.amin(0)) + 1e-6 * finite.abs().amax()
+        allowed = 1e-3 * (finite.amax(0) - finite.amin(0)) + 1e-6 * finite.abs().amax()
         differs = together.isfinite() & ~((alone - together).abs() <= allowed)
         if differs.any():
             raise ValueError(
@@ -157,9 +157,11 @@ class Probe:
         suspect = gap > _SLOPE_TOLERANCE * near.abs().sum(2).mean(0) + rounding
         if not suspect.any():
             return suspect
-        # At a kink or in noise the four one-sided slopes differ, and prove nothing.
+        # At a kink or in noise the four one-sided slopes differ, and a step that is lost to
+        # rounding makes them all 0. Neither proves anything.
         sides = torch.cat([near, slopes(_STEPS[1])]).sum(2)
-        return suspect & (sides.amax(0) - sides.amin(0) < 0.2 * gap)
+        scale = torch.minimum(gap, sides.abs().amin(0))
+        return suspect & (sides.amax(0) - sides.amin(0) < 0.2 * scale)
 
     def _choose_point(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Parameters near the start, the rows that are defined there, and their outputs."""

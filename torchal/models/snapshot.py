@@ -26,13 +26,14 @@ class Snapshot:
                 "assign them to the module (or to an nn.ParameterList) and leave one unfrozen."
             )
         self.start = torch.cat([p.detach().flatten() for p in self.trainable.values()])
+        self._padding = self._prepare_embeddings()
         self.outsiders = [t for t in (*tensors, *module.parameters()) if t.requires_grad]
         """Tensors that want a gradient but cannot get one through `theta`."""
 
         self.has_aliases = False
         """Whether parameters are also reached by another route, such as a plain list."""
         self.takes_integers = False
-        self._batch: int | None = None  # the only number of rows that the forward takes
+        self._one_at_a_time = self._needs_two_rows = False
         self._widening: Float64 | None = Float64()
         # cuDNN cannot differentiate a recurrent layer in eval mode.
         self._avoids_cudnn = rows.is_cuda and any(
@@ -45,19 +46,37 @@ class Snapshot:
         named = zip(self.trainable.items(), parts, strict=True)
         return {name: part.view(parameter.shape) for (name, parameter), part in named}
 
+    def hold_padding(self, theta: Tensor) -> Tensor:
+        """`theta`, (..., P), with the padding rows of embeddings as they started."""
+        return theta if self._padding is None else torch.where(self._padding, self.start, theta)
+
     def __call__(self, theta: Tensor, rows: Tensor) -> Tensor:
         """The outputs, (n, c), differentiable in `theta`, (P,)."""
         module = self._holding(theta)
-        if self._batch == 1:
+        if self._one_at_a_time:
             return torch.cat([self._run(module, row).reshape(1, -1) for row in rows.split(1)])
-        if self._batch == 2 and len(rows) == 1:
+        if self._needs_two_rows and len(rows) == 1:
             return self._run(module, torch.cat([rows, rows])).reshape(2, -1)[:1]
         return self._run(module, rows).reshape(len(rows), -1)
 
+    def _prepare_embeddings(self) -> Tensor | None:
+        """Ask for dense, unscaled gradients, and mark the padding, (P,), which is never trained."""
+        padding = torch.zeros_like(self.start, dtype=torch.bool)
+        marks = {id(self.trainable[name]): part for name, part in self.unflatten(padding).items()}
+        for part in self.module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = part.scale_grad_by_freq = False
+                if part.padding_idx is not None and id(part.weight) in marks:
+                    marks[id(part.weight)][part.padding_idx] = True
+        return padding if padding.any() else None
+
     def _holding(self, theta: Tensor) -> nn.Module:
-        values = zip(self.trainable.values(), self.unflatten(theta).values(), strict=True)
-        replacements = {id(parameter): value for parameter, value in values}
-        return (deep_copy if self.has_aliases else shallow_copy)(self.module, replacements)
+        named = self.unflatten(self.hold_padding(theta))
+        # Copies, since a forward may clip its parameters in place.
+        replacements = {id(self.trainable[name]): value.clone() for name, value in named.items()}
+        if not self.has_aliases:
+            return shallow_copy(self.module, replacements)
+        return deep_copy(self.module, {id(t): t for t in self.outsiders} | replacements)
 
     def _run(self, module: nn.Module, rows: Tensor) -> Any:
         with ExitStack() as stack:
@@ -73,16 +92,19 @@ class Snapshot:
         """Find the dtype and the number of rows that the forward takes, and count its outputs."""
         rows = rows if len(rows) > 1 else torch.cat([rows, rows])
         errors: list[Exception] = []
+
+        def count(*batches: Tensor) -> int | None:
+            try:
+                outputs = [self._run(self._holding(self.start), batch) for batch in batches]
+            except Exception as error:  # a user's forward may raise anything
+                errors.append(error)
+                return None
+            return self._count_outputs(outputs[0], batches[0])
+
         for self.takes_integers in (False, True) if rows.equal(rows.round()) else (False,):
-            counts = {}
-            for part in (rows, rows[:1]):
-                try:
-                    outputs = self._run(self._holding(self.start), part)
-                except Exception as error:  # a user's forward may raise anything
-                    errors.append(error)
-                else:
-                    counts[len(part)] = self._count_outputs(outputs, part)
-            if counts:
+            together = count(rows)
+            alone = count(rows[:1]) if together else count(*rows.split(1))
+            if found := together or alone:
                 break
         else:
             reasons = "; then, on integers: ".join(dict.fromkeys(map(str, errors[::2])))
@@ -90,15 +112,15 @@ class Snapshot:
                 f"{self.name} failed on inputs of shape {tuple(rows.shape)}: {reasons.rstrip('.')}"
                 ". Give inputs with one column for each input that the module takes."
             ) from errors[0]
-        if len(set(counts.values())) > 1:
+        if alone not in (found, None):
             raise ValueError(
-                f"{self.name} returned {counts[len(rows)]} outputs a row for {len(rows)} rows, but "
-                f"{counts[1]} for one. Shapes (n, 1) and (n,) broadcast to (n, n); use x[:, 0]."
+                f"{self.name} returned {together} outputs a row for {len(rows)} rows, but {alone} "
+                "for one. Shapes (n, 1) and (n,) broadcast to (n, n); use x[:, 0]."
             )
+        self._one_at_a_time, self._needs_two_rows = together is None, alone is None
         if self._widening is not None and not self._widening.was_needed:
             self._widening = None
-        self._batch = None if len(counts) == 2 else min(*counts, 2)
-        return max(counts.values())
+        return found
 
     def _count_outputs(self, outputs: object, rows: Tensor) -> int:
         if isinstance(outputs, Tensor) and outputs.is_floating_point() and outputs.numel():

@@ -4,7 +4,8 @@ A module does so with `input_names`, one for each column, and may map some of th
 categories in `input_levels`. In a row, a text label is its index and a number stands for itself.
 """
 
-import numbers
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,13 +23,14 @@ def as_inputs(module: nn.Module, values: Array, name: str, device: Device = None
         return as_rows(values, name, device)
     levels = getattr(module, "input_levels", {})
     columns = _named_columns(values, inputs, name)
-    if columns is None and levels and not isinstance(values, Tensor):
+    named = columns is not None
+    if not named and levels and not isinstance(values, Tensor):
         cells = np.array(values, dtype=object)
         if cells.ndim in (1, 2) and cells.size and cells.size == len(cells) * len(inputs):
             columns = list(cells.reshape(len(cells), -1).T)
     if columns is not None:
         values = {
-            key: _encode(column, levels.get(key), f"{name}[{key!r}]")
+            key: _encode(column, levels.get(key), f"{name}[{key!r}]", named)
             for key, column in zip(inputs, columns, strict=True)
         }
     rows = as_rows(values, name, device)
@@ -49,9 +51,21 @@ def input_columns(module: nn.Module, x: Tensor, inputs: Sequence[str]) -> dict[s
 
 
 def level_codes(labels: Sequence[Any]) -> list[float]:
-    """The number that stands for each of a factor's labels in a row."""
-    numeric = all(isinstance(label, numbers.Real) for label in labels)
-    return [float(label if numeric else index) for index, label in enumerate(labels)]
+    """The number that stands for each of a factor's labels in a row.
+
+    A label that reads as a number stands for that number, so a 2 is never taken for another level.
+    The others count up from 0, or from just above the largest such number.
+    """
+    values = [_as_number(label) for label in labels]
+    unused = itertools.count(max((value + 1 for value in values if value is not None), default=0.0))
+    return [next(unused) if value is None else value for value in values]
+
+
+def _as_number(label: Any) -> float | None:
+    try:
+        return float(label) if math.isfinite(float(label)) else None
+    except (TypeError, ValueError):
+        return None
 
 
 def _named_columns(values: Array, inputs: Sequence[str], name: str) -> list[Any] | None:
@@ -70,14 +84,14 @@ def _named_columns(values: Array, inputs: Sequence[str], name: str) -> list[Any]
     return [values[key] for key in inputs]
 
 
-def _encode(column: Any, labels: Sequence[Any] | None, name: str) -> Tensor:
+def _encode(column: Any, labels: Sequence[Any] | None, name: str, named: bool) -> Tensor:
     if labels is None or isinstance(column, Tensor):
         return as_tensor(column, name)
-    codes = level_codes(labels)
-    # Codes are accepted as well, so that a design's points can be passed back.
-    lookup = dict(zip([*codes, *labels], codes * 2, strict=True))
+    codes = dict(zip(labels, level_codes(labels), strict=True))
+    # Plain rows may hold codes, as a design's points do. A table must hold the labels.
+    codes |= {code: code for label, code in codes.items() if not named or _as_number(label) == code}
     cells = np.asarray(column, dtype=object).tolist()
-    encoded = [lookup.get(cell) for cell in cells]
+    encoded = [codes.get(cell) for cell in cells]
     if None in encoded:
         row = encoded.index(None)
         raise _unknown_level(name, cells[row], row, labels)
