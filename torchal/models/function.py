@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from torchal.models.copies import float64_copy
 from torchal.models.jacobians import Evaluator, Looped, Pullback, Unrolled, transposed_product
-from torchal.models.probes import Probe, no_randomness, probe_rows
-from torchal.models.snapshot import Snapshot, recording
+from torchal.models.probes import Probe, probe_rows, trial
+from torchal.models.snapshot import Snapshot
 
 __all__ = ["ModuleFunction", "transposed_product"]
 
@@ -30,7 +30,7 @@ class ModuleFunction:
 
     def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str] = ()) -> None:
         self.row_shape = tuple(rows.shape[1:])
-        with recording(), no_randomness(type(module).__name__, rows.device):
+        with trial(type(module).__name__, rows.device):
             rows = probe_rows(rows)
             self._snapshot = Snapshot(module, rows, frozen)
             self.start = self._snapshot.start
@@ -99,14 +99,14 @@ class ModuleFunction:
 
     @cached_property
     def _unrolled(self) -> Unrolled | None:
-        with recording():
+        with trial(self._snapshot.name, self.start.device):
             return self._probe.unrolled(self._far_parameters)
 
     @cached_property
     def _fastest(self) -> Evaluator:
         if self._unrolled is not None:
             return self._unrolled
-        with recording(), no_randomness(self._snapshot.name, self.start.device):
+        with trial(self._snapshot.name, self.start.device):
             return self._probe.mapped() or self._looped
 
     def _over_replicates(self, theta: Tensor) -> Evaluator:

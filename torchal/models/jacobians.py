@@ -6,7 +6,7 @@ Jacobians (R, n, c, P).
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Protocol, Self, TypeAlias
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.func import jacrev, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchal.models.snapshot import Snapshot, gradient, recording
+from torchal.models.snapshot import GLOBAL_STATE, Snapshot, gradient, recording
 from torchal.numerics.unroll import MAX_SCALARS, Program, unroll
 
 Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -22,6 +22,9 @@ Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 Pullback: TypeAlias = tuple[Tensor, Callable[[Tensor], Tensor]]
 """The outputs, and the map from v, (R, n, c), to J'v, (R, P)."""
+
+UNBATCHED_KERNEL = "There is a performance drop"
+"""How vmap's warning begins where it has to loop."""
 
 _MAX_COLUMN_PASSES = 64
 
@@ -67,11 +70,12 @@ class Unrolled:
 class Mapped:
     """torch.func's `vmap`, over the replicates and, for a Jacobian, over the rows."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, *, steer_kernels: bool = False) -> None:
         self._function = function
+        self._kernels = _batchable_kernels if steer_kernels else nullcontext
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
-        with _batchable_kernels():
+        with self._kernels():
             return vmap(self._function)(theta, _for_each(theta, x))
 
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +84,7 @@ class Mapped:
             return outputs, outputs
 
         over_rows = vmap(jacrev(twice, has_aux=True), in_dims=(None, 0))
-        with _batchable_kernels():
+        with self._kernels():
             jacobian, outputs = vmap(over_rows)(theta, _for_each(theta, x))
         return outputs, jacobian
 
@@ -178,11 +182,11 @@ def _run(program: Program, theta: Tensor, x: Tensor) -> Tensor:
 @contextmanager
 def _batchable_kernels() -> Iterator[None]:
     """Attention's fused kernels have no batching rule. For other such kernels, vmap loops."""
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
+    with GLOBAL_STATE, sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", UNBATCHED_KERNEL)
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
             yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fused)

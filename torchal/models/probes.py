@@ -10,8 +10,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from torchal.models.jacobians import Evaluator, Looped, Mapped, Unrolled, transposed_product
-from torchal.models.snapshot import Snapshot
+from torchal.models.jacobians import (
+    UNBATCHED_KERNEL,
+    Evaluator,
+    Looped,
+    Mapped,
+    Unrolled,
+    transposed_product,
+)
+from torchal.models.snapshot import GLOBAL_STATE, Snapshot, recording
 from torchal.numerics.chunks import slices
 from torchal.numerics.streams import Streams
 
@@ -32,21 +39,22 @@ def probe_rows(rows: Tensor) -> Tensor:
 
 
 @contextmanager
-def no_randomness(name: str, device: torch.device) -> Iterator[None]:
-    """Refuse a forward that draws from torch's generators, and put them back as they were."""
+def trial(name: str, device: torch.device) -> Iterator[None]:
+    """Probe quietly. Refuse a forward that draws from torch's generators, and restore them."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])
-    states = [generator.get_state() for generator in generators]
-    try:
-        with warnings.catch_warnings(action="ignore"):  # probes try what users would not
-            yield
-    finally:
-        drew = any(not g.get_state().equal(s) for g, s in zip(generators, states, strict=True))
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-        if drew:
-            raise _random(name) from None
+    with GLOBAL_STATE, warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", UNBATCHED_KERNEL)
+        states = {generator: generator.get_state() for generator in generators}
+        try:
+            with recording():
+                yield
+        finally:
+            if any(not source.get_state().equal(state) for source, state in states.items()):
+                for source, state in states.items():
+                    source.set_state(state)
+                raise _random(name) from None
 
 
 class Probe:
@@ -81,9 +89,15 @@ class Probe:
 
     def mapped(self) -> Mapped | None:
         """The module under torch.func, if that runs and agrees with autograd."""
+        return self._mapped(steer_kernels=False) or self._mapped(steer_kernels=True)
+
+    def _mapped(self, steer_kernels: bool) -> Mapped | None:
         # One weighted sum of the outputs keeps the Jacobian small for a large network.
         theta, weights = self.theta.expand(2, -1), self.vector[0]
-        summed = Mapped(lambda theta, rows: self._snapshot(theta, rows) @ weights[:, None])
+        summed = Mapped(
+            lambda theta, rows: self._snapshot(theta, rows) @ weights[:, None],
+            steer_kernels=steer_kernels,
+        )
         vector = self.vector[None, :, :1]
         try:
             jacobian = summed.jacobian(theta[:1], self.rows[None])[1][0]
@@ -95,7 +109,7 @@ class Probe:
         products = torch.cat([gradients, transposed_product(jacobian[None], vector)])
         agrees = _close(outputs[..., 0], self.outputs @ weights, axis=0)
         agrees = agrees and _close(products, expected(vector * weights), axis=1)
-        return Mapped(self._snapshot) if agrees else None
+        return Mapped(self._snapshot, steer_kernels=steer_kernels) if agrees else None
 
     def require_independent_rows(self) -> None:
         name, together = self._snapshot.name, self.outputs

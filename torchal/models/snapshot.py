@@ -1,5 +1,6 @@
 """A module as a pure function of a flat parameter vector and a batch of rows."""
 
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.copies import Float64, deep_copy, float64_copy, shallow_copy
+
+GLOBAL_STATE = threading.RLock()
+"""Held while a process-wide setting is borrowed, so that threads put back what they found."""
 
 
 class Snapshot:
