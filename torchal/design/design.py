@@ -1,16 +1,22 @@
 """A design: inputs, and the share of the runs that each one gets."""
 
 import torch
+from torch import Tensor
 
-from torchal.models.data import Array, as_rows, as_tensor, require_finite
+from torchal.design.spaces import Points, Space
+from torchal.models.data import Array, as_tensor, require_finite
+from torchal.models.model import BoundModel, Model
 
 
 class Design:
     """`points` as rows, with `weights` in proportion to their runs (equal if omitted)."""
 
     def __init__(self, points: Array, weights: Array | None = None) -> None:
-        self.points = as_rows(points, "points")
-        count, device = len(self.points), self.points.device
+        self._rows = Points(points, name="points")
+        self.space: Space = self._rows
+        """What the weights are on: the points themselves, or the bins of which they are centres."""
+        count = len(self._rows)
+        device = points.device if isinstance(points, Tensor) else "cpu"
         if weights is None:
             weights = torch.ones(count, dtype=torch.float64, device=device)
         shares = as_tensor(weights, "weights", device)
@@ -27,5 +33,14 @@ class Design:
             )
         self.weights = shares / shares.sum()
 
+    @property
+    def points(self) -> Tensor:
+        return self._rows.x
+
+    def bind(self, model: Model | BoundModel) -> "Design":
+        """This design with its named columns and labels arranged as the module takes them."""
+        rows = self._rows.bind(model)
+        return self if rows is self._rows else Design(rows.x, self.weights)
+
     def __repr__(self) -> str:
-        return f"Design(points={self.points.tolist()}, weights={self.weights.tolist()})"
+        return f"Design({len(self.weights):,} points)"

@@ -21,8 +21,8 @@ class Frame(NamedTuple):
     rank: Tensor
     """(R, S): how many directions the cells and the fixed information see."""
 
-    def take(self, rows: Tensor) -> Self:
-        return self._make(field[rows] for field in self)
+    def take(self, rows: Tensor) -> "Frame":
+        return Frame(*(field[rows] for field in self))
 
     def times(self, basis: Tensor) -> Self:
         cells = transform(self.cells, basis)

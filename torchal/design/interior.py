@@ -84,7 +84,7 @@ def _newton_step(
     barrier = centring * duality / present.sum(-1, keepdim=True)
     second_order = (1 - centring).square() * length * change * slack_change
     pull = (barrier - second_order) / divisor * present
-    change, slack_change, reach = direction(*solve(excess + pull), pull)
+    change, slack_change, reach = direction(solve(excess + pull)[0], pull)
     length = 1 / (reach / (1 - gap.clamp(1e-3, 0.1))).clamp(min=1)
     return weights + length * change, slack + length * slack_change
 

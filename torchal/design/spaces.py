@@ -1,28 +1,55 @@
 """Where measurements may be taken: listed points, or bins of a box."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.data import Array, Device, as_rows, as_tensor, require_count, require_finite
-
-MAX_NODES = 20_000_000
-"""The most rows that a space will lay out."""
+from torchal.design import layouts
+from torchal.models.data import Array, Device, as_rows, is_table, require_count
+from torchal.models.model import BoundModel, Model
+from torchal.models.population import Quadrature
+from torchal.numerics.chunks import tile_size
 
 
 class Space(ABC):
     """A set of inputs, divided into K cells that a design can weight."""
 
-    row_shape: tuple[int, ...]
-    """The shape of one input row."""
     uniforms_per_draw: int = 1
+
+    @property
+    @abstractmethod
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of one input row."""
 
     @abstractmethod
     def cells(self, device: Device = None) -> tuple[Tensor, Tensor]:
         """Nodes, (K, q, *row_shape), and weights, (q,), that average a function over each cell."""
+
+    def bind(self, model: Model | BoundModel) -> "Space":
+        """This space with its named columns and labels arranged as the module takes them."""
+        return self
+
+    def uniform(self, device: Device = None) -> Quadrature:
+        """A rule for averages over the uniform distribution on the space."""
+        nodes, weights = self.cells(device)
+        return Quadrature(nodes.flatten(0, 1), weights.repeat(len(nodes)) / len(nodes))
+
+    def nearest(self, rows: Tensor) -> Tensor:
+        """The closest row of the space to each of `rows`, with inputs scaled by their ranges."""
+        nodes = self.cells(rows.device)[0].flatten(0, 1)
+        flat = nodes.flatten(1)
+        low, high = flat.aminmax(dim=0)
+        scale = torch.where(high > low, high - low, 1.0)
+        flat = (flat - low) / scale
+        parts = ((rows.flatten(1) - low) / scale).split(tile_size(rows.device) // len(nodes) + 1)
+        exactly = "donot_use_mm_for_euclid_dist"
+        return nodes[torch.cat([torch.cdist(p, flat, 2, exactly).argmin(1) for p in parts])]
 
     def draw(self, weights: Tensor, uniform: Tensor) -> Tensor:
         """Rows, (R, m, *row_shape), from cells chosen in proportion to `weights`, (R or 1, K).
@@ -44,12 +71,31 @@ class Space(ABC):
 class Points(Space):
     """A finite list of candidate inputs, one per row of `x`."""
 
-    def __init__(self, x: Array) -> None:
-        self.x = as_rows(x, "The space Points(x)")
-        self.row_shape = tuple(self.x.shape[1:])
+    def __init__(self, x: Array, *, name: str = "The space Points(x)") -> None:
+        self._name = name
+        # Only a model can say what the names and labels in a table stand for.
+        self._table = copy.deepcopy(x) if _has_names(x) else None
+        if self._table is None or len(self) == 0:
+            self.x = as_rows(x, name)
+
+    @cached_property
+    def x(self) -> Tensor:
+        return as_rows(self._table, self._name)
+
+    def __len__(self) -> int:
+        if isinstance(self._table, Mapping):
+            return max((np.size(column) for column in self._table.values()), default=0)
+        return len(self.x if self._table is None else self._table)
 
     def __repr__(self) -> str:
-        return f"Points({len(self.x)} rows of shape {self.row_shape})"
+        return f"Points({len(self):,} rows)"
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self.x.shape[1:])
+
+    def bind(self, model: Model | BoundModel) -> "Points":
+        return self if self._table is None else Points(model.rows(self._table, self._name))
 
     def cells(self, device: Device = None) -> tuple[Tensor, Tensor]:
         x = self.x.to(device=device)
@@ -64,36 +110,42 @@ class Bins(Space):
     """
 
     def __init__(self, low: Array, high: Array, count: Array, *, nodes: int | None = None) -> None:
-        self.low, self.high, counts = per_input(low=low, high=high, count=count)
-        require_ordered(self.low, self.high, strict=True)
+        self.low, self.high, counts = layouts.per_input(low=low, high=high, count=count)
+        layouts.require_ordered(self.low, self.high, strict=True)
         self.count = tuple(
             require_count(int(each) if each.is_integer() else each, "count")
             for each in counts.tolist()
         )
         inputs = len(self.count)
-        self.row_shape = (inputs,)
         self.uniforms_per_draw = 1 + inputs
         default = {1: 8, 2: 6, 3: 4, 4: 4}.get(inputs, 3)
         self.nodes = default if nodes is None else require_count(nodes, "nodes")
         # A product rule grows exponentially with the inputs, so many get a Sobol rule instead.
         self._per_bin = min(self.nodes**inputs, 1024) if nodes is None else self.nodes**inputs
-        require_size(math.prod(self.count) * self._per_bin, repr(self), "use fewer bins")
+        layouts.require_size(math.prod(self.count) * self._per_bin, repr(self), "use fewer bins")
         self._width = (self.high - self.low) / counts
 
     def __repr__(self) -> str:
         return f"Bins({self.low.tolist()}, {self.high.tolist()}, count={list(self.count)})"
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (len(self.count),)
+
     def cells(self, device: Device = None) -> tuple[Tensor, Tensor]:
-        inputs = len(self.count)
-        if self._per_bin == self.nodes**inputs:
-            roots, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(self.nodes))
-            position = product([(roots + 1) / 2] * inputs)
-            weights = product([weights / 2] * inputs).prod(-1)
-        else:
-            position = sobol(self._per_bin, inputs)
-            weights = position.new_full((self._per_bin,), 1 / self._per_bin)
+        position, weights = self._rule
         bins = torch.arange(math.prod(self.count), device="cpu")
         return self._place(bins[:, None], position).to(device=device), weights.to(device=device)
+
+    def nearest(self, rows: Tensor) -> Tensor:
+        return rows.clamp(self.low.to(rows.device), self.high.to(rows.device))
+
+    @cached_property
+    def _rule(self) -> Quadrature:
+        inputs = len(self.count)
+        if self._per_bin < self.nodes**inputs:
+            return layouts.equally_weighted(layouts.sobol(self._per_bin, inputs))
+        return layouts.product_rule([layouts.gauss(self.nodes)] * inputs)
 
     def _place(self, cell: Tensor, position: Tensor) -> Tensor:
         strides = [math.prod(self.count[axis + 1 :]) for axis in range(len(self.count))]
@@ -101,39 +153,21 @@ class Bins(Space):
         return self.low.to(cell.device) + (corner + position) * self._width.to(cell.device)
 
 
-def per_input(**settings: Array) -> list[Tensor]:
-    """Settings, each one number or one per input, as vectors of a common length."""
-    vectors = {name: as_tensor(values, name, "cpu") for name, values in settings.items()}
-    lengths = {vector.numel() for vector in vectors.values() if vector.ndim}
-    if len(lengths) > 1 or 0 in lengths or any(vector.ndim > 1 for vector in vectors.values()):
-        found = ", ".join(f"{name}={vector.tolist()}" for name, vector in vectors.items())
-        raise ValueError(f"{found} do not describe a space; give one number, or one per input.")
-    expanded = [vector.expand(max(lengths, default=1)) for vector in vectors.values()]
-    for name, vector in zip(vectors, expanded, strict=True):
-        require_finite(vector, name)
-    return expanded
-
-
-def require_ordered(low: Tensor, high: Tensor, *, strict: bool) -> None:
-    if (low >= high if strict else low > high).any():
-        raise ValueError(
-            f"The space is empty: low={low.tolist()} and high={high.tolist()}; "
-            "make low less than high for every input."
+def require_space(space: object) -> Space:
+    if not isinstance(space, Space):
+        raise TypeError(
+            f"The space is a {type(space).__name__}; pass Points(x), Bins, Box, Simplex or Grid."
         )
+    return space
 
 
-def require_size(rows: int, what: str, remedy: str) -> None:
-    if rows > MAX_NODES:
-        raise ValueError(f"{what} needs {rows:,} rows, and the limit is {MAX_NODES:,}; {remedy}.")
-
-
-def product(axes: list[Tensor]) -> Tensor:
-    """Every combination of one value from each axis, (n, axes), the last varying fastest."""
-    return torch.cartesian_prod(*axes).reshape(-1, len(axes))
-
-
-def sobol(count: int, inputs: int, seed: int = 0) -> Tensor:
-    """Evenly spread points of the unit cube, (count, inputs), on the CPU."""
-    with torch.device("cpu"):
-        engine = torch.quasirandom.SobolEngine(inputs, scramble=True, seed=seed)
-        return engine.draw(count, dtype=torch.float64)
+def _has_names(values: Array) -> bool:
+    """Whether `values` has named columns, or text among its cells."""
+    if is_table(values):
+        return True
+    if isinstance(values, Tensor):
+        return False
+    try:
+        return np.asarray(values).dtype.kind in "OUS" and np.ndim(values) > 0
+    except (TypeError, ValueError, RuntimeError):  # `as_rows` will say what is wrong
+        return False
