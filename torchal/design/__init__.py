@@ -1,9 +1,11 @@
 """Spaces, criteria, and the designs that are optimal for them."""
 
+from torchal.design.approximate import OptimalDesign, optimal_design, score
 from torchal.design.criteria import AOptimal, COptimal, Criterion, DOptimal, IOptimal
 from torchal.design.design import Design
 from torchal.design.grids import Box, Continuous, Grid, Stepped
 from torchal.design.regions import Simplex
+from torchal.design.results import ScoredDesign
 from torchal.design.spaces import Bins, Points, Space
 
 __all__ = [
@@ -17,8 +19,12 @@ __all__ = [
     "Design",
     "Grid",
     "IOptimal",
+    "OptimalDesign",
     "Points",
+    "ScoredDesign",
     "Simplex",
     "Space",
     "Stepped",
+    "optimal_design",
+    "score",
 ]

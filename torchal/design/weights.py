@@ -14,11 +14,8 @@ from torch.nn.functional import pad
 from torchal.design.frame import Frame, inverse, over_scenarios
 from torchal.design.interior import interior_point
 from torchal.design.objectives import MatrixCriterion, squared_lengths, transform
-from torchal.numerics.linalg import gram_root, whiten
-
-_FLOOR = 1e-8
-"""A root of information, relative to equal weights, that is lost in rounding. Every direction gets
-this much, which gives singular designs their generalised inverse."""
+from torchal.design.whitening import Information, compress
+from torchal.numerics.chunks import tile_size
 
 _MAX_ROUNDS = 100
 _SHORT_LIST = 40
@@ -26,7 +23,7 @@ _SHORT_LIST = 40
 
 class OptimalWeights(NamedTuple):
     weights: Tensor
-    """(R, K), or (R, K + 1) with the extra cell last. Cells that the optimum omits get exactly 0."""
+    """(R, K), or (R, K + 1) with the extra cell last. Cells the optimum omits get exactly 0."""
     value: Tensor
     """(R,): tr(L M^-1) or log det M, averaged over scenarios (geometrically for the trace).
     It is infinitely bad if no weights can estimate the target."""
@@ -34,6 +31,11 @@ class OptimalWeights(NamedTuple):
     """(R,): a proved lower bound on the efficiency of these weights."""
     converged: Tensor
     """(R,): whether the value is finite and the bound is within the tolerance of 1."""
+    loss: Tensor
+    """(R,): the value as a loss; see `objectives`."""
+    lens: Tensor
+    """(R, S, P, rows). The mean over scenarios of |F lens|^2 is a cell's sensitivity, scaled so
+    that the largest here is 1. If other cells reach s > 1, efficiency / s holds for them too."""
 
 
 def optimal_weights(
@@ -42,13 +44,15 @@ def optimal_weights(
     *,
     fixed: Tensor | None = None,
     extra: Tensor | None = None,
+    start: Tensor | None = None,
     tolerance: float = 1e-9,
 ) -> OptimalWeights:
     """Weights w on the simplex that are best for M = fixed'fixed + sum_k w_k F_k'F_k.
 
     `cells` holds the factors F_k, (R, K, m, P). `extra`, (R, rows, P), is one more cell, of any
     rank. `fixed` is (R, rows, P). Any R may be 1. With cells of shape (R, S, K, m, P), and the
-    same second axis on the rest, the log of the criterion is averaged over S scenarios.
+    same second axis on the rest, the log of the criterion is averaged over S scenarios. `start`
+    holds the answer to a similar problem, which saves time on a long list.
 
     Directions that nothing sees are projected out. A problem with NaN in it gets equal weights and
     a NaN value, and does not affect the others.
@@ -60,10 +64,10 @@ def optimal_weights(
     nothing = cells.new_zeros(1, 1, 0, cells.shape[-1])
     filled = [nothing if part is None else part for part in parts]
     # Chunks that stay in a processor's cache run faster, and bound the memory.
-    budget = 2**19 if cells.device.type == "cpu" else 2**26
-    size = max(1, budget // (batch[1] * math.prod(cells.shape[-3:])))
+    size = max(1, tile_size(cells.device) // (batch[1] * math.prod(cells.shape[-3:])))
     chunks = [part.expand(*batch, *part.shape[2:]).split(size) for part in filled]
-    results = [_solve(criterion, tolerance, *chunk) for chunk in zip(*chunks, strict=True)]
+    starts = [None] * len(chunks[0]) if start is None else start.split(size)
+    results = [_solve(criterion, tolerance, *chunk) for chunk in zip(*chunks, starts, strict=True)]
     return OptimalWeights(*map(torch.cat, zip(*results, strict=True)))
 
 
@@ -103,83 +107,43 @@ def _solve(
     extra: Tensor,
     fixed: Tensor,
     target: Tensor,
+    start: Tensor | None,
 ) -> OptimalWeights:
-    candidates, offset = _whiten(criterion, cells, extra, fixed, target)
-    weights, loss, bound = _generate_columns(candidates, criterion, tolerance)
-    efficiency = (bound - over_scenarios(loss)).exp().clamp(max=1)
-    value = criterion.value(loss + offset, candidates.frame.rank)
+    cells, extra, fixed, target = map(compress, (cells, extra, fixed, target))
+    share = (cells.shape[2] + bool(extra.numel())) ** -0.5
+    equal = Information.of(compress(cells.flatten(2, 3)) * share, extra * share, fixed)
+    candidates = _Candidates(equal.frame(cells, fixed, target), extra @ equal.basis)
+    weights, loss, bound, lens = _generate_columns(candidates, criterion, tolerance, start)
+    efficiency = (bound - over_scenarios(loss)).exp().clamp(max=1).nan_to_num(0.0)
+    loss = loss + equal.offset(criterion, target)
+    value = criterion.value(loss, equal.rank)
     converged = (efficiency >= 1 - tolerance) & value.isfinite()
     usable = weights.sum(-1, keepdim=True).isfinite() & ~value.isnan()[:, None]
     weights = torch.where(usable, weights, 1 / weights.shape[-1])
-    return OptimalWeights(weights, value, efficiency.nan_to_num(0.0), converged)
-
-
-def _whiten(
-    criterion: MatrixCriterion, cells: Tensor, extra: Tensor, fixed: Tensor, target: Tensor
-) -> tuple[_Candidates, Tensor]:
-    """Coordinates in which equal weights give M = I, and what that takes off each loss."""
-    cells, extra, fixed, target = (_compress(part) for part in (cells, extra, fixed, target))
-    count = cells.shape[2] + bool(extra.numel())
-    equal = [_compress(cells.flatten(2, 3)) / count**0.5, extra / count**0.5, fixed]
-    root = _root(torch.cat(equal, -2))
-    basis, null = (each.view_as(root) for each in whiten(root.flatten(0, 1)))
-    unseen = null.ne(0).any(-2).to(root.dtype)
-    rank = root.shape[-1] - unseen.sum(-1)
-    background = torch.diag_embed(unseen.clamp(min=_FLOOR))
-    if fixed.numel():
-        background = _root(torch.cat([fixed @ basis, background], -2))
-    if criterion.target is None:
-        offset = -_log_volume(root, rank) / rank
-    else:
-        offset = torch.zeros_like(rank).masked_fill(~estimable(target, root, null), math.inf)
-    frame = Frame(transform(cells, basis), background, target @ basis, rank)
-    return _Candidates(frame, extra @ basis), offset
-
-
-def estimable(target: Tensor, root: Tensor, null: Tensor) -> Tensor:
-    """Whether `target` has no part, beyond rounding, along the `null` directions of `root`."""
-    lengths = torch.linalg.vector_norm(root, dim=-2, keepdim=True)
-    size = torch.linalg.matrix_norm(target / torch.where(lengths > 0, lengths, 1.0))
-    return ~(torch.linalg.matrix_norm(target @ null) > 1e-7 * size)
-
-
-def _log_volume(root: Tensor, rank: Tensor) -> Tensor:
-    """The log of the product of the nonzero eigenvalues of U'U."""
-    volume = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    singular = torch.where(rank < root.shape[-1])
-    if len(singular[0]):
-        logs = torch.linalg.svdvals(root[singular]).log()
-        kept = torch.arange(root.shape[-1], device=root.device) < rank[singular][:, None]
-        volume[singular] = 2 * logs.where(kept, 0.0).sum(-1)
-    return volume
-
-
-def _root(factors: Tensor) -> Tensor:
-    return gram_root(factors.flatten(0, -3)).unflatten(0, factors.shape[:-2])
-
-
-def _compress(factors: Tensor) -> Tensor:
-    return _root(factors) if factors.shape[-2] > factors.shape[-1] else factors
+    return OptimalWeights(weights, value, efficiency, converged, loss.mean(1), equal.basis @ lens)
 
 
 def _generate_columns(
-    candidates: _Candidates, criterion: MatrixCriterion, tolerance: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Weights on all cells, each scenario's loss, and a lower bound on the best mean loss."""
+    candidates: _Candidates, criterion: MatrixCriterion, tolerance: float, start: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Weights on all cells, each scenario's loss, a lower bound on their best mean, and a lens."""
     replicates, _, count, _, size = candidates.frame.cells.shape
     count += bool(candidates.extra.numel())
     rank = candidates.frame.rank
     rows = torch.arange(replicates, device=rank.device)
     all_weights, all_loss = rank.new_zeros(replicates, count), torch.empty_like(rank)
     all_bound = rank.new_full((replicates,), -math.inf)
+    all_lens = candidates.frame.lens(criterion).clone()
     entering = max(8, 3 * size)
     short = count <= max(_SHORT_LIST, 2 * entering)
     if short:
         chosen = torch.arange(count, device=rank.device).expand(replicates, -1)
+        weights = rank.new_full(chosen.shape, 1 / count)
+    elif start is None:
+        chosen = best_of_blocks(candidates.sensitivities(all_lens), 2 * entering)
+        weights = rank.new_full(chosen.shape, 1 / chosen.shape[1])
     else:
-        scores = candidates.sensitivities(candidates.frame.lens(criterion))
-        chosen = _best_of_blocks(scores, 2 * entering)
-    weights = rank.new_full(chosen.shape, 1 / chosen.shape[1])
+        weights, chosen = _largest(start)
     gap = rank.new_full((replicates,), 0.0 if short else 1.0)
     for round_ in range(_MAX_ROUNDS):
         frame = candidates.working_set(chosen)
@@ -187,7 +151,8 @@ def _generate_columns(
         weights, slack = interior_point(frame, criterion, weights, precision)
         basis = inverse(frame.root(weights))
         loss, whitened = frame.loss(criterion, basis), frame.times(basis)
-        scores = candidates.sensitivities(basis @ whitened.lens(criterion))
+        lens = basis @ whitened.lens(criterion)
+        scores = candidates.sensitivities(lens)
         level = (weights * scores.gather(1, chosen)).sum(-1)
         gap = scores.amax(-1) - level
         bound = over_scenarios(loss) - gap.log1p()
@@ -203,6 +168,7 @@ def _generate_columns(
             pruned, all_loss[rows[done]] = _prune(frame.take(done), criterion, tolerance, *state)
             all_weights.index_put_((rows[done, None], chosen[done]), pruned, accumulate=True)
             all_bound[rows[done]] = bound[done]
+            all_lens[rows[done]] = lens[done] * (level + gap)[done, None, None, None].rsqrt()
         if len(unfinished) == 0:
             break
         weights = weights * (~fading | carrying)
@@ -212,10 +178,10 @@ def _generate_columns(
                 each[unfinished] for each in (rows, chosen, weights, scores, level, gap)
             )
         chosen, weights = _admit(chosen, weights, scores - level[:, None], gap, entering)
-    return all_weights, all_loss, all_bound
+    return all_weights, all_loss, all_bound, all_lens
 
 
-def _best_of_blocks(scores: Tensor, blocks: int) -> Tensor:
+def best_of_blocks(scores: Tensor, blocks: int) -> Tensor:
     """The best cell of each block. On a fine grid the best overall would all be neighbours."""
     width = -(-scores.shape[-1] // blocks)
     return torch.nn.functional.max_pool1d(
@@ -228,15 +194,19 @@ def _admit(
 ) -> tuple[Tensor, Tensor]:
     """The next working set, and a start on it. Rows with fewer cells are padded with weight 0."""
     excess = excess.scatter_add(1, chosen, torch.where(weights > 0, -math.inf, 0 * weights))
-    spread = _best_of_blocks(excess, entering)
+    spread = best_of_blocks(excess, entering)
     spread_excess = excess.gather(1, spread)
     worst_excess, worst = excess.scatter_(1, spread, -math.inf).topk(entering)
     new = (torch.cat([spread_excess, worst_excess], -1) > 0).to(weights.dtype)
     share = (0.3 * gap[:, None]).clamp(max=0.3) / new.sum(-1, keepdim=True).clamp(min=1)
-    weights = torch.cat([weights, share * new], -1)
-    weights, order = weights.topk(int((weights > 0).sum(-1).max().clamp(min=1)))
-    chosen = torch.cat([chosen, spread, worst], -1).gather(1, order)
-    return chosen, weights / weights.sum(-1, keepdim=True)
+    weights, order = _largest(torch.cat([weights, share * new], -1))
+    return torch.cat([chosen, spread, worst], -1).gather(1, order), weights
+
+
+def _largest(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's positive weights, scaled to sum to 1 and padded with zeros, and their places."""
+    weights, places = weights.topk(int((weights > 0).sum(-1).max().clamp(min=1)))
+    return weights / weights.sum(-1, keepdim=True), places
 
 
 def _prune(

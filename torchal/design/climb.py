@@ -1,0 +1,97 @@
+"""Local maxima of a function on a region, from many starts at once and without derivatives.
+
+A model need not be differentiable in its inputs, and a constraint only says yes or no.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchal.design import layouts
+from torchal.design.regions import Region
+
+Heights = Callable[[Tensor, Tensor], Tensor]
+"""Maps proposals, (N, J, inputs), and the start that each row of them belongs to, to (N, J)."""
+
+_MAX_STEPS = 60
+
+
+def climb(
+    heights: Heights, region: Region, starts: Tensor, tolerance: float
+) -> tuple[Tensor, Tensor]:
+    """Where each start ends up, and its height there, once steps gain less than `tolerance`."""
+    points, previous = starts.clone(), starts.clone()
+    active = torch.arange(len(starts), device=starts.device)
+    best = heights(points[:, None], active)[:, 0]
+    low, high = region.low.to(starts.device), region.high.to(starts.device)
+    moving = region.continuous.to(starts.device)
+    axes = moving.to(starts.dtype).diag()[moving]
+    widest = (high - low) * region.spacing * moving
+    # Near an end, features are no wider than the distance to it.
+    room = torch.minimum(points - low, high - points)
+    radius = torch.where(room > 0, torch.minimum(widest / 2, room / 2), widest / 2)
+    anchors = _anchors(region, points, widest)
+    failures = torch.zeros_like(active)
+
+    def attempt(proposals: Tensor) -> tuple[Tensor, Tensor]:
+        proposals = region.project(proposals)
+        if region.constraint is not None:
+            # Toward the inside, a proposal slides along the boundary; toward its start, it stops
+            # at a corner.
+            ends = anchors[active], points[active]
+            proposals = torch.cat([retract(region, end[:, None], proposals) for end in ends], 1)
+        return proposals, heights(proposals, active).nan_to_num(-math.inf)
+
+    for _ in range(_MAX_STEPS):
+        here, level, reach = points[active, None], best[active, None], radius[active, None]
+        offsets = reach * axes
+        stencil, around = attempt(
+            torch.cat([here + offsets, here - offsets, region.jumps(here[:, 0])], 1)
+        )
+        up, down = around[:, : len(axes)], around[:, len(axes) : 2 * len(axes)]
+        # The top of a parabola along each axis, or a long step uphill where it has no top.
+        bend = (2 * level - up - down).clamp(min=1e-300)
+        step = ((up - down) / (2 * bend)).nan_to_num(0.0).clamp(-3, 3)[:, None] @ offsets
+        momentum = here - previous[active, None]
+        moves = [step, step / 2, step / 5, 1.6 * step, step + momentum, step + 4 * momentum]
+        leaps, beyond = attempt(here + torch.cat(moves, 1))
+        top, choice = torch.cat([level, around, beyond], 1).max(1)
+        reached = torch.cat([here, stencil, leaps], 1).take_along_dim(choice[:, None, None], 1)
+        travelled = (reached - here).abs() * moving
+        radius[active] = torch.maximum(travelled, reach / 6).minimum(2 * widest)[:, 0]
+        failures[active] = (failures[active] + 1) * ~(top - level[:, 0] > tolerance)
+        previous[active], points[active], best[active] = here[:, 0], reached[:, 0], top
+        active = active[failures[active] < (3 if region.constraint is None else 5)]
+        if len(active) == 0:
+            break
+    return points, best
+
+
+def retract(region: Region, inside: Tensor, rows: Tensor) -> Tensor:
+    """`rows`, with each that breaks the constraint drawn back toward `inside` until it does not."""
+    outside = ~region.allows(rows)
+    near, far = inside.expand_as(rows)[outside], rows[outside]
+    if len(far) == 0:
+        return rows
+    # A change of level cannot be made in part, so it is undone.
+    far = torch.where(region.continuous.to(rows.device), far, near)
+    shares = layouts.evenly(0, 1, 17).to(rows.device)[:, None]
+    each = torch.arange(len(far), device=rows.device)
+    for _ in range(11):
+        path = near[:, None].lerp(far[:, None], shares)
+        last = region.allows(path[:, 1:]).cumprod(1).sum(1)
+        near, far = path[each, last], path[each, (last + 1).clamp(max=len(shares) - 1)]
+    return rows.index_put((outside,), near)
+
+
+def _anchors(region: Region, points: Tensor, reach: Tensor) -> Tensor:
+    """A point well inside the constraint near each of `points`."""
+    if region.constraint is None:
+        return points
+    offsets = (2 * layouts.sobol(256, points.shape[1]).to(points.device) - 1) * 4 * reach
+    cloud = region.project(points[:, None] + offsets)
+    allowed = region.allows(cloud)[..., None]
+    centres = points + ((cloud - points[:, None]) * allowed).sum(1) / allowed.sum(1).clamp(min=1)
+    return torch.where(region.allows(centres)[:, None], centres, points)

@@ -1,0 +1,176 @@
+"""Designs that know how good they are, and what precision they would give."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchal.design.allocation import Optimum, Sensitivity
+from torchal.design.criteria import COptimal
+from torchal.design.design import Design
+from torchal.design.grids import Grid
+from torchal.design.problem import Cells, Problem, listing
+from torchal.design.spaces import Space
+from torchal.design.whitening import Information
+from torchal.models.data import Array
+from torchal.models.quantities import Quantity
+from torchal.models.tables import level_codes
+from torchal.numerics.linalg import identity_like
+
+_SHOWN = 40
+
+
+class ScoredDesign(Design):
+    """A design, judged against the best approximate design that uses the same resources."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        cells: Cells,
+        runs: Tensor,
+        optimum: Optimum,
+        *,
+        sensitivity: Sensitivity | None = None,
+        is_sized: bool = True,
+    ) -> None:
+        super().__init__(cells.points, runs)
+        self._problem, self._runs = problem, runs
+        information = problem.information(cells.factors, runs)
+        losses = problem.losses(information)
+        best = optimum.allocation
+        self._sensitivity = sensitivity or _own(problem, information, cells, runs, best.sensitivity)
+        self.criterion = problem.criterion
+        self.value = problem.value(losses, float(runs.sum()))
+        """log det M for D, and tr(L M^-1) otherwise. M is the information per observation."""
+        self.efficiency = float((best.bound - losses.mean()).exp().clamp(max=1))
+        """A lower bound on how the information compares with the best possible."""
+        self.checked_on = optimum.checked_on
+        """The inputs for which that bound is proved."""
+        self.n = round(float(runs.sum()), 9) if is_sized else None
+        """The number of new runs, if a count or a budget set it."""
+        self.cost = None if problem.cost is None else float(runs @ cells.costs)
+        self.redundant = problem.redundant
+        """Parameters with a direction that changes no prediction, and was projected out."""
+        self.columns = _columns(problem, self.points)
+        """The points as a dict of named columns, with labels in place of their codes."""
+
+    @property
+    def region(self) -> Space:
+        """The space that the design was chosen from, or judged on."""
+        return self._problem.space
+
+    @cached_property
+    def stderr(self) -> dict[str, Tensor] | None:
+        """The parameters' standard errors at the module's values, after `n` runs (or else one).
+
+        It is None if the noise sd is unknown, and infinite for what the design leaves open.
+        """
+        errors = self._errors(identity_like(self._information.root))
+        return None if errors is None else self._problem.model.function.unflatten(errors)
+
+    def stderr_of(self, quantity: Quantity) -> Tensor | None:
+        """The like standard errors, (q,), of a function of the parameters; see `COptimal`."""
+        model = self._problem.model
+        rows = COptimal(quantity).matrix(model, model.start[None], self.region.uniform).target
+        assert rows is not None
+        return self._errors(rows[0])
+
+    def prediction_variance(self, x: Array) -> Tensor:
+        """The variance of the fitted output, (n,) or (n, c); an unknown sd counts as 1."""
+        model = self._problem.model
+        rows = model.rows(x)
+        parts = [
+            self._information.variances(
+                model.function.jacobian(model.start[None], rows[None, part])[1].flatten(1, 2)
+            )
+            for part in model.tiles(1, len(rows))[1]
+        ]
+        return torch.cat(parts, 1).view(len(rows), -1).squeeze(1)
+
+    def sensitivity(self, x: Array) -> Tensor:
+        """What a run at each row would add, relative to this design's own runs, (n,).
+
+        A design is optimal exactly when this is at most 1 on the whole space.
+        """
+        return self._sensitivity(self._problem.cells(self._problem.model.rows(x)))
+
+    @cached_property
+    def _information(self) -> Information:
+        problem, theta = self._problem, self._problem.model.start[None]
+        nodes, weights = self.space.cells(theta.device)
+        shares = (self._runs[:, None] * weights).flatten()
+        root = problem.model.information_root(theta, nodes.flatten(0, 1)[None], shares[None])
+        return Information.of(root, problem.fixed_at(theta))
+
+    def _errors(self, rows: Tensor) -> Tensor | None:
+        if self._problem.model.likelihood.estimates_dispersion:
+            return None
+        return self._information.variances(rows[None])[0].sqrt()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The problem holds a user's functions, which may not pickle; the numbers always do.
+        left_out = ("_problem", "_sensitivity", "criterion")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        return object.__new__, (type(self),), state
+
+    def __repr__(self) -> str:
+        size = "" if self.n is None else f", n={self.n:g}"
+        size += "" if self.cost is None else f", cost={self.cost:g}"
+        bound = int(self.efficiency * 1e9) / 1e9
+        lines = [f"{type(self).__name__}(value={self.value:.7g}, efficiency>={bound:.9g}{size})"]
+        lines += [*self._table(), f"Bound checked on {self.checked_on}."]
+        if self.redundant:
+            lines.append(f"Projected out redundant directions in {listing(self.redundant)}.")
+        return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        if not 0 < len(self.columns) <= 16:
+            return [f"{len(self.weights)} points of shape {tuple(self.points.shape[1:])}"]
+        totals: dict[tuple[str, ...], float] = {}
+        for *row, runs in zip(*self.columns.values(), self._runs.tolist(), strict=True):
+            texts = tuple(f"{x:.6g}" if isinstance(x, float) else str(x) for x in row)
+            totals[texts] = totals.get(texts, 0.0) + runs
+        rows = [(*self.columns, "weight" if self.n is None else "runs")]
+        rows += [(*texts, f"{runs:.5g}") for texts, runs in totals.items()][:_SHOWN]
+        widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+        more = [f"  and {len(totals) - _SHOWN} more"] if len(totals) > _SHOWN else []
+        return ["".join(map(str.rjust, row, widths)) for row in rows] + more
+
+
+def _own(
+    problem: Problem, information: Information, cells: Cells, runs: Tensor, pricing: Sensitivity
+) -> Sensitivity:
+    """The sensitivity function of any design, at the optimum's prices."""
+    lens = information.frame(cells.factors[:, :0], problem.fixed, problem.target).lens(
+        problem.matrix
+    )
+    unscaled = pricing._replace(lens=information.basis @ lens)
+    spent = runs * pricing.resources.prices(cells.costs, pricing.blend)
+    return pricing._replace(lens=unscaled.lens * (spent.sum() / (spent @ unscaled(cells))).sqrt())
+
+
+def _columns(problem: Problem, points: Tensor) -> dict[str, list[Any]]:
+    if points.ndim != 2:
+        return {}
+    module, space = problem.model.function.module, problem.space
+    names = getattr(module, "input_names", None) or getattr(space, "names", None)
+    names = names or (["x"] if points.shape[1] == 1 else [f"x{i}" for i in range(points.shape[1])])
+    levels = dict(space.factors) if isinstance(space, Grid) else {}
+    levels |= getattr(module, "input_levels", {})
+    columns = dict(zip(names, points.T.tolist(), strict=True))
+    for name, labels in levels.items():
+        if name in columns and isinstance(labels, list | tuple):
+            lookup = dict(zip(level_codes(labels), labels, strict=True))
+            columns[name] = [lookup.get(code, code) for code in columns[name]]
+    return columns
+
+
+def in_order(points: Tensor) -> Tensor:
+    """The permutation that sorts rows by their first input, then their second, and so on."""
+    flat = points.flatten(1)
+    # Rounding keeps the noise in one input from hiding the order of the next.
+    scale = flat.abs().amax(0).clamp(min=1e-300)
+    return (
+        (flat / scale).round(decimals=10).unique(dim=0, return_inverse=True)[1].argsort(stable=True)
+    )
