@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
 from torchal.design.spaces import Space
-from torchal.design.weights import estimable
+from torchal.design.whitening import estimable
 from torchal.learning.ala import optimal_mixture
 from torchal.models.data import Array, as_tensor, require_count, require_row_shape
 from torchal.models.model import BoundModel, Model

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
-from torchal.design.weights import estimable
+from torchal.design.whitening import estimable
 from torchal.estimation.divergence import Divergence
 from torchal.estimation.estimate import Estimate
 from torchal.estimation.objective import Observations
