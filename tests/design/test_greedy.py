@@ -62,22 +62,22 @@ def test_each_replicate_matches_brute_force(kind, rank, repeats, shared):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_drafts_are_kept_only_where_plain_greedy_agrees(monkeypatch, kind, rank, dtype):
     monkeypatch.setattr(core, "_SHORTLIST", 12)
-    factors, fixed = normal(2, 400, rank, 8).to(dtype), normal(1, 9, 8, seed=1)
-    target = normal(1, 4, 8, seed=2)
+    factors, fixed = normal(2, 100, rank, 48).to(dtype), normal(1, 90, 48, seed=1)
+    target = normal(1, 4, 48, seed=2)
     picks = greedy(factors, criterion_of(kind, target), 40, fixed=fixed, repeats=False)
     for own, indices in zip(factors.double(), picks.indices, strict=True):
         assert indices.tolist() == brute_force(kind, own, fixed[0], target[0], 40, False)[0]
 
 
 def test_a_long_list_is_read_far_less_than_once_a_pick(monkeypatch):
-    factors, project, reads = normal(1, 20_000, 1, 24).float(), core._State.project, []
+    factors, project, reads = normal(1, 20_000, 1, 128).float(), core._State.project, []
 
     def counted(state, rows):
         reads.append(state.factors.shape[1] == 20_000)
         return project(state, rows)
 
     monkeypatch.setattr(core._State, "project", counted)
-    greedy(factors, DeterminantCriterion(), 100, fixed=normal(1, 200, 24), repeats=False)
+    greedy(factors, DeterminantCriterion(), 100, fixed=normal(1, 1000, 128), repeats=False)
     assert sum(reads) < 20
 
 

@@ -24,7 +24,7 @@ from torchal.numerics.linalg import gram_root, whiten
 _RIDGE = 1e-12
 """The share of the mean candidate's information that a singular start is lent."""
 
-_SHORTLIST = 2048
+_SHORTLIST = 1024
 _MAX_DRAFT = 32
 
 
@@ -231,7 +231,9 @@ class _State:
 
 def _verified_picks(state: _State, n: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each pick's index and gain, (R, 1)."""
-    longest = _MAX_DRAFT if state.factors.shape[1] > 4 * _SHORTLIST else 1
+    _, count, rank, size = state.factors.shape
+    # A draft's products take at most a quarter of the memory that the candidates do.
+    longest = min(_MAX_DRAFT, size // (8 * rank)) if count > 2 * _SHORTLIST else 1
     drafted: list[tuple[_Step, Tensor]] = []
     streak = 2
     state.refresh()
@@ -244,7 +246,7 @@ def _verified_picks(state: _State, n: int) -> Iterator[tuple[Tensor, Tensor]]:
         if left == 1:
             return
         if not drafted or not drafted[0][0].pick.equal(best):
-            steps = state.draft(scores, best, min(longest, 2 * streak, left - 1))
+            steps = state.draft(scores, best, min(max(longest, 1), 2 * streak, left - 1))
             products = _join(state.project(torch.cat([step.directions for step in steps], -2)))
             drafted, streak = list(zip(steps, products.chunk(len(steps), 2), strict=True)), 0
         state.apply(*drafted.pop(0))

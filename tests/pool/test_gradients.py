@@ -1,0 +1,103 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from tests.pool import networks
+from tests.pool.networks import Wired, jacobian, normal, perceptron
+from torchal.pool.gradients import Network
+from torchal.pool.sketch import Sketch
+from torchal.pool.taps import Outer
+
+
+def each_output(outputs):
+    return torch.eye(outputs.shape[1]).expand(len(outputs), -1, -1)
+
+
+def network_of(module, rows, term_cost=1):
+    names = [name for name, value in module.named_parameters() if value.requires_grad]
+    return Network(module, names, rows, term_cost)
+
+
+def formed(network, terms, count):
+    total = {name: torch.zeros(count, *value.shape) for name, value in network.parameters.items()}
+    for name, term in terms:
+        if isinstance(term, Outer):
+            left = term.left
+            if not left.is_floating_point():
+                left = functional.one_hot(left, total[name].shape[1]).float()
+            term = left.mT @ term.right
+        total[name] += term
+    return torch.cat([value.reshape(count, -1) for value in total.values()], 1)
+
+
+@pytest.mark.parametrize("make", networks.ZOO)
+@pytest.mark.parametrize("term_cost", [1, 1000])
+def test_gradients_match_plain_autograd(make, term_cost):
+    torch.manual_seed(0)
+    module, rows = make()
+    network, before = network_of(module, rows, term_cost), rows.clone()
+    found = [formed(network, terms, 7) for terms in network.gradients(rows, each_output)]
+    assert module.training
+    assert rows.equal(before)
+    expected = jacobian(module.eval(), rows).float()
+    torch.testing.assert_close(torch.stack(found, 1), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "factored"),
+    [
+        (networks.convolutional, {"7.weight"}),
+        (networks.tied_embedding, {"words.weight"}),
+        (networks.transformer, {"layer.linear1.weight", "layer.linear2.weight", "head.weight"}),
+        (networks.reused_and_bare, {"twice.weight"}),
+    ],
+)
+def test_linear_and_embedding_gradients_are_never_formed(make, factored):
+    module, rows = make()
+    terms = next(network_of(module, rows).gradients(rows, each_output))
+    assert {name for name, term in terms if isinstance(term, Outer)} == factored
+
+
+@pytest.mark.parametrize("make", [networks.convolutional, networks.tied_embedding])
+@pytest.mark.parametrize("width", [5, 32])
+def test_sketches_keep_inner_products_on_average(make, width):
+    torch.manual_seed(0)
+    module, rows = make()
+    network = network_of(module, rows)
+    terms = next(network.gradients(rows, each_output))
+    sketches = torch.stack([Sketch(network.parameters, width, seed)(terms) for seed in range(300)])
+    products = (sketches @ sketches.mT).double()
+    exact = jacobian(module.eval(), rows)[:, 0]
+    assert ((products.mean(0) - exact @ exact.T).abs() < 4 * products.std(0) / 300**0.5).all()
+    lengths = exact.norm(dim=1)
+    assert (products.std(0) < (4 / width) ** 0.5 * lengths.outer(lengths)).all()
+
+
+def test_a_token_is_sketched_as_its_one_hot_vector():
+    sketch = Sketch({"table": torch.empty(12, 6)}, 8, seed=0)
+    tokens, slopes = networks.tokens(7), normal(7, 5, 6)
+    expected = sketch([("table", Outer(functional.one_hot(tokens, 12).float(), slopes))])
+    torch.testing.assert_close(sketch([("table", Outer(tokens, slopes))]), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, x: m.body(x - x.mean(0)), "keep the rows apart"),
+        (lambda m, x: m.body(functional.dropout(x)), "deterministic"),
+        (lambda m, x: (m.body(x), x), "returned tuple"),
+        (lambda m, x: m.body(x[:, :3]), r"failed on inputs of shape \(8, 4\)"),
+    ],
+)
+def test_unsuitable_modules_are_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        network_of(Wired(function, body=perceptron(4, 5, 1)), normal(8, 4))
+
+
+def test_the_forward_runs_in_the_networks_own_dtype():
+    seen = set()
+    module = nn.Sequential(Wired(lambda m, x: seen.add(x.dtype) or x), perceptron(4, 5, 1))
+    rows = normal(8, 4).double()
+    next(network_of(module, rows).gradients(rows, each_output))
+    assert seen == {torch.float32}

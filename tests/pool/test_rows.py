@@ -1,0 +1,107 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data
+
+import torchal as tal
+from tests.pool.networks import Wired, normal, perceptron
+from torchal.pool import factors, select
+
+POOL = normal(70, 3)
+MODEL = tal.Model(perceptron(3, 6, 1), tal.Gaussian())
+
+
+class Labelled(data.Dataset):
+    def __init__(self, rows=POOL):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index].numpy(), "label"
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(POOL)
+
+
+def memory_map(folder):
+    np.save(folder / "pool.npy", POOL.numpy())
+    return np.load(folder / "pool.npy", mmap_mode="r")
+
+
+KINDS = {
+    "array": lambda folder: POOL.double().numpy()[::-1].copy()[::-1],
+    "list": lambda folder: POOL.tolist(),
+    "frame": lambda folder: pd.DataFrame(POOL.numpy(), index=range(500, 570)),
+    "memory map": memory_map,
+    "tensor data set": lambda folder: data.TensorDataset(POOL, torch.zeros(70)),
+    "data set": lambda folder: Labelled(),
+    "stream": lambda folder: Stream(),
+    "loader": lambda folder: data.DataLoader(Labelled(), batch_size=4),
+    "shuffled loader": lambda folder: data.DataLoader(Labelled(), 32, shuffle=True, drop_last=True),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("width", [None, 16])
+def test_every_kind_of_pool_gives_the_same_picks_in_small_chunks(
+    kind, width, tmp_path, monkeypatch
+):
+    expected = select(MODEL, POOL, 10, given=POOL, target=POOL, width=width)
+    monkeypatch.setattr(factors, "tile_size", lambda device: 300)
+    source, state = KINDS[kind](tmp_path), torch.get_rng_state()
+    picked = select(MODEL, source, 10, given=source, target=source, width=width)
+    assert picked.indices.equal(expected.indices)
+    assert torch.get_rng_state().equal(state)
+
+
+def test_a_loader_over_some_rows_is_numbered_as_its_data_set():
+    subset = torch.arange(5, 70, 2)
+    loader = data.DataLoader(Labelled(), 8, sampler=data.SubsetRandomSampler(subset.tolist()))
+    expected = subset[select(MODEL, POOL[subset], 20, exclude=[0, 1]).indices]
+    assert select(MODEL, loader, 20, exclude={4, 5, 7}).indices.equal(expected)
+
+    spoilt = POOL.index_fill(0, torch.tensor(41), torch.nan)
+    with pytest.raises(ValueError, match="pool holds nan in row 41"):
+        select(MODEL, data.DataLoader(Labelled(spoilt), 8, sampler=subset.tolist()), 3)
+
+
+def test_excluded_rows_may_be_a_mask():
+    mask = torch.arange(70) % 7 > 0
+    assert sorted(select(MODEL, POOL, 10, exclude=mask).indices.tolist()) == list(range(0, 70, 7))
+
+
+@pytest.mark.parametrize("width", [None, 16])
+def test_batches_may_be_padded_to_different_lengths(width):
+    sentences = [torch.arange(1, 2 + i % 9) * (1 + i // 9) for i in range(27)]
+    parts = {"words": nn.Embedding(30, 4, padding_idx=0), "head": perceptron(4, 3, 1)}
+    model = tal.Model(Wired(lambda m, x: m.head(m.words(x).sum(1)), **parts), tal.Gaussian())
+    loader = data.DataLoader(sentences, 4, collate_fn=lambda batch: pad_sequence(batch, True))
+    expected = select(model, pad_sequence(sentences, True), 5, width=width)
+    assert select(model, loader, 5, width=width).indices.equal(expected.indices)
+
+
+@pytest.mark.parametrize("width", [None, 16])
+def test_whole_numbers_reach_a_float_network_as_floats(width):
+    pixels = (40 * POOL).abs().to(torch.uint8) // 20
+    expected = select(MODEL, pixels.float(), 5, width=width).indices
+    assert select(MODEL, pixels.numpy(), 5, width=width).indices.equal(expected)
+
+
+def test_a_frames_columns_are_matched_by_name():
+    model = tal.Model(tal.Formula("a * x + b * z**2", {"a": 1, "b": 1}), tal.Gaussian())
+    frame = pd.DataFrame({"note": "text", "z": POOL[:, 1], "x": POOL[:, 0]})
+    assert select(model, frame, 6).indices.equal(select(model, POOL[:, :2], 6).indices)
+
+
+def test_what_cannot_be_a_pool_is_refused():
+    with pytest.raises(TypeError, match="read only once"):
+        select(MODEL, iter(POOL), 3)
+    with pytest.raises(TypeError, match="batches of dict"):
+        select(MODEL, data.DataLoader([{"x": row} for row in POOL], 8), 3)

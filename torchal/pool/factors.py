@@ -1,0 +1,196 @@
+"""Fisher factors of a bounded size, whatever the size of the model."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from torchal.models.data import as_tensor, require_row_shape
+from torchal.models.likelihoods import Categorical
+from torchal.models.model import BoundModel, Model
+from torchal.numerics.chunks import tile_size
+from torchal.pool.gradients import Network
+from torchal.pool.outputs import leading_factors
+from torchal.pool.rows import Rows
+from torchal.pool.sketch import Sketch
+
+_WIDTH = 512
+_RANK = 4
+_SMALL = 2**26
+"""A pool's factors are kept whole, and in float64, up to this many numbers."""
+_LARGE = 2**29
+"""The default rank falls, as far as 1, to keep a pool's factors below this many numbers."""
+
+_RIDGE = 1e-4
+"""The default prior precision, relative to the trace of one row's information. Learning curves
+barely move between 1e-6 and 1e-2."""
+
+
+class Factors(ABC):
+    """Maps rows to F, (n, rank, width), whose F'F stands for a row's information."""
+
+    def __init__(
+        self, model: Model, pool: Rows, width: int, outputs: int, rank: int, seed: int
+    ) -> None:
+        model.likelihood.check_outputs(outputs)
+        self.width, self.outputs, self.rank = width, outputs, min(rank, outputs)
+        self.device, self.dtype = model.device, torch.float32
+        self._likelihood, self._seed = model.likelihood, seed
+        self._shapes = [pool.probe.shape[1:]]
+
+    def of(self, rows: Rows) -> Iterator[Tensor]:
+        """The factors, a chunk at a time."""
+        size = min(max(tile_size(self.device) // self._numbers_per_row, 1), 2**16)
+        for first, chunk in rows.chunks(size, self.device):
+            if chunk.shape[1:] not in self._shapes:
+                self._admit(chunk[:8], rows.name)
+            factors = self._compute(chunk).to(self.dtype)
+            rows.require_finite(factors, f"The module's output or gradient on {rows.name}", first)
+            yield factors
+
+    def store(self, chunks: Iterable[Tensor], count: int) -> Tensor:
+        """The chunks joined, without ever holding them twice."""
+        stored = torch.empty(count, self.rank, self.width, dtype=self.dtype, device=self.device)
+        first = 0
+        for chunk in chunks:
+            stored[first : first + len(chunk)] = chunk
+            first += len(chunk)
+        return stored
+
+    def information(self, chunks: Iterable[Tensor]) -> Tensor:
+        """The sum of F'F, in float64. Its lower left quarter is copied, not computed."""
+        half = self.width // 2
+        total = torch.zeros(self.width, self.width, dtype=torch.float64, device=self.device)
+        for chunk in chunks:
+            rows = chunk.flatten(0, 1).double()
+            total[:half].addmm_(rows[:, :half].T, rows)
+            total[half:, half:].addmm_(rows[:, half:].T, rows[:, half:])
+        total[half:, :half] = total[:half, half:].T
+        return total
+
+    def tiles(self, factors: Tensor) -> tuple[Tensor, ...]:
+        """A pool's factors in parts that are small enough to convert to float64."""
+        return factors.split(max(tile_size(self.device) // (self.rank * self.width), 1))
+
+    def _admit(self, probe: Tensor, name: str) -> None:
+        """Rows of a new shape, such as longer sequences, are fine if the module takes them."""
+        try:
+            self._prepare(probe)
+        except ValueError:
+            require_row_shape(probe.shape[1:], name, self._shapes[0], "the pool's first row")
+        self._shapes.append(probe.shape[1:])
+
+    def _weigh(self, outputs: Tensor) -> Tensor:
+        weights = leading_factors(self._likelihood, outputs, self.rank, self._seed)
+        return weights + 0 * outputs[:, None]  # an undefined output may have a finite gradient
+
+    @property
+    @abstractmethod
+    def _numbers_per_row(self) -> int: ...
+
+    @abstractmethod
+    def _prepare(self, probe: Tensor) -> None: ...
+
+    @abstractmethod
+    def _compute(self, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def default_ridge(self, factors: Tensor) -> Tensor:
+        """A weak prior precision, (width,), on the scale of a pool's `factors`."""
+
+
+class Whole(Factors):
+    """One column for each parameter, from float64 Jacobians."""
+
+    def __init__(self, model: Model, pool: Rows, rank: int | None, seed: int) -> None:
+        self._model = model
+        self.bound = BoundModel(model, as_tensor(pool.probe, pool.name, model.device))
+        self._functions = {self.bound.function.row_shape: self.bound.function}
+        width, outputs = len(self.bound.start), self.bound.function.output_count
+        if rank is None:
+            small = pool.count * outputs * max(width, outputs**2) <= _SMALL
+            rank = outputs if small else _default_rank(model, pool.count * width)
+        super().__init__(model, pool, width, outputs, rank, seed)
+        if pool.count * self.rank * width <= _SMALL:
+            self.dtype = torch.float64
+
+    @property
+    def _numbers_per_row(self) -> int:
+        return self.width * self.outputs
+
+    def _prepare(self, probe: Tensor) -> None:
+        self._functions[probe.shape[1:]] = BoundModel(self._model, probe.double()).function
+
+    def _compute(self, rows: Tensor) -> Tensor:
+        function = self._functions[rows.shape[1:]]
+        with torch.no_grad():
+            outputs, jacobian = function.jacobian(function.start[None], rows[None].double())
+        return self._weigh(outputs[0]) @ jacobian[0]
+
+    def default_ridge(self, factors: Tensor) -> Tensor:
+        # Each parameter has its own unit. Its scale is taken from the rows where it matters, or a
+        # unit that seldom fires would look far more uncertain than the rest.
+        second, fourth = factors.new_zeros(2, self.width, dtype=torch.float64)
+        for tile in self.tiles(factors):
+            squares = tile.flatten(0, 1).double().square()
+            second += squares.sum(0)
+            fourth += squares.square_().sum(0)
+        scales = fourth / second
+        return _RIDGE * self.width * torch.where(scales > 0, scales, scales.nanmean())
+
+
+class Sketched(Factors):
+    """A fixed number of random mixtures of the parameters, from the network in its own dtype."""
+
+    def __init__(
+        self, model: Model, pool: Rows, names: list[str], width: int, rank: int | None, seed: int
+    ) -> None:
+        self._network = Network(model.module, names, pool.probe.to(model.device), 4 * width)
+        self._sketch = Sketch(self._network.parameters, width, seed)
+        rank = rank or _default_rank(model, pool.count * width)
+        super().__init__(model, pool, width, self._network.output_count, rank, seed)
+
+    @property
+    def _numbers_per_row(self) -> int:
+        # They are spread over the layers, so no one array is larger than a tile.
+        return max(self._network.numbers_per_row // 8, self.rank * max(self.width, self.outputs))
+
+    def _prepare(self, probe: Tensor) -> None:
+        self._network.find_dtype(probe)
+
+    def _compute(self, rows: Tensor) -> Tensor:
+        return torch.stack([*map(self._sketch, self._network.gradients(rows, self._weigh))], 1)
+
+    def default_ridge(self, factors: Tensor) -> Tensor:
+        total = torch.stack([tile.double().norm() ** 2 for tile in self.tiles(factors)]).sum()
+        return _RIDGE * total.expand(self.width) / len(factors)
+
+
+def choose_factors(
+    model: Model,
+    pool: Rows,
+    unknowns: dict[str, int],
+    width: int | None,
+    rank: int | None,
+    seed: int,
+) -> Factors:
+    """The factors of the parameters in `unknowns`, which gives their sizes.
+
+    `width` and `rank` are upper limits, or None to suit the problem.
+    """
+    if width is None:
+        width = _WIDTH
+        if sum(unknowns.values()) <= 2 * width and pool.count * width <= _SMALL // 8:
+            width *= 2
+    if sum(unknowns.values()) > width:
+        return Sketched(model, pool, list(unknowns), width, rank, seed)
+    frozen = [name for name, _ in model.module.named_parameters() if name not in unknowns]
+    return Whole(dataclasses.replace(model, frozen=frozen), pool, rank, seed)
+
+
+def _default_rank(model: Model, numbers_per_rank: int) -> int:
+    # A classifier's leading contrast alone picks as well as two, in half the time.
+    wanted = 1 if isinstance(model.likelihood, Categorical) else _RANK
+    return max(min(wanted, _LARGE // numbers_per_rank), 1)

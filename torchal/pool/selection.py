@@ -1,0 +1,219 @@
+"""Choose the rows of a pool whose labels would teach a model the most."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from torchal.design.criteria import Criterion, DOptimal, IOptimal, require_criterion
+from torchal.design.greedy import greedy
+from torchal.design.layouts import equally_weighted
+from torchal.design.objectives import DeterminantCriterion, MatrixCriterion, TraceCriterion
+from torchal.models.data import Array, as_names, require_count
+from torchal.models.model import Model
+from torchal.models.population import Quadrature
+from torchal.models.snapshot import _require_supported, recording
+from torchal.pool.factors import Factors, Whole, choose_factors
+from torchal.pool.memory import require_memory
+from torchal.pool.rows import Rows, read_population, read_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    indices: Tensor
+    """(n,): distinct rows of the pool as it was passed, best first. They are on the CPU."""
+    gains: Tensor
+    """(n,): how much each pick improved the criterion, after the picks before it."""
+    method: Literal["exact", "sketched"]
+    """Whether a row's information was used whole, or cut down to `rank` by `width` numbers."""
+    parameters: int
+    """How many parameters counted."""
+    width: int
+    rank: int
+    ridge: Tensor = field(repr=False)
+    """(width,): the prior precision that was added to the information."""
+
+
+def select(
+    model: Model,
+    pool: Any,
+    n: int,
+    *,
+    given: Any = None,
+    exclude: Array | None = None,
+    target: Any = None,
+    criterion: Criterion | None = None,
+    parameters: str | Iterable[str] | None = None,
+    width: int | None = None,
+    rank: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Selection:
+    """The `n` rows of `pool` to label next, at the module's current parameters.
+
+    Each pick in turn lowers tr(L M^-1) the most. M is the Fisher information of the prior, the
+    `given` inputs (labelled or pending) and the picks so far. L is the mean information of the
+    `target` inputs, or of the pool. Without the model's `prior_sd`, a weak prior is scaled to the
+    pool. `pool`, `given` and `target` are arrays, memory maps, Datasets or DataLoaders.
+
+    `exclude` lists rows of the pool that must not be picked, as indices or a mask. `criterion` may
+    be `DOptimal()`, or for a small model any other. `parameters` names the parameters or submodules
+    that count; by default all the trainable ones do.
+
+    A row's information is exact where that is cheap. Otherwise `seed` fixes a random sketch of it,
+    with at most `width` mixtures of the parameters and `rank` of the outputs. A progress bar shows
+    on a terminal, unless `progress` says otherwise.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model is a {type(model).__name__}; pass Model(module, likelihood), such as "
+            "Model(network, Gaussian()) or Model(network, Categorical())."
+        )
+    n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
+    width = None if width is None else require_count(width, "width")
+    rank = None if rank is None else require_count(rank, "rank")
+    criterion, target = _read_goal(criterion, target)
+    unknowns = _unknowns(model, parameters)
+    bar = partial(tqdm, disable=None if progress is None else not progress, leave=False)
+    # Samplers and data sets may draw random numbers.
+    with recording(), torch.random.fork_rng(devices=[]):
+        candidates = read_rows(pool, "pool", model)
+        available = _available(candidates, exclude, n).to(model.device)
+        earlier = read_rows([] if given is None else given, "given", model)
+        population = None if target is None else read_population(target, "target", model, seed)
+        factors = choose_factors(model, candidates, unknowns, width, rank, seed)
+        goal = (
+            None
+            if isinstance(criterion, IOptimal)
+            else _on_parameters(criterion, factors, candidates)
+        )
+        require_memory(candidates.count, factors)
+
+        total = candidates.count + earlier.count + (population.count if population else 0)
+        with bar(total=total, desc="Gradients", unit="row") as counter:
+
+            def stream(rows: Rows) -> Iterable[Tensor]:
+                for chunk in factors.of(rows):
+                    counter.update(len(chunk))
+                    yield chunk
+
+            information = factors.information(stream(earlier))
+            if population is not None:
+                goal = _trace(factors.information(stream(population)), population)
+            stored = factors.store(stream(candidates), candidates.count)
+    if goal is None:
+        goal = _trace(factors.information(factors.tiles(stored)), candidates)
+    ridge = _ridge(model, factors, stored)
+    with bar(total=n, desc="Picks", unit="pick") as counter:
+        picks = greedy(
+            stored[None],
+            goal,
+            n,
+            fixed=_root(information + ridge.diag()),
+            repeats=False,
+            available=available[None],
+            progress=counter.update,
+        )
+    indices, gains = (each[0].cpu() for each in picks)
+    if not gains.isfinite().all() or gains[0] <= 0:
+        raise ValueError(
+            f"No row of the pool gains anything (the best gain is {gains[0]:g}); check that the "
+            "module's outputs on the pool and the target depend on its trainable parameters."
+        )
+    exact = isinstance(factors, Whole) and factors.rank == factors.outputs
+    return Selection(
+        candidates.numbers(indices),
+        gains,
+        "exact" if exact else "sketched",
+        sum(unknowns.values()),
+        factors.width,
+        factors.rank,
+        ridge.cpu(),
+    )
+
+
+def _read_goal(criterion: Criterion | None, target: Any) -> tuple[Criterion, Any]:
+    criterion = IOptimal() if criterion is None else require_criterion(criterion)
+    if target is None:
+        return criterion, criterion.population if isinstance(criterion, IOptimal) else None
+    if not isinstance(criterion, IOptimal) or criterion.population is not None:
+        raise ValueError(f"criterion={criterion!r} has no use for target; pass only one of them.")
+    return criterion, target
+
+
+def _unknowns(model: Model, chosen: str | Iterable[str] | None) -> dict[str, int]:
+    """The sizes of the trainable parameters that are, or lie in a submodule that is, `chosen`."""
+    _require_supported(model.module)
+    trainable = {
+        name: value
+        for name, value in model.module.named_parameters()
+        if value.requires_grad and name not in model.frozen
+    }
+    if chosen is not None:
+        # A tied parameter answers to each of its names.
+        aliases = list(model.module.named_parameters(remove_duplicate=False))
+        wanted: set[int] = set()
+        for prefix in as_names(chosen, "parameters"):
+            found = {id(value) for name, value in aliases if f"{name}.".startswith(f"{prefix}.")}
+            if found.isdisjoint(map(id, trainable.values())):
+                raise ValueError(
+                    f"parameters names {prefix!r}, but the trainable ones are "
+                    f"{list(trainable)[:30]}; use one of those, or a submodule that holds some."
+                )
+            wanted |= found
+        trainable = {name: value for name, value in trainable.items() if id(value) in wanted}
+    if not trainable:
+        raise ValueError(
+            f"{type(model.module).__name__} has no trainable parameters to learn about; leave "
+            "requires_grad on for at least one, and do not freeze it or leave it out."
+        )
+    return {name: value.numel() for name, value in trainable.items()}
+
+
+def _available(pool: Rows, exclude: Array | None, n: int) -> Tensor:
+    if pool.count == 0:
+        raise ValueError("pool is empty; pass at least one unlabelled row.")
+    available = ~pool.marked([] if exclude is None else exclude, "exclude")
+    if n > (count := int(available.sum())):
+        where = "in the pool" if count == pool.count else "of the pool that are not excluded"
+        raise ValueError(f"n={n} is more than the {count} rows {where}; ask for at most {count}.")
+    return available
+
+
+def _on_parameters(criterion: Criterion, factors: Factors, pool: Rows) -> MatrixCriterion:
+    if isinstance(criterion, DOptimal) and criterion.parameters is None:
+        return DeterminantCriterion()
+    if not isinstance(factors, Whole):
+        raise ValueError(
+            f"criterion={criterion!r} is about single parameters, which a sketch of width "
+            f"{factors.width} mixes; use IOptimal() or DOptimal(), name fewer parameters, or raise "
+            "width to their number."
+        )
+
+    def population() -> Quadrature:
+        return equally_weighted(
+            torch.cat([rows.double() for _, rows in pool.chunks(pool.count, factors.device)])
+        )
+
+    return criterion.matrix(factors.bound, factors.bound.start[None], population)
+
+
+def _trace(information: Tensor, rows: Rows) -> TraceCriterion:
+    return TraceCriterion(_root(information / rows.count))
+
+
+def _root(information: Tensor) -> Tensor:
+    """U, (1, P, P), with U'U the matrix to within rounding, even if it is singular."""
+    diagonal = information.diagonal()
+    lifted = information + (1e-14 * len(diagonal) * diagonal + (diagonal == 0)).diag()
+    return (torch.linalg.cholesky_ex(lifted, upper=True).L * (diagonal > 0))[None]
+
+
+def _ridge(model: Model, factors: Factors, stored: Tensor) -> Tensor:
+    if model.prior_sd is None:
+        return factors.default_ridge(stored)
+    return stored.new_full((factors.width,), float(model.prior_sd) ** -2, dtype=torch.float64)
