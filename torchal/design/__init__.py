@@ -3,6 +3,7 @@
 from torchal.design.approximate import OptimalDesign, optimal_design, score
 from torchal.design.criteria import AOptimal, COptimal, Criterion, DOptimal, IOptimal
 from torchal.design.design import Design
+from torchal.design.exact import ExactDesign, exact_design
 from torchal.design.grids import Box, Continuous, Grid, Stepped
 from torchal.design.regions import Simplex
 from torchal.design.results import ScoredDesign
@@ -17,6 +18,7 @@ __all__ = [
     "Criterion",
     "DOptimal",
     "Design",
+    "ExactDesign",
     "Grid",
     "IOptimal",
     "OptimalDesign",
@@ -25,6 +27,7 @@ __all__ = [
     "Simplex",
     "Space",
     "Stepped",
+    "exact_design",
     "optimal_design",
     "score",
 ]

@@ -130,12 +130,7 @@ def find_optimum(problem: Problem, resources: Resources, tolerance: float) -> Op
     space, grid = problem.space, problem.candidates()
     count = len(grid.points)
     if isinstance(space, Region) and not space.is_listed:
-        support, allocation, searches = free_support(problem, space, grid, resources, tolerance)
-        checked_on = (
-            f"a grid of {count:,} points and {searches} local searches from it and the support; "
-            "a narrower peak could have been missed"
-        )
-        return Optimum(grid, support, allocation, checked_on)
+        return free_support(problem, space, grid, resources, tolerance)
     allocation = allocate(problem, grid, resources, tolerance)
     if isinstance(space, Bins):
         return Optimum(grid, grid, allocation, f"all {count:,} bins")

@@ -12,7 +12,7 @@ from torchal.design.layouts import equally_weighted
 from torchal.design.objectives import DeterminantCriterion, MatrixCriterion, TraceCriterion
 from torchal.models.data import Array, as_names, as_tensor, is_table, require_row_shape
 from torchal.models.model import BoundModel
-from torchal.models.population import Quadrature, as_population
+from torchal.models.population import Population, Quadrature, as_population
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 
 
@@ -73,11 +73,13 @@ class IOptimal(Criterion):
     """
 
     def __init__(self, population: Any = None) -> None:
-        is_rows = is_table(population) or hasattr(population, "__array__")
-        self._is_rows = is_rows and not hasattr(population, "rvs")
+        self.population: Population | Array | None
         if isinstance(population, Tensor):
-            population = population.detach()
-        self.population = copy.deepcopy(population) if self._is_rows else population
+            self.population = as_tensor(population, "population")
+        elif is_table(population) or hasattr(population, "__array__"):
+            self.population = copy.deepcopy(population)
+        else:
+            self.population = population if population is None else as_population(population)
 
     def __repr__(self) -> str:
         return "IOptimal()" if self.population is None else "IOptimal(population)"
@@ -87,10 +89,10 @@ class IOptimal(Criterion):
     ) -> MatrixCriterion:
         if self.population is None:
             nodes, weights = population()
-        elif self._is_rows:  # merging equal rows would cost more than it saves
+        elif isinstance(self.population, Population):
+            nodes, weights = self.population.quadrature(model.device)
+        else:  # merging equal rows, as a `Population` does, would cost more than it saves
             nodes, weights = equally_weighted(model.rows(self.population, "population"))
-        else:
-            nodes, weights = as_population(self.population).quadrature(model.device)
         require_row_shape(nodes.shape[1:], "The population", model.function.row_shape, "the space")
         return TraceCriterion(model.information_root(theta, nodes[None], weights[None]))
 
@@ -108,7 +110,7 @@ class COptimal(Criterion):
         self.quantity = quantity if named else as_tensor(quantity, "quantity")
 
     def __repr__(self) -> str:
-        return f"COptimal({self.quantity!r})"
+        return f"COptimal({'quantity' if callable(self.quantity) else repr(self.quantity)})"
 
     def matrix(
         self, model: BoundModel, theta: Tensor, population: Callable[[], Quadrature]

@@ -1,4 +1,4 @@
-"""Arrangements of points that spaces are built from. Everything here is on the CPU."""
+"""Arrangements of points that spaces are built from. They are made on the CPU."""
 
 import math
 from itertools import combinations
@@ -99,3 +99,20 @@ def break_stick(fractions: Tensor) -> Tensor:
     """Mixtures, (n, k + 1), whose components in turn take these fractions of what is left."""
     ones = fractions.new_ones(len(fractions), 1)
     return torch.cat([fractions, ones], 1) * torch.cat([ones, (1 - fractions).cumprod(1)], 1)
+
+
+def nearest_rows(rows: Tensor, among: Tensor) -> Tensor:
+    """The index in `among` of the row closest to each of `rows`, with inputs scaled by range."""
+    low, high = among.flatten(1).aminmax(dim=0)
+    scale = torch.where(high > low, high - low, 1.0)
+    among, rows = (((each.flatten(1) - low) / scale).nan_to_num(0.0) for each in (among, rows))
+    if len(rows) * len(among) <= 2**22:
+        return distances(rows, among).argmin(1)
+    from scipy.spatial import KDTree  # slow to import
+
+    return torch.from_numpy(KDTree(among.cpu()).query(rows.cpu())[1]).to(rows.device)
+
+
+def distances(left: Tensor, right: Tensor) -> Tensor:
+    """Between rows, and accurate for close ones too."""
+    return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")

@@ -14,7 +14,6 @@ from torchal.design import layouts
 from torchal.models.data import Array, Device, as_rows, is_table, require_count
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
-from torchal.numerics.chunks import tile_size
 
 
 class Space(ABC):
@@ -43,13 +42,7 @@ class Space(ABC):
     def nearest(self, rows: Tensor) -> Tensor:
         """The closest row of the space to each of `rows`, with inputs scaled by their ranges."""
         nodes = self.cells(rows.device)[0].flatten(0, 1)
-        flat = nodes.flatten(1)
-        low, high = flat.aminmax(dim=0)
-        scale = torch.where(high > low, high - low, 1.0)
-        flat = (flat - low) / scale
-        parts = ((rows.flatten(1) - low) / scale).split(tile_size(rows.device) // len(nodes) + 1)
-        exactly = "donot_use_mm_for_euclid_dist"
-        return nodes[torch.cat([torch.cdist(p, flat, 2, exactly).argmin(1) for p in parts])]
+        return nodes[layouts.nearest_rows(rows, nodes)]
 
     def draw(self, weights: Tensor, uniform: Tensor) -> Tensor:
         """Rows, (R, m, *row_shape), from cells chosen in proportion to `weights`, (R or 1, K).
