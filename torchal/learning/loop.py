@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchal.estimation.objective import Observations
 from torchal.learning.strategy import Batch, Setting, Strategy
-from torchal.models.model import BoundModel
 from torchal.numerics.streams import Streams
 
 
@@ -16,10 +15,8 @@ class Loop:
     setting: Setting
     strategy: Strategy
 
-    def to(self, device: torch.device) -> "Loop":
-        model = self.setting.model
-        moved = BoundModel(model.at(model.start), self.setting.population.examples.to(device))
-        return replace(self, setting=replace(self.setting, model=moved))
+    def __post_init__(self) -> None:
+        self.strategy.prepare(self.setting)
 
     def begin(self, seed: int, replicates: range) -> Batch:
         """A batch with no labels and no plan."""

@@ -4,17 +4,23 @@ Everything here has a leading axis of R replicates. A single run is a batch of o
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from torchal.design.spaces import Space
 from torchal.estimation.estimate import Estimate, draw_starts, estimate
 from torchal.estimation.fitting import Fit
 from torchal.estimation.objective import Observations
+from torchal.models.data import require_row_shape
+from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.models.population import Population
 from torchal.numerics.streams import Streams
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Look(ABC):
-    """What a strategy concluded from the first `labels` labels, and remembers until its next turn."""
+    """What a strategy concluded from the first `labels` labels, and keeps until its next turn."""
 
     labels: int
     theta: Tensor
@@ -72,6 +78,31 @@ class Setting:
     population: Population
     budget: int
     restarts: int
+    _shared: dict[Hashable, Any] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Work that no label can change, done for the first batch and kept for the rest."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+    def bind(self, space: Space) -> Space:
+        """`space` as the model takes it, once it is known to suit the population."""
+        bound = self.once(space, lambda: space.bind(self.model))
+        require_row_shape(self.population.row_shape, "The population", bound.row_shape, "the space")
+        return bound
+
+    @property
+    def has_fixed_information(self) -> bool:
+        """Whether no label can change which inputs are informative: a linear Gaussian model."""
+        model, noise = self.model, self.model.likelihood
+        if not isinstance(noise, Gaussian) or noise.power or not model.function.is_linear:
+            return False
+        # An unknown sd matters only against a prior, or against another output's.
+        alone = model.function.output_count == 1 and not model.has_prior
+        return alone or not noise.estimates_dispersion
 
     def starts(self, batch: Batch) -> Tensor:
         warm = batch.looks[-1].theta if batch.looks else None
@@ -81,7 +112,7 @@ class Setting:
 class Strategy(ABC):
     """A rule for choosing inputs. It is frozen configuration: its memory is the batch's looks."""
 
-    def check(self, population: Population, budget: int) -> None:  # noqa: B027
+    def prepare(self, setting: Setting) -> None:  # noqa: B027
         """Raise a ValueError if this strategy cannot serve such a run."""
 
     def footprint(self, setting: Setting) -> int:
