@@ -19,7 +19,7 @@ class Snapshot:
 
     def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str]) -> None:
         self.name = type(module).__name__
-        _require_supported(module)
+        require_supported(module)
         self.module, tensors = float64_copy(module, rows.device)
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in frozen)
@@ -103,7 +103,7 @@ class Snapshot:
             except Exception as error:  # a user's forward may raise anything
                 errors.append(error)
                 return None
-            return self._count_outputs(outputs[0], batches[0])
+            return count_outputs(self.name, outputs[0], batches[0])
 
         for self.takes_integers in (False, True) if rows.equal(rows.round()) else (False,):
             together = count(rows)
@@ -126,18 +126,20 @@ class Snapshot:
             self._widening = None
         return found
 
-    def _count_outputs(self, outputs: object, rows: Tensor) -> int:
-        if isinstance(outputs, Tensor) and outputs.is_floating_point() and outputs.numel():
-            squeezed = len(rows) == 1 and outputs.ndim < 2
-            if squeezed or (outputs.ndim in (1, 2) and len(outputs) == len(rows)):
-                return outputs.numel() // len(rows)
-        found = type(outputs).__name__
-        if isinstance(outputs, Tensor):
-            found = f"{outputs.dtype} of shape {tuple(outputs.shape)}"
-        raise ValueError(
-            f"{self.name} returned {found} for inputs of shape {tuple(rows.shape)}; it must "
-            "return one floating-point tensor of shape (n,) or (n, outputs)."
-        )
+
+def count_outputs(name: str, outputs: object, rows: Tensor) -> int:
+    """The outputs a row in what the module called `name` returned for `rows`."""
+    if isinstance(outputs, Tensor) and outputs.is_floating_point() and outputs.numel():
+        squeezed = len(rows) == 1 and outputs.ndim < 2
+        if squeezed or (outputs.ndim in (1, 2) and len(outputs) == len(rows)):
+            return outputs.numel() // len(rows)
+    found = type(outputs).__name__
+    if isinstance(outputs, Tensor):
+        found = f"{outputs.dtype} of shape {tuple(outputs.shape)}"
+    raise ValueError(
+        f"{name} returned {found} for inputs of shape {tuple(rows.shape)}; it must "
+        "return one floating-point tensor of shape (n,) or (n, outputs)."
+    )
 
 
 @contextmanager
@@ -156,7 +158,7 @@ def gradient(scalar: Tensor, leaf: Tensor, *, create_graph: bool = False) -> Ten
     )[0]
 
 
-def _require_supported(module: nn.Module) -> None:
+def require_supported(module: nn.Module) -> None:
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise ValueError("The module holds TorchScript; pass it as it was before scripting.")
     for name, parameter in module.named_parameters():
@@ -164,3 +166,6 @@ def _require_supported(module: nn.Module) -> None:
             raise ValueError(f"The parameter {name} has no shape yet; run the module once first.")
         if parameter.is_complex() and parameter.requires_grad:
             raise ValueError(f"The parameter {name} is complex; make its parts real parameters.")
+
+
+_require_supported = require_supported
