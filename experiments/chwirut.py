@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import torchal as tal
 from experiments import common, sweep
 
-BUDGETS = (20, 30, 50, 75, 100, 150, 200)
+BUDGETS = (30, 50, 75, 100, 150, 200)
 
 
 class Chwirut(nn.Module):
@@ -37,20 +37,20 @@ def draw(rows: list[common.Row], replay: tal.Replay, fit: tal.Fit) -> Figure:
     left.plot(grid, fit.predict(grid), label="Fit to all 214")
     left.set(title="(a) NIST's Chwirut1", xlabel="Metal distance", ylabel="Ultrasonic response")
     left.legend()
+    least = float(replay.loss(fit.predict))
     for name, colour, marker in (("Passive", common.GREY, "o"), ("ALA", common.BLUE, "s")):
-        curve = [row for row in rows if row["strategy"] == name]
+        curve = [{**row, "risk": row["risk"] - least} for row in rows if row["strategy"] == name]
         common.draw_band(
             right, curve, "budget", "risk", "stderr", label=name, color=colour, marker=marker
         )
-    least = float(replay.loss(fit.predict))
-    right.axhline(least, color="black", ls="--", lw=0.9, label="Fit to all 214")
-    right.set(title="(b) Replayed", xlabel="Labels $T$", ylabel="Mean squared error, 214 rows")
+    right.set(title="(b) Replayed", xlabel="Labels $T$", yscale="log")
+    right.set_ylabel(f"Mean squared error above {least:.2f}")
     right.legend()
     return figure
 
 
 def main(options: argparse.Namespace) -> None:
-    replay, model = load(), tal.Model(Chwirut(), tal.Gaussian())
+    replay, model = load(), tal.Model(Chwirut(), tal.Gaussian(), positive=["b2", "b3"])
     strategies = {"Passive": tal.Passive(), "ALA": tal.ALA(tal.Points(replay.levels))}
     with sweep.sweep(options, "chwirut") as points:
         rows = [

@@ -31,7 +31,7 @@ class Sweep:
         labels: common.Row,
         trainer: tal.Trainer,
         scale: float | None = None,
-        measure: Callable[..., tal.Risk] = tal.risk,
+        measure: Callable[..., tal.Risk] | None = None,
         **world: Any,
     ) -> common.Row:
         """One row of a figure's numbers. `scale` multiplies the risk, and is 2T by default."""
@@ -40,7 +40,9 @@ class Sweep:
         file = self.finished / f"{name}.json"
         if not file.exists():
             where = {"device": self.options.device, "executor": self.executor}
-            risk = measure(trainer, replicates=replicates, seed=seed, **where, **world)
+            risk = (measure or tal.risk)(
+                trainer, replicates=replicates, seed=seed, **where, **world
+            )
             scale = 2 * trainer.budget if scale is None else scale
             summary = {
                 "risk": scale * risk.mean,

@@ -28,9 +28,9 @@ def demo(picture: Path = Path("demo.png")) -> str:
         name: [risk(_trainer(strategy, budget), _truth, _REPLICATES) for budget in _BUDGETS]
         for name, (strategy, _) in _STRATEGIES.items()
     }
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    _draw_one_run(left)
+    figure = Figure(figsize=(11, 3.5), layout="constrained")
+    left, middle, right = figure.subplots(1, 3)
+    _draw_one_run(left, middle)
     for name, (_, colour) in _STRATEGIES.items():
         means, errors = zip(*((each.mean, each.stderr) for each in risks[name]), strict=True)
         right.errorbar(_BUDGETS, means, errors, color=colour, marker="o", ms=4, label=name)
@@ -58,17 +58,16 @@ def _trainer(strategy: Strategy, budget: int) -> Trainer:
     return Trainer(Model(Polynomial(degree=3), Gaussian(sd=_SD)), strategy, _POPULATION, budget)
 
 
-def _draw_one_run(axes: Axes) -> None:
-    grid = torch.linspace(0, 1, 200, dtype=torch.float64)
-    axes.plot(grid, _truth(grid), color="black", ls=":", label="truth")
+def _draw_one_run(inputs: Axes, errors: Axes) -> None:
+    budget, grid = _BUDGETS[-1], torch.linspace(0, 1, 200, dtype=torch.float64)
     for name, (strategy, colour) in _STRATEGIES.items():
-        result = simulate(_trainer(strategy, _BUDGETS[0]), _truth)
-        axes.plot(result.x, result.y, "o", color=colour, ms=4, mew=0, alpha=0.6)
-        axes.plot(grid, result.fit.predict(grid), color=colour, label=name)
-    axes.set(
-        title=f"One run of {_BUDGETS[0]} labels, and its fit", xlabel="input", ylabel="response"
-    )
-    axes.legend(frameon=False)
+        result = simulate(_trainer(strategy, budget), _truth)
+        inputs.hist(result.x[:, 0].numpy(), 10, range=(0, 1), color=colour, alpha=0.5, label=name)
+        errors.plot(grid, result.fit.predict(grid) - _truth(grid), color=colour)
+    inputs.set(title=f"Where one run's {budget} labels go", xlabel="input", ylabel="labels")
+    inputs.legend(frameon=False)
+    errors.axhline(0, color="black", lw=0.7)
+    errors.set(title="That run's error", xlabel="input", ylabel="fit minus truth")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.objectives import TraceCriterion
-from torchal.design.spaces import Space
+from torchal.design.spaces import Space, require_space
 from torchal.design.weights import OptimalWeights, optimal_weights
 from torchal.estimation.estimate import Estimate, estimate
 from torchal.estimation.fitting import Fit
@@ -20,7 +20,6 @@ from torchal.estimation.objective import Observations
 from torchal.learning.strategy import Batch, Look, Plan, Setting, Stage, Strategy
 from torchal.models.data import require_count, require_row_shape
 from torchal.models.model import BoundModel
-from torchal.models.population import Population
 from torchal.numerics.linalg import gram_root
 
 
@@ -85,8 +84,7 @@ class _TwoStage(Strategy):
     space: Space
 
     def __post_init__(self) -> None:
-        if not isinstance(self.space, Space):
-            raise TypeError(f"space={self.space!r} is not valid; pass Bins(...) or Points(x).")
+        require_space(self.space)
         for name, labels in self._sizes_given.items():
             require_count(labels, name)
 
@@ -100,16 +98,22 @@ class _TwoStage(Strategy):
     def pilots(self, setting: Setting) -> list[int]:
         """The number of labels at each look."""
 
-    def check(self, population: Population, budget: int) -> None:
-        require_row_shape(population.row_shape, "The population", self.space.row_shape, "the space")
+    def prepare(self, setting: Setting) -> None:
+        space, budget = self._space(setting), setting.budget
+        require_row_shape(
+            setting.population.row_shape, "The population", space.row_shape, "the space"
+        )
         for name, labels in self._sizes_given.items():
             if labels > budget:
                 raise ValueError(
                     f"{name}={labels} is above budget={budget}; lower it or raise the budget."
                 )
 
+    def _space(self, setting: Setting) -> Space:
+        return setting.once("space", lambda: self.space.bind(setting.model))
+
     def footprint(self, setting: Setting) -> int:
-        nodes = self.space.cells()[0].shape[:2].numel()
+        nodes = self._space(setting).cells()[0].shape[:2].numel()
         width = len(setting.model.start) * setting.model.function.output_count
         return 4 * width * (nodes + max(self.pilots(setting)))
 
@@ -119,8 +123,9 @@ class _TwoStage(Strategy):
             return Plan(batch.arrivals[:, : ahead[0]])
         look = self._look(setting, batch, is_last=not ahead)
         slots = slice(batch.labels, setting.budget if look.closed.all() else ahead[0])
-        uniform = batch.streams.uniform("design", setting.budget, self.space.uniforms_per_draw)
-        inputs = self.space.draw(look.weights, uniform[:, slots])
+        space = self._space(setting)
+        uniform = batch.streams.uniform("design", setting.budget, space.uniforms_per_draw)
+        inputs = space.draw(look.weights, uniform[:, slots])
         numbers = torch.arange(slots.start, slots.stop, device=inputs.device)
         early = (numbers < look.switch[:, None]).view(*inputs.shape[:2], *[1] * (inputs.ndim - 2))
         return Plan(torch.where(early, batch.arrivals[:, slots], inputs), look)
@@ -134,7 +139,7 @@ class _TwoStage(Strategy):
             data, starts = data[still_open], starts[still_open]
 
         fits = estimate(model, data, starts)
-        nodes, node_weights = self.space.cells(model.device)
+        nodes, node_weights = self._space(setting).cells(model.device)
         optimum = optimal_mixture(
             gram_root(fits.factors(model, data.x).flatten(1, 2)) / labels**0.5,
             fits.factors(model, nodes.flatten(0, 1)[None]),

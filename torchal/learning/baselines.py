@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 
 from torchal.design.design import Design
-from torchal.design.spaces import Points
 from torchal.learning.strategy import Batch, Plan, Setting, Strategy
 from torchal.models.data import require_row_shape
-from torchal.models.population import Population
 
 
 @dataclass(frozen=True)
@@ -27,11 +25,12 @@ class Fixed(Strategy):
         if not isinstance(self.design, Design):
             raise TypeError(f"design={self.design!r} is not valid; pass Design(points, weights).")
 
-    def check(self, population: Population, budget: int) -> None:
-        row_shape = self.design.points.shape[1:]
-        require_row_shape(population.row_shape, "The population", row_shape, "the design")
+    def prepare(self, setting: Setting) -> None:
+        row_shape = self.design.bind(setting.model).space.row_shape
+        require_row_shape(setting.population.row_shape, "The population", row_shape, "the design")
 
     def plan(self, setting: Setting, batch: Batch) -> Plan:
-        uniform = batch.streams.uniform("design", setting.budget, 1)[:, batch.labels :]
-        weights = self.design.weights.to(uniform.device)
-        return Plan(Points(self.design.points).draw(weights[None], uniform))
+        design = self.design.bind(setting.model)
+        uniform = batch.streams.uniform("design", setting.budget, design.space.uniforms_per_draw)
+        weights = design.weights.to(uniform.device)
+        return Plan(design.space.draw(weights[None], uniform[:, batch.labels :]))

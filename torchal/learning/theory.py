@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
-from torchal.design.spaces import Space
+from torchal.design.spaces import Space, require_space
 from torchal.design.whitening import estimable
 from torchal.learning.ala import optimal_mixture
 from torchal.models.data import Array, as_tensor, require_count, require_row_shape
@@ -25,7 +25,7 @@ class Asymptotics:
     """
 
     def __init__(self, model: Model, space: Space, population: Any) -> None:
-        inputs = as_population(population, model)
+        inputs, space = as_population(population, model), require_space(space).bind(model)
         require_row_shape(inputs.row_shape, "The population", space.row_shape, "the space")
         self._nodes, self._node_weights = inputs.quadrature(model.device)
         self._model = BoundModel(model, self._nodes)

@@ -100,7 +100,6 @@ class Trainer:
         self.population = as_population(population, model)
         self.budget = require_count(budget, "budget")
         self.restarts = require_count(restarts, "restarts", minimum=0)
-        strategy.check(self.population, self.budget)
         bound = BoundModel(model, self.population.examples.to(model.device))
         self.loop = Loop(Setting(bound, self.population, self.budget, self.restarts), strategy)
 

@@ -1,6 +1,5 @@
 """The distribution of inputs that matters to the user: q in Kanamori's paper."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,11 +11,11 @@ from torch import Tensor
 
 from torchal.models.data import as_rows, as_tensor, require_finite
 from torchal.models.model import Model
+from torchal.models.snapshot import GLOBAL_STATE
 
 _QUANTILE_NODES = 400
 _SAMPLED_NODES = 2**14
 _MAX_ATOMS = 10_000
-_GLOBAL_GENERATORS = threading.Lock()
 
 
 class Quadrature(NamedTuple):
@@ -166,7 +165,7 @@ class _Torch(Population):
     def sample(self, generator: np.random.Generator, count: int) -> np.ndarray:
         # torch distributions take no generator, so borrow the global ones and put them back.
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with _GLOBAL_GENERATORS, torch.random.fork_rng(gpus):
+        with GLOBAL_STATE, torch.random.fork_rng(gpus):
             seed = int(generator.integers(2**63))
             for source in (torch.default_generator, *torch.cuda.default_generators):
                 source.manual_seed(seed)

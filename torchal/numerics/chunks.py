@@ -2,6 +2,11 @@
 
 import torch
 
+# glibc hands freed memory back to the system above twice the largest block that it has seen freed,
+# and then each tile faults its pages in again, which can take a third of the time. Showing it one
+# large block, never touched, raises that mark.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
 
 def slices(total: int, size: int) -> list[slice]:
     """Near-equal slices of at most `size` (and at least 1) that cover range(total)."""
