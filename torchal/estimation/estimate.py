@@ -1,19 +1,33 @@
 """Maximum likelihood for many data sets at once, from several starts each."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchal.estimation.objective import Objective, Observations
+from torchal.estimation.noise import (
+    Noise,
+    differs_by_output,
+    grows,
+    guess_noise,
+    known_noise,
+    measure_noise,
+)
+from torchal.estimation.objective import Observations
+from torchal.estimation.search import affords_fisher, search
+from torchal.estimation.separation import separated
+from torchal.estimation.tiles import fitted_outputs
+from torchal.models.likelihoods import Gaussian
+from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel
-from torchal.numerics.lbfgs import LBFGS, Status
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.lbfgs import LBFGS, Minimum, Status
 from torchal.numerics.streams import Streams
 
 DEFAULT_RESTARTS = 3
 
-_DISPERSION_ROUNDS = 30
+_REWEIGHTING_ROUNDS = 100
+_ROUNDS_WITHOUT_CONVERGENCE = 2
 
 
 class Estimate(NamedTuple):
@@ -27,16 +41,30 @@ class Estimate(NamedTuple):
     iterations: Tensor
     dispersion: Tensor
     """The estimated noise variance, (R,); 1 where the likelihood states its own."""
+    spread: Tensor
+    """Each output's estimated variance over `dispersion`, (R, c)."""
+    freedom: Tensor
+    """The degrees of freedom of those estimates, (R,); infinite where nothing was estimated."""
     starts: Tensor
     """Where the searches began, (R, S, P)."""
+    ridge: Tensor
+    """The precision that was added to the model's prior, (R, P)."""
 
     def factors(self, model: BoundModel, x: Tensor) -> Tensor:
         """Fisher factors at these fits, (R, n, c, P), in units of the estimated dispersion."""
-        return model.factors(self.theta, x)
+        factors = model.factors(self.theta, x)
+        if differs_by_output(model):
+            return factors * self.spread.rsqrt()[:, None, :, None]
+        return factors
 
     def prior_precision(self, model: BoundModel) -> Tensor:
         """(R, P), in the same units as `factors`."""
-        return self.dispersion.nan_to_num()[:, None] * model.prior_precision
+        return self.dispersion.nan_to_num()[:, None] * (model.prior_precision + self.ridge)
+
+    def weighed(self, model: BoundModel, data: Observations) -> Observations:
+        """The data as these fits weighed them, in the same units."""
+        data = data.filled()
+        return data.sharpened(1 / self.spread[:, None]) if differs_by_output(model) else data
 
     def select(self, index: Tensor | slice) -> "Estimate":
         return Estimate(*(field[index] for field in self))
@@ -57,57 +85,107 @@ def draw_starts(
     own = model.start.expand(len(streams.replicates), 1, -1)
     if model.function.is_linear:
         return own
-    scattered = model.function.scatter(streams.normal(purpose, restarts, len(model.start)))
+    normal = streams.normal(purpose, restarts, len(model.start))
+    scattered = model.function.scatter(normal)
+    if model.is_bounded:
+        scattered = torch.where(model.positive, model.start * normal.exp(), scattered)
+        scattered = _reflected(scattered, normal, model.lower, model.upper)
     return torch.cat([own, scattered] if warm is None else [warm[:, None], own, scattered], dim=1)
 
 
-def estimate(model: BoundModel, data: Observations, starts: Tensor) -> Estimate:
-    """Fit each data set from each of its `starts`, (R, S, P), and keep its best."""
-    dispersion = data.y.new_ones(len(starts))
-    if not model.likelihood.estimates_dispersion:
-        return _search(model, data, starts, dispersion)
-    if not model.has_prior:
-        return _with_dispersion(model, data, _search(model, data, starts, dispersion))
+def estimate(
+    model: BoundModel,
+    data: Observations,
+    starts: Tensor,
+    ridge: Tensor | None = None,
+    *,
+    solver: LBFGS = LBFGS(),  # noqa: B008
+) -> Estimate:
+    """Fit each data set from each of its `starts`, (R, S, P), and keep its best.
 
-    # The prior's pull depends on the noise and the noise on the fit, so alternate. Start from
-    # little noise: from much, the prior can flatten the fit and leave the signal in the residuals.
-    dispersion = 1e-4 * data.y.square().mean((1, 2))
-    best = _with_dispersion(model, data, _search(model, data, starts, dispersion))
-    for _ in range(_DISPERSION_ROUNDS):
-        (moving,) = torch.where((best.dispersion - dispersion).abs() > 1e-8 * dispersion)
+    `ridge`, (R, P), is added to the precision of the model's prior.
+    """
+    data = data.filled()
+    starts = _with_data_start(model, data, starts)
+    has_prior = model.has_prior or ridge is not None
+    ridge = torch.zeros_like(starts[:, 0]) if ridge is None else ridge.expand_as(starts[:, 0])
+    prior = model.prior_precision + ridge if has_prior else None
+    if model.likelihood.estimates_dispersion:
+        minimum, noise = _with_unknown_noise(model, data, starts, prior, solver)
+    else:
+        minimum, noise = _with_known_noise(model, data, starts, prior, solver), known_noise(data.y)
+    theta, objective, status, iterations, _ = minimum
+    if isinstance(model.likelihood, Counts) and not model.has_prior and affords_fisher(model):
+        unbounded, _ = separated(model, data, theta, ridge)
+        status = status.index_fill(0, unbounded, Status.UNBOUNDED).where(
+            status != Status.NOT_FINITE, status
+        )
+    return Estimate(theta, objective, status, iterations, *noise, starts, ridge)
+
+
+def _with_known_noise(
+    model: BoundModel, data: Observations, starts: Tensor, prior: Tensor | None, solver: LBFGS
+) -> Minimum:
+    if grows(model):
+        # The likelihood is infinite wherever a mean crosses 0, so approach with the noise held.
+        held = _with_noise_at(model, data, data.y)
+        starts = search(model, Gaussian(1.0), held, starts, prior, solver).point[:, None]
+    return search(model, model.likelihood, data, starts, prior, solver)
+
+
+def _with_unknown_noise(
+    model: BoundModel, data: Observations, starts: Tensor, prior: Tensor | None, solver: LBFGS
+) -> tuple[Minimum, Noise]:
+    """The weights and the prior's pull depend on the noise, and the noise on the fit: alternate."""
+
+    def refit(
+        index: Tensor | slice, starts: Tensor, noise: Noise, solver: LBFGS, first: bool
+    ) -> tuple[Minimum, Noise]:
+        own, likelihood = data[index], model.likelihood
+        pull = None if prior is None else noise.dispersion.nan_to_num()[:, None] * prior[index]
+        held = own.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else own
+        if grows(model):
+            means = own.y if first else fitted_outputs(model, own.x, starts[:, 0])
+            held, likelihood = _with_noise_at(model, held, means), Gaussian(1.0)
+        minimum = search(model, likelihood, held, starts, pull, solver)
+        return minimum, measure_noise(model, own, minimum.point, pull, noise)
+
+    if prior is None and not grows(model) and not differs_by_output(model):
+        return refit(slice(None), starts, known_noise(data.y), solver, first=True)
+    best, noise = refit(slice(None), starts, guess_noise(model, data), solver, first=True)
+    (moving,) = torch.where(best.status != Status.NOT_FINITE)
+    for round_ in range(_REWEIGHTING_ROUNDS):
         if len(moving) == 0:
             break
-        dispersion = best.dispersion
-        refit = _search(model, data[moving], best.theta[moving, None], dispersion[moving])
-        best = best.replace(moving, _with_dispersion(model, data[moving], refit))
-    return best
+        theta, assumed = best.point[moving], Noise(*(field[moving] for field in noise))
+        found, measured = refit(moving, theta[:, None], assumed, replace(solver, damping=0), False)
+        moved = ((found.point - theta).abs() > 1e-10 * theta.abs()).any(1) & (found.iterations > 0)
+        moved |= (measured.dispersion / assumed.dispersion).log().abs() > 1e-2
+        hopeful = (found.status == Status.CONVERGED) | (round_ < _ROUNDS_WITHOUT_CONVERGENCE)
+        found = found._replace(iterations=found.iterations + best.iterations[moving])
+        for kept, new in zip((*best, *noise), (*found, *measured), strict=True):
+            kept[moving] = new
+        moving = moving[moved & hopeful]
+    best.status.index_fill_(0, moving, Status.OUT_OF_ITERATIONS)
+    return best, noise
 
 
-def _search(model: BoundModel, data: Observations, starts: Tensor, dispersion: Tensor) -> Estimate:
-    count, per_set, _ = starts.shape
-    sets = torch.arange(count, device=starts.device)
-    precision = dispersion[:, None] * model.prior_precision
-    objective = Objective(model, data, sets.repeat_interleave(per_set), precision)
-    solver = LBFGS(damping=0) if model.function.is_linear else LBFGS()
-    minimum = solver.minimize(objective, starts.flatten(0, 1))
-
-    values = minimum.value.masked_fill(minimum.status == Status.NOT_FINITE, torch.inf)
-    values = values.view(count, per_set)
-    # Mirror images of one optimum differ by rounding: take the first that converged.
-    tied = values <= values.amin(1, keepdim=True) * (1 + 1e-9)
-    converged = (minimum.status == Status.CONVERGED).view(count, per_set)
-    best = sets * per_set + (tied.int() + (tied & converged)).argmax(1)
-    point, value, status, iterations = (field[best] for field in minimum)
-    return Estimate(point, value, status, iterations, dispersion, starts)
+def _with_noise_at(model: BoundModel, data: Observations, means: Tensor) -> Observations:
+    assert isinstance(model.likelihood, Gaussian)
+    return data.sharpened(1 / model.likelihood.variance(means))
 
 
-def _with_dispersion(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
-    """Estimate the variance as RSS / (n - effective parameters); NaN where that is 0 / 0."""
-    precision = fit.prior_precision(model)
-    root = model.information_root(fit.theta, data.x, data.weights)
-    used = (root @ whiten(gram_root(root, precision)).basis).square().sum((1, 2))
-    deviance = 2 * fit.objective - torch.linalg.vecdot(precision, fit.theta.square())
-    freedom = data.y[0].numel() - used
-    return fit._replace(
-        dispersion=torch.where(freedom > 1e-6, deviance.clamp(min=0) / freedom, torch.nan)
-    )
+def _with_data_start(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
+    """Put first the start that the module finds for itself, if it finds one."""
+    if not hasattr(model.function.module, "starting_values"):
+        return starts
+    outputs = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
+    found = model.data_start(data.x, outputs, None if data.scale is None else data.scale.amax(2))
+    return starts if found is None else torch.cat([found[:, None], starts], dim=1)
+
+
+def _reflected(theta: Tensor, normal: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """Draws mirrored at a bound that they cross, and uniform ones where that is not enough."""
+    theta = 2 * theta.clamp(lower, upper) - theta
+    inside = (theta >= lower) & (theta <= upper)
+    return torch.where(inside, theta, lower + (upper - lower) * torch.special.ndtr(normal))

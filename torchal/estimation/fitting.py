@@ -1,109 +1,111 @@
 """One model fitted to one data set."""
 
-import warnings
-from functools import cached_property
+from typing import Literal
 
-import torch
 from torch import Tensor
 
-from torchal.estimation.estimate import DEFAULT_RESTARTS, Estimate, draw_starts, estimate
+from torchal.estimation.diagnosis import require_differentiable
+from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
 from torchal.estimation.objective import Observations
-from torchal.models.data import (
-    Array,
-    as_rows,
-    require_count,
-    require_row_shape,
-)
+from torchal.estimation.result import ConvergenceWarning, Fit
+from torchal.estimation.search import MANY_ROWS, affords_fisher
+from torchal.models.data import Array, as_columns, as_tensor, require_count, require_finite
+from torchal.models.likelihoods import Binomial, Likelihood
+from torchal.models.likelihoods.base import missing_outputs, refuse
+from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
-from torchal.numerics.lbfgs import Status
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.lbfgs import LBFGS
 from torchal.numerics.streams import Streams
 
-_MESSAGES = {
-    Status.CONVERGED: "The fit converged.",
-    Status.OUT_OF_ITERATIONS: (
-        "The fit was still improving at its last iteration, so the parameters may be running off "
-        "to infinity; set prior_sd, use a smaller model or start nearer."
-    ),
-    Status.STALLED: (
-        "The fit stopped where its gradient is not zero, at a kink or at the edge of the module's "
-        "domain; start elsewhere or raise restarts."
-    ),
-    Status.NOT_FINITE: (
-        "The module's output or gradient is NaN or infinite at every start; give it starting "
-        "parameters at which it is defined for all the inputs."
-    ),
-}
+__all__ = ["ConvergenceWarning", "Fit", "fit"]
 
+Errors = Literal["model", "sandwich"]
 
-class ConvergenceWarning(UserWarning):
-    """A fit stopped short of an optimum."""
-
-
-class Fit:
-    """Estimated parameters, their uncertainty, and predictions."""
-
-    def __init__(self, model: BoundModel, data: Observations, best: Estimate) -> None:
-        """Unwrap a batch of one."""
-        self._model, self._data, self._best = model, data, best
-        status = Status(int(best.status))
-        self.converged = status == Status.CONVERGED
-        self.message = _MESSAGES[status]
-        self.iterations = int(best.iterations)
-        self.objective = float(best.objective)
-        """Half the deviance plus the prior's penalty; an unknown sd counts as 1."""
-        self.starts = best.starts[0]
-        """Where the searches began, (S, P)."""
-        self.parameters = model.function.unflatten(best.theta[0].clone())
-
-    @cached_property
-    def model(self) -> Model:
-        """A new model, with a float64 copy of the module that holds the estimates."""
-        return self._model.at(self._best.theta[0])
-
-    @cached_property
-    def stderr(self) -> dict[str, Tensor]:
-        """Standard errors from the expected information; infinite where it determines nothing."""
-        dispersion = self._best.dispersion
-        root = self._model.information_root(self._best.theta, self._data.x, self._data.weights)
-        root = gram_root(root, self._best.prior_precision(self._model))
-        basis, null = (part[0] for part in whiten(root))
-        variances = dispersion * basis.square().sum(1)
-        lengths = root[0].norm(dim=0)
-        undetermined = (null.norm(dim=1) * lengths > 1e-6) | (lengths == 0) | variances.isnan()
-        return self._model.function.unflatten(variances.sqrt().masked_fill(undetermined, torch.inf))
-
-    def predict(self, x: Array) -> Tensor:
-        """The fitted module's output: (n,), or (n, c) for several outputs."""
-        rows = as_rows(x, "x", self._model.device)
-        require_row_shape(rows.shape[1:], "x", self._model.function.row_shape, "the fitted data")
-        return self._model.function.call(self._best.theta[0], rows).squeeze(1)
-
-    def checked(self) -> "Fit":
-        """This fit, after raising if it never began or warning if it stopped short."""
-        if self._best.status == Status.NOT_FINITE:
-            raise ValueError(self.message)
-        if not self.converged:
-            warnings.warn(self.message, ConvergenceWarning, stacklevel=3)
-        return self
-
-    def __repr__(self) -> str:
-        return f"Fit(parameters={self.parameters}, converged={self.converged})"
+_TOLERANCE = 1e-17
+"""Leaves each parameter within about 1e-7 standard errors of the optimum."""
 
 
 def fit(
-    model: Model, x: Array, y: Array, *, restarts: int = DEFAULT_RESTARTS, seed: int = 0
+    model: Model,
+    x: Array,
+    y: Array,
+    *,
+    weights: Array | None = None,
+    trials: Array | None = None,
+    errors: Errors | None = None,
+    restarts: int | None = None,
+    seed: int = 0,
+    max_iterations: int = 1000,
 ) -> Fit:
     """Maximise the likelihood, times the prior if the model has one.
 
-    The search runs from the module's parameters and from `restarts` random points around them.
+    The search runs from the module's parameters and from `restarts` random points around them:
+    by default 3, or none for a large network. With several outputs, NaN in `y` means missing.
+
+    `weights` multiply each row's log-likelihood, and `trials` are each row's binomial tries.
+    Weighted fits get sandwich errors, which hold whatever the weights mean; `errors="model"`
+    declares that they are inverse variances.
     """
-    rows = as_rows(x, "x", model.device)
+    if not isinstance(model, Model):
+        raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
+    if errors not in (None, "model", "sandwich"):
+        raise ValueError(f"errors={errors!r} is not valid; use 'model' or 'sandwich'.")
+    solver = LBFGS(_TOLERANCE, require_count(max_iterations, "max_iterations"))
+    rows = model.rows(x)
+    streams = Streams(require_count(seed, "seed", minimum=0), range(1), rows.device)
     bound = BoundModel(model, rows)
-    responses = model.likelihood.encode(
-        y, "y", (len(rows), bound.function.output_count), model.device
-    )
-    streams = Streams(require_count(seed, "seed", minimum=0), range(1), model.device)
+    shape = len(rows), bound.function.output_count
+    if trials is None:
+        data = Observations(rows[None], model.likelihood.encode(y, "y", shape, rows.device)[None])
+    else:
+        data = _with_trials(model.likelihood, rows, y, trials, shape)
+    data = _with_weights(data, weights, errors)
+
+    small = affords_fisher(bound)
+    if restarts is None:
+        restarts = DEFAULT_RESTARTS if small else 0
     starts = draw_starts(bound, streams, require_count(restarts, "restarts", minimum=0), "starts")
-    data = Observations(rows[None], responses[None])
-    return Fit(bound, data, estimate(bound, data, starts)).checked()
+    if small and len(rows) < MANY_ROWS and not hasattr(model.module, "starting_values"):
+        # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
+        require_differentiable(bound, rows, bound.start[None])
+    return Fit(bound, data, estimate(bound, data, starts, solver=solver)).checked()
+
+
+def _with_trials(
+    likelihood: Likelihood, rows: Tensor, y: Array, trials: Array, shape: tuple[int, int]
+) -> Observations:
+    """Each row's successes, as that many observations of the likelihood's own number of tries."""
+    if not isinstance(likelihood, Binomial):
+        raise ValueError(
+            f"trials= does not apply to {likelihood}; use Binomial(), or leave it out."
+        )
+    tries = as_tensor(trials, "trials", rows.device)
+    if tries.shape != shape:
+        tries = _per_row(tries.expand(len(rows)) if tries.ndim == 0 else tries, "trials", rows)
+    require_finite(tries, "trials")
+    refuse((tries < 1) | is_fractional(tries), tries, "trials", "give whole numbers, 1 or more")
+    successes = likelihood.arrange(y, "y", shape, rows.device)
+    require_finite(successes.masked_fill(missing_outputs(successes), 0), "y")
+    impossible = (successes < 0) | (successes > tries) | is_fractional(successes)
+    refuse(impossible, successes, "y", "give a whole number of successes, from 0 to its trials")
+    y = (successes / tries * likelihood.trials)[None]
+    return Observations(rows[None], y, precision=(tries / likelihood.trials)[None])
+
+
+def _with_weights(data: Observations, weights: Array | None, errors: Errors | None) -> Observations:
+    rows = data.x[0]
+    if weights is None and errors != "sandwich":
+        return data
+    values = rows.new_ones(len(rows), 1) if weights is None else _per_row(weights, "weights", rows)
+    require_finite(values, "weights")
+    refuse(values < 0, values, "weights", "give weights of 0 or more")
+    if not values.any():
+        raise ValueError("Every weight is 0; give at least one row a weight above 0.")
+    only_selects = bool(((values == 0) | (values == 1)).all())
+    if errors == "model" or (errors is None and only_selects):
+        return data.sharpened(values[None])
+    return Observations(data.x, data.y, values.T, data.precision)
+
+
+def _per_row(values: Array, name: str, rows: Tensor) -> Tensor:
+    return as_columns(values, name, (len(rows), 1), rows.device)

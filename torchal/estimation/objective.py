@@ -1,15 +1,20 @@
 """The negative log-posterior of many data sets, as the optimiser sees it."""
 
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
 from torchal.models.function import transposed_product
+from torchal.models.likelihoods import Likelihood
+from torchal.models.likelihoods.base import missing_outputs
 from torchal.models.model import BoundModel
-from torchal.numerics.lbfgs import PRECONDITIONER_PIVOT, Evaluation
+from torchal.numerics.curvature import PRECONDITIONER_PIVOT
+from torchal.numerics.descent import Evaluation
 from torchal.numerics.linalg import gram_root, join_roots
+
+Index = Tensor | slice
 
 
 @dataclass(frozen=True)
@@ -19,13 +24,49 @@ class Observations:
     x: Tensor
     """(R, n, ...)."""
     y: Tensor
-    """(R, n, c)."""
+    """(R, n, c). NaN marks a missing output, in a row that has some other."""
     weights: Tensor | None = None
-    """(R, n)."""
+    """How much each row matters, (R, n), which says nothing about its noise."""
+    precision: Tensor | None = None
+    """How many observations each response is worth, (R, n, 1) or (R, n, c)."""
 
-    def __getitem__(self, index: tuple[Tensor | slice, slice] | Tensor) -> "Observations":
+    def __getitem__(self, index: tuple[Index, Index] | Index) -> "Observations":
         weights = None if self.weights is None else self.weights[index]
-        return Observations(self.x[index], self.y[index], weights)
+        precision = None if self.precision is None else self.precision[index]
+        return Observations(self.x[index], self.y[index], weights, precision)
+
+    @cached_property
+    def scale(self) -> Tensor | None:
+        """What multiplies each response's loss, if anything does."""
+        if self.weights is None:
+            return self.precision
+        return self.weights[..., None] * (1 if self.precision is None else self.precision)
+
+    @property
+    def counted(self) -> Tensor:
+        """Which responses count at all, (R, n, c)."""
+        if self.scale is None:
+            return torch.ones_like(self.y, dtype=torch.bool)
+        return (self.scale > 0).expand_as(self.y)
+
+    def scaled(self, terms: Tensor) -> Tensor:
+        """Terms of the loss or of its slope, (R, n, c), as they enter the sum."""
+        return terms if self.scale is None else terms * self.scale
+
+    def scaled_factors(self, factors: Tensor) -> Tensor:
+        return factors if self.scale is None else factors * self.scale.sqrt()[..., None]
+
+    def sharpened(self, precision: Tensor) -> "Observations":
+        """These data, with their precision multiplied by one that broadcasts against y."""
+        product = precision if self.precision is None else precision * self.precision
+        return replace(self, precision=product.expand(*self.y.shape[:2], -1))
+
+    def filled(self) -> "Observations":
+        """These data, with a possible value of no precision in place of each missing output."""
+        if self.y.shape[2] == 1 or not (missing := missing_outputs(self.y)).any():
+            return self
+        other = self.y.masked_fill(missing, -torch.inf).amax(2, keepdim=True)
+        return replace(self, y=torch.where(missing, other, self.y)).sharpened((~missing).double())
 
 
 @dataclass(frozen=True)
@@ -35,45 +76,44 @@ class Objective:
     model: BoundModel
     data: Observations
     owners: Tensor
-    precision: Tensor
+    precision: Tensor | None
     """Each data set's prior precision, (R, P)."""
+    likelihood: Likelihood | None = None
+    """One to use in place of the model's."""
 
     def __call__(self, point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
         owners = self.owners[rows]
-        precision = self.precision[owners]
-        groups, parts = self.model.tiles(len(point), self.data.y.shape[1])
+        precision = None if self.precision is None else self.precision[owners]
+        count, length, _ = self.data.y.shape
+        groups, parts = self.model.tiles(len(point), length, jacobian=with_root)
 
         def tile(group: slice, part: slice) -> Evaluation:
-            ridge = precision[group] if part.start == 0 else None
-            return self._evaluate(point[group], self.data[owners[group], part], ridge, with_root)
+            ridge = precision[group] if precision is not None and part.start == 0 else None
+            data = self.data[owners[group] if count > 1 else slice(None), part]
+            return self._evaluate(point[group], data, ridge, with_root)
 
         sums = [reduce(_add, (tile(group, part) for part in parts)) for group in groups]
-        values, gradients, roots = zip(*sums, strict=True)
-        pull = precision * point
-        return Evaluation(
-            torch.cat(values) + 0.5 * torch.linalg.vecdot(pull, point),
-            torch.cat(gradients) + pull,
-            torch.cat(roots) if with_root else None,
-        )
+        value, gradient, root = sums[0] if len(sums) == 1 else _stack(sums)
+        if precision is not None:
+            pull = precision * point
+            value, gradient = value + 0.5 * torch.linalg.vecdot(pull, point), gradient + pull
+        return Evaluation(value, gradient, root)
 
     def _evaluate(
         self, theta: Tensor, data: Observations, ridge: Tensor | None, with_root: bool
     ) -> Evaluation:
-        function, likelihood = self.model.function, self.model.likelihood
+        function, likelihood = self.model.function, self.likelihood or self.model.likelihood
         if with_root:
             outputs, jacobian = function.jacobian(theta, data.x)
         else:
             outputs, pull_back = function.pullback(theta, data.x)
-        loss, slope = likelihood.loss(outputs, data.y).sum(-1), likelihood.slope(outputs, data.y)
-        if data.weights is not None:
-            loss, slope = loss * data.weights, slope * data.weights[..., None]
+        value = data.scaled(likelihood.loss(outputs, data.y)).sum((1, 2))
+        slope = data.scaled(likelihood.slope(outputs, data.y))
         if not with_root:
-            return Evaluation(loss.sum(1), pull_back(slope), None)
-        factors = likelihood.factors(outputs, jacobian)
-        if data.weights is not None:
-            factors = factors * data.weights[..., None, None].sqrt()
+            return Evaluation(value, pull_back(slope), None)
+        factors = data.scaled_factors(likelihood.factors(outputs, jacobian))
         root = gram_root(factors.flatten(1, 2), ridge, min_pivot=PRECONDITIONER_PIVOT)
-        return Evaluation(loss.sum(1), transposed_product(jacobian, slope), root)
+        return Evaluation(value, transposed_product(jacobian, slope), root)
 
 
 def _add(first: Evaluation, second: Evaluation) -> Evaluation:
@@ -81,3 +121,9 @@ def _add(first: Evaluation, second: Evaluation) -> Evaluation:
     if first.root is not None and second.root is not None:
         root = join_roots(first.root, second.root)
     return Evaluation(first.value + second.value, first.gradient + second.gradient, root)
+
+
+def _stack(groups: list[Evaluation]) -> Evaluation:
+    values, gradients, roots = zip(*groups, strict=True)
+    root = None if roots[0] is None else torch.cat(roots)
+    return Evaluation(torch.cat(values), torch.cat(gradients), root)

@@ -26,7 +26,9 @@ class Likelihood(ABC):
 
     def slope(self, output: Tensor, y: Tensor) -> Tensor:
         """The derivative of the summed `loss` in the output, (..., c)."""
-        return torch.func.grad(lambda output: self.loss(output, y).sum())(output)
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = output.detach().clone().requires_grad_()
+            return torch.autograd.grad(self.loss(leaf, y.clone()).sum(), leaf)[0]
 
     @abstractmethod
     def information(self, output: Tensor) -> Tensor:
@@ -39,6 +41,10 @@ class Likelihood(ABC):
     @abstractmethod
     def mean(self, output: Tensor) -> Tensor:
         """The expected response."""
+
+    def rough_output(self, y: Tensor) -> Tensor:
+        """An output whose mean is about y, from which a curve can find its starting values."""
+        return y
 
     @abstractmethod
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:

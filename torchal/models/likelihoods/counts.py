@@ -13,7 +13,7 @@ from torchal.models.likelihoods.base import Likelihood, refuse
 from torchal.models.likelihoods.links import LINKS, LinkName
 
 
-class _Counts(Likelihood):
+class Counts(Likelihood):
     """An exponential family, in which the divergence is the loss at the true mean."""
 
     def kl(
@@ -28,7 +28,7 @@ class _Counts(Likelihood):
 
 
 @dataclass(frozen=True)
-class Binomial(_Counts):
+class Binomial(Counts):
     """y counts the successes in `trials` tries, and the module returns their chance's `link`.
 
     Where the number of tries differs between rows, pass `trials=` to `fit`.
@@ -61,6 +61,9 @@ class Binomial(_Counts):
     def probability(self, output: Tensor) -> Tensor:
         """The chance that one try succeeds."""
         return LINKS[self.link].logs(output)[0].exp()
+
+    def rough_output(self, y: Tensor) -> Tensor:
+        return LINKS[self.link].output((y / self.trials).clamp(0.02, 0.98))
 
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         chance = self.probability(output)
@@ -96,7 +99,7 @@ class Bernoulli(Binomial):
 
 
 @dataclass(frozen=True)
-class Poisson(_Counts):
+class Poisson(Counts):
     """y counts events, and the module returns the logarithm of their expected number."""
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
@@ -111,6 +114,9 @@ class Poisson(_Counts):
     def mean(self, output: Tensor) -> Tensor:
         return output.exp()
 
+    def rough_output(self, y: Tensor) -> Tensor:
+        return y.clamp(min=0.25).log()
+
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         rate = output.exp()
         return _quantile(lambda count: torch.special.gammaincc(count + 1, rate), rate, uniform)
@@ -120,7 +126,7 @@ class Poisson(_Counts):
 
 
 @dataclass(frozen=True)
-class Categorical(_Counts):
+class Categorical(Counts):
     """y is a class number from 0, and the module returns one logit for each class.
 
     Inside the library a response is a one-hot row, and such rows are accepted too.

@@ -14,12 +14,14 @@ _LARGEST_EXPONENT = 300.0
 
 
 class Link(NamedTuple):
-    """Two functions of the output z, for a probability p and q = 1 - p."""
+    """Functions of the output z, for a probability p and q = 1 - p."""
 
     logs: Callable[[Tensor], tuple[Tensor, Tensor]]
     """log p and log q."""
     rates: Callable[[Tensor], tuple[Tensor, Tensor]]
     """p' / p and p' / q. Their product is the information of one trial."""
+    output: Callable[[Tensor], Tensor]
+    """The inverse: z from p."""
 
 
 def _inverse_mills_ratio(z: Tensor) -> Tensor:
@@ -43,11 +45,14 @@ def _cloglog_rates(z: Tensor) -> tuple[Tensor, Tensor]:
 
 LINKS: dict[LinkName, Link] = {
     "logit": Link(
-        lambda z: (logsigmoid(z), logsigmoid(-z)), lambda z: (torch.sigmoid(-z), torch.sigmoid(z))
+        lambda z: (logsigmoid(z), logsigmoid(-z)),
+        lambda z: (torch.sigmoid(-z), torch.sigmoid(z)),
+        torch.logit,
     ),
     "probit": Link(
         lambda z: (torch.special.log_ndtr(z), torch.special.log_ndtr(-z)),
         lambda z: (_inverse_mills_ratio(z), _inverse_mills_ratio(-z)),
+        torch.special.ndtri,
     ),
-    "cloglog": Link(_cloglog_logs, _cloglog_rates),
+    "cloglog": Link(_cloglog_logs, _cloglog_rates, lambda p: (-(-p).log1p()).log()),
 }

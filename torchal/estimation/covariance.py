@@ -1,0 +1,93 @@
+"""The covariance of many fits, and what their data leave undetermined."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.estimate import Estimate
+from torchal.estimation.objective import Observations
+from torchal.estimation.separation import separated
+from torchal.estimation.tiles import information_root, linearised, new_roots
+from torchal.models.model import BoundModel
+from torchal.numerics.lbfgs import Status
+from torchal.numerics.linalg import gram_root, whiten
+
+MAX_PARAMETERS = 4000
+"""Past this, a dense covariance would take gigabytes and minutes."""
+
+
+class Covariance(NamedTuple):
+    root: Tensor
+    """B, (R, P, P), with B B' the covariance of whatever the data determine."""
+    whitener: Tensor
+    """W, (R, P, P), with W W' the inverse of the weighted information."""
+    null: Tensor
+    """Columns that span the undetermined directions, (R, P, P), as `whiten` gives them."""
+    lengths: Tensor
+    """Each parameter's unit in judging that, (R, P); 0 for one that the data never see."""
+    freedom: Tensor
+    """Of Student's t, (R,); infinite where the noise is known."""
+
+    def stderr(self, gradients: Tensor) -> Tensor:
+        """Errors, (R, q), of quantities with `gradients`, (R, q, P); infinite if undetermined."""
+        errors = (gradients @ self.root).norm(dim=2)
+        unseen = self.lengths[:, None] == 0
+        size = (gradients / self.lengths[:, None]).masked_fill(unseen, 0).norm(dim=2)
+        leaning = (gradients @ self.null).norm(dim=2) > 1e-6 * size
+        undetermined = leaning | (unseen & (gradients != 0)).any(2) | errors.isnan()
+        return errors.masked_fill(undetermined, torch.inf)
+
+
+def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covariance:
+    """From the expected information, or for data with `weights` from a sandwich around it."""
+    require_dense(model)
+    data, prior = fits.weighed(model, data), fits.prior_precision(model)
+    root = gram_root(information_root(model, data, fits.theta), prior)
+    whitener, null = whiten(root)
+    lengths = root.norm(dim=1)
+
+    (unbounded,) = torch.where(fits.status == Status.UNBOUNDED)
+    if len(unbounded):
+        found, seen = separated(model, data[unbounded], fits.theta[unbounded], prior[unbounded])
+        null[unbounded[found]], lengths[unbounded[found]] = whiten(seen).null, seen.norm(dim=1)
+
+    if data.weights is None:
+        scaled = whitener * fits.dispersion.sqrt()[:, None, None]
+        return Covariance(scaled, whitener, null, lengths, fits.freedom)
+    # Uneven weights leave fewer responses' worth of residuals: Kish's effective number.
+    weights = data.counted * data.weights[..., None]
+    effective = weights.sum((1, 2)).square() / weights.square().sum((1, 2))
+    freedom = (effective - whitener.any(1).sum(1)).clamp(min=1).minimum(fits.freedom)
+    filling = _sandwich_filling(model, data, fits, whitener)
+    return Covariance(whitener @ filling.mT, whitener, null, lengths, freedom)
+
+
+def require_dense(model: BoundModel) -> None:
+    if len(model.start) > MAX_PARAMETERS:
+        raise ValueError(
+            f"The module has {len(model.start):,} trainable parameters, and uncertainty is limited "
+            f"to {MAX_PARAMETERS:,}; freeze all but the last layer of fit.model, and fit again."
+        )
+
+
+def _sandwich_filling(
+    model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor
+) -> Tensor:
+    """The root of the scores' variance, whitened, each score enlarged by its leverage (HC3)."""
+    roots, sd = new_roots(fits.theta), fits.dispersion.sqrt()[:, None, None]
+    for tile in linearised(model, data, fits.theta):
+        assert tile.data.weights is not None
+        basis = whitener[tile.group, None]
+        factors = tile.factors() @ basis
+        spare = 1 - factors.square().sum(3).amax(2, keepdim=True)
+        scores = (tile.slope()[..., None, :] @ tile.jacobian @ basis)[:, :, 0] / spare
+        # A row that the fit passes through shows nothing of its noise: take the model's word.
+        forced = spare < 1e-6
+        rows = scores.masked_fill(forced, 0)[:, :, None]
+        if forced.any():
+            size = forced * sd[tile.group] * tile.data.weights[..., None].sqrt()
+            rows = torch.cat([rows, factors * size[..., None]], dim=2)
+        tile.absorb(roots, rows)
+    pull = fits.prior_precision(model).sqrt()[..., None] * sd * whitener
+    return gram_root(torch.cat([roots, pull], dim=1))

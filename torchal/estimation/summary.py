@@ -1,0 +1,126 @@
+"""A fit in words and one table, for a terminal or a notebook."""
+
+import html
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import scipy.special
+import torch
+
+from torchal.estimation.covariance import MAX_PARAMETERS
+from torchal.models.likelihoods import Bernoulli, Categorical
+
+if TYPE_CHECKING:
+    from torchal.estimation.result import Fit
+
+_MOST_ROWS = 40
+
+
+class Summary(str):
+    """Plain text, which a notebook shows as a table."""
+
+    html: str
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
+def summarise(fit: "Fit", level: float) -> Summary:
+    model = fit.model
+    name = getattr(model.module, "formula", type(model.module).__name__)
+    title = f"{name}, {model.likelihood}, {fit.rows_used:,} rows"
+    table: list[list[str]] = []
+    if len(fit.names) > MAX_PARAMETERS:
+        notes = [fit.message, f"Its {len(fit.names):,} parameters are too many for errors."]
+    else:
+        table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *_checks(fit)]
+
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
+    ]
+    wrapped = [textwrap.fill(note, 88, subsequent_indent="  ") for note in notes]
+    summary = Summary("\n\n".join("\n".join(part) for part in ([title], lines, wrapped) if part))
+    rows = ["".join(_tag("td" if i else "th", cell) for cell in row) for i, row in enumerate(table)]
+    summary.html = (
+        f"<table>{_tag('caption', title)}{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        f"<ul>{''.join(_tag('li', note) for note in notes)}</ul>"
+    )
+    return summary
+
+
+def _table(fit: "Fit", level: float) -> list[list[str]]:
+    fields = zip(*fit.intervals(level).values(), strict=True)
+    columns = [torch.cat([part.flatten() for part in field]).tolist() for field in fields]
+    percent = f"{100 * level:g}%"
+    table = [["", "estimate", "std. error", f"{percent} low", f"{percent} high"]]
+    for name, value, error, low, high in list(zip(fit.names, *columns, strict=True))[:_MOST_ROWS]:
+        table.append([name, f"{value:.6g}", f"{error:.4g}", f"{low:.6g}", f"{high:.6g}"])
+    if len(fit.names) > _MOST_ROWS:
+        table.append([f"({len(fit.names) - _MOST_ROWS} more)", "", "", "", ""])
+    return table
+
+
+def _verdicts(fit: "Fit") -> Iterator[str]:
+    yield fit.message
+    if fit.identified:
+        yield "Every parameter is identified."
+    else:
+        yield f"Not identified: the data do not determine {listed(fit.undetermined)}."
+    if fit.at_bounds:
+        yield f"On a bound: {listed(fit.at_bounds)}. The errors take no account of that."
+    if fit.regularised:
+        yield "A weak prior was added, because the data alone could not settle the parameters."
+    if fit.sandwich:
+        yield "The errors are sandwich estimates (HC3)."
+
+
+def _noise(fit: "Fit") -> Iterator[str]:
+    if fit.sd is None:
+        yield f"Deviance {fit.deviance:.6g}."
+        ratio, likelihood = fit.overdispersion, fit.model.likelihood
+        # A single trial's scatter follows from its mean, and cannot be too large.
+        single = isinstance(likelihood, Bernoulli | Categorical) and not fit.y.double().frac().any()
+        if ratio is not None and ratio > 1.5 and not single and not fit.sandwich:
+            spare = max(fit.rows_used - len(fit.names), 1)
+            if scipy.special.chdtrc(spare, ratio * spare) < 0.01:
+                yield (
+                    f"The residuals vary {ratio:.3g} times as much as {likelihood} allows, so "
+                    "these errors are too small; fit with errors='sandwich'."
+                )
+        return
+    sds = [fit.sd] if isinstance(fit.sd, float) else fit.sd.tolist()
+    if all(map(math.isnan, sds)):
+        yield "No residuals are left to estimate the noise from; add rows, or give the sd."
+    else:
+        shown = listed([f"{sd:.4g}" for sd in sds])
+        yield f"Estimated sd {shown}, on {fit.freedom:.4g} degrees of freedom."
+
+
+def _checks(fit: "Fit") -> Iterator[str]:
+    if (test := fit.lack_of_fit()) is not None:
+        statistic = f"F({test.freedom}, {test.residual_freedom:g})"
+        if test.residual_freedom == math.inf:
+            statistic = f"chi-squared({test.freedom})"
+        rival = "a free mean for each input" if test.pure_error else "smooth departures"
+        verdict = " The data contradict the model." if test.p_value < 0.01 else ""
+        yield (
+            f"Lack of fit, against {rival}: {statistic} = {test.statistic:.3g}, "
+            f"p = {test.p_value:.2g}.{verdict}"
+        )
+    if outliers := fit.outliers():
+        yield f"Possible outliers, counting rows from 0: {listed(outliers)}."
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{html.escape(text)}</{name}>"

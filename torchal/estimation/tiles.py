@@ -1,0 +1,64 @@
+"""Fits linearised one tile of their data at a time, so that no whole Jacobian is ever held."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchal.estimation.objective import Observations
+from torchal.models.model import BoundModel
+from torchal.numerics.linalg import gram_root, join_roots
+
+
+class Tile(NamedTuple):
+    """The rows `part` of the data sets `group`."""
+
+    group: slice
+    part: slice
+    data: Observations
+    outputs: Tensor
+    jacobian: Tensor
+    model: BoundModel
+
+    def factors(self) -> Tensor:
+        """Fisher factors, (r, m, c, P), weighted as the data are."""
+        return self.data.scaled_factors(self.model.likelihood.factors(self.outputs, self.jacobian))
+
+    def slope(self) -> Tensor:
+        """The objective's derivative in each output, (r, m, c)."""
+        return self.data.scaled(self.model.likelihood.slope(self.outputs, self.data.y))
+
+    def absorb(self, roots: Tensor, factors: Tensor) -> None:
+        """Add this tile's `factors`, (r, ..., P), to the Gram matrices whose `roots` are given."""
+        root = gram_root(factors.flatten(1, -2))
+        roots[self.group] = join_roots(roots[self.group], root) if self.part.start else root
+
+
+def linearised(model: BoundModel, data: Observations, theta: Tensor) -> Iterator[Tile]:
+    groups, parts = model.tiles(*data.y.shape[:2])
+    for group in groups:
+        for part in parts:
+            piece = data[group, part]
+            yield Tile(group, part, piece, *model.function.jacobian(theta[group], piece.x), model)
+
+
+def information_root(model: BoundModel, data: Observations, theta: Tensor) -> Tensor:
+    """U, (R, P, P), where U'U is the data's weighted information, without the prior."""
+    roots = new_roots(theta)
+    for tile in linearised(model, data, theta):
+        tile.absorb(roots, tile.factors())
+    return roots
+
+
+def fitted_outputs(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
+    """(R, n, c)."""
+    outputs = theta.new_empty(*x.shape[:2], model.function.output_count)
+    groups, parts = model.tiles(*x.shape[:2], jacobian=False)
+    for group in groups:
+        for part in parts:
+            outputs[group, part] = model.function.outputs(theta[group], x[group, part])
+    return outputs
+
+
+def new_roots(theta: Tensor) -> Tensor:
+    return theta.new_zeros(*theta.shape, theta.shape[1])

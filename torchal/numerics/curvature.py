@@ -1,0 +1,102 @@
+"""The quadratic model behind each L-BFGS step, and its minimum inside a box.
+
+Everything has a leading axis of B independent problems.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from torchal.numerics.linalg import gram_root, whiten
+
+PRECONDITIONER_PIVOT = 1e-11
+"""`gram_root`'s `min_pivot` where a few digits will do, as the iterations mend the rest."""
+
+_PINNING_PASSES = 8
+
+
+class Box(NamedTuple):
+    """Limits on a point. Each field is (P,), or (B, P)."""
+
+    lower: Tensor
+    upper: Tensor
+    positive: Tensor
+    """Entries that never reach 0: one step takes at most nine tenths of them away."""
+
+    def around(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and greatest values that a step from `point` may reach."""
+        tenth = (point / 10).clamp(min=1e-150)
+        return torch.where(self.positive, tenth.maximum(self.lower), self.lower), self.upper
+
+
+class Pair(NamedTuple):
+    """A step, zero where unused, and the change of the gradient over it. Each is (B, P)."""
+
+    step: Tensor
+    change: Tensor
+
+
+class Curvature(NamedTuple):
+    """U'U + diag(ridge), corrected by the pairs (s, y + ridge s), oldest first."""
+
+    root: Tensor | None
+    """U, (B, P, P). Without it, U'U is taken to be its diagonal."""
+    diagonal: Tensor
+    ridge: Tensor
+    pairs: Sequence[Pair] = ()
+
+    def newton_step(self, gradient: Tensor, free: Tensor | None = None) -> Tensor:
+        """-H^-1 g by the two-loop recursion, moving only the entries marked `free`."""
+        direction, history = -gradient if free is None else -gradient * free, []
+        for step, change in reversed(self.pairs):
+            change = change.addcmul(self.ridge, step)
+            if free is not None:
+                step, change = step * free, change * free
+            inverse = vecdot(step, change).reciprocal_().nan_to_num_(0, 0, 0).clamp_(min=0)
+            share = inverse * vecdot(step, direction)
+            direction = direction.addcmul(share[:, None], change, value=-1)
+            history.append((step, change, inverse, share))
+        direction = self._solve(direction, free)
+        for step, change, inverse, share in reversed(history):
+            amount = share.addcmul(inverse, vecdot(change, direction), value=-1)
+            direction = direction.addcmul(amount[:, None], step)
+        return direction
+
+    def boxed_step(
+        self, gradient: Tensor, low: Tensor, high: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A step between `low` and `high`, the fall that it promises, and its free entries.
+
+        An entry that would leave the box is pinned to its face, and the rest are solved again.
+        """
+        move = -gradient / (self.diagonal + self.ridge)
+        leaving = (move < low) | (move > high)
+        pinned = leaving
+        for _ in range(_PINNING_PASSES):
+            pinned = pinned | leaving
+            fixed = torch.where(pinned, move.clamp(low, high), 0.0)
+            shifted = gradient + self._times(fixed)
+            rest = self.newton_step(shifted, ~pinned) * ~pinned
+            move = fixed + rest
+            leaving = (move < low) | (move > high)
+            if not leaving.any():
+                break
+        promised = -0.5 * (vecdot(gradient + shifted, fixed) + vecdot(shifted, rest))
+        return move, promised, ~pinned
+
+    def _times(self, vector: Tensor) -> Tensor:
+        if self.root is None:
+            return (self.diagonal + self.ridge) * vector
+        return (vector[:, None] @ self.root.mT @ self.root)[:, 0] + self.ridge * vector
+
+    def _solve(self, vector: Tensor, free: Tensor | None) -> Tensor:
+        if self.root is None:
+            return vector / (self.diagonal + self.ridge)
+        root, ridge = self.root, self.ridge
+        if free is not None:
+            root, ridge = root * free[:, None], torch.where(free, ridge, 1.0)
+        basis = whiten(gram_root(root, ridge, min_pivot=PRECONDITIONER_PIVOT)).basis
+        return vector[:, None].bmm(basis).bmm(basis.mT)[:, 0]
