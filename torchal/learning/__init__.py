@@ -1,10 +1,12 @@
 """The active learning loop, its strategies, and their Monte Carlo risk."""
 
 from torchal.learning.ala import ALA, ALA2, PilotStage
+from torchal.learning.auto import Auto, AutoStage
 from torchal.learning.baselines import Fixed, Passive
 from torchal.learning.monte_carlo import Risk, conditional_risk, risk, simulate
 from torchal.learning.planning import LabelCount, best_pilot, labels_needed
 from torchal.learning.replay import Replay
+from torchal.learning.sequential import Sequential
 from torchal.learning.strategy import Stage, Strategy
 from torchal.learning.theory import Asymptotics
 from torchal.learning.trainer import Result, RunError, State, Trainer
@@ -13,6 +15,8 @@ __all__ = [
     "ALA",
     "ALA2",
     "Asymptotics",
+    "Auto",
+    "AutoStage",
     "Fixed",
     "LabelCount",
     "Passive",
@@ -21,6 +25,7 @@ __all__ = [
     "Result",
     "Risk",
     "RunError",
+    "Sequential",
     "Stage",
     "State",
     "Strategy",

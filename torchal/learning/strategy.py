@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torchal.design.spaces import Space
 from torchal.estimation.estimate import Estimate, draw_starts, estimate
-from torchal.estimation.fitting import Fit
 from torchal.estimation.objective import Observations
+from torchal.estimation.result import Fit
 from torchal.models.data import require_row_shape
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel

@@ -1,0 +1,83 @@
+"""Fits that get a weak prior when, and only when, their data cannot identify the parameters.
+
+The prior is N(0, (width size)^2). Each parameter's size comes from the module's start, and the one
+width from the data, by MacKay's update of the evidence.
+"""
+
+import torch
+from torch import Tensor
+
+from torchal.design.whitening import estimable
+from torchal.estimation.estimate import Estimate, estimate
+from torchal.estimation.objective import Observations
+from torchal.estimation.search import affords_fisher
+from torchal.estimation.tiles import information_root
+from torchal.learning.strategy import Setting
+from torchal.models.model import BoundModel
+from torchal.numerics.lbfgs import Status
+from torchal.numerics.linalg import gram_root, whiten
+
+_FIRST_WIDTH = 10.0
+_ROUNDS = 12
+_SETTLED = 1.5
+"""A width that would change by a smaller factor stays as it is."""
+
+
+def regularised_estimate(setting: Setting, data: Observations, starts: Tensor) -> Estimate:
+    """As `estimate`. A model's own prior is left to do the job alone."""
+    model = setting.model
+    fits = estimate(model, data, starts)
+    if model.has_prior or not affords_fisher(model):
+        return fits
+    (loose,) = torch.where(_unidentified(setting, data, fits))
+    if len(loose) == 0:
+        return fits
+    return fits.replace(loose, _with_ridge(model, data[loose], starts[loose], fits.select(loose)))
+
+
+def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tensor:
+    """Which fits ran off, or leave predictions undetermined, or have errors that dwarf them."""
+    model = setting.model
+    root = information_root(model, fits.weighed(model, data), fits.theta)
+    basis, null = whiten(root)
+    loose = (fits.status == Status.UNBOUNDED) | (fits.status == Status.OUT_OF_ITERATIONS)
+    if not setting.has_fixed_information:
+        errors = basis.norm(dim=2) * fits.dispersion.sqrt()[:, None] / _sizes(model)
+        scale = (fits.theta / _sizes(model)).square().mean(1).sqrt().clamp(min=1)
+        loose |= errors.amax(1) > scale
+    (blind,) = torch.where(null.flatten(1).any(1) & ~loose)
+    if len(blind) and model.function.is_linear:
+        # Redundancy that no input can see, such as a softmax's shift, is harmless.
+        nodes, weights = setting.population.quadrature(model.device)
+        target = model.information_root(fits.theta[blind], nodes[None], weights[None])
+        blind = blind[~estimable(target, root[blind], null[blind])]
+    return loose.index_fill(0, blind, True) & (fits.status != Status.NOT_FINITE)
+
+
+def _with_ridge(model: BoundModel, data: Observations, starts: Tensor, free: Estimate) -> Estimate:
+    sizes, count = _sizes(model), len(model.start)
+    width = torch.full_like(free.objective, _FIRST_WIDTH)
+    moving = torch.arange(len(width), device=width.device)
+    fits = latest = estimate(model, data, starts, (width[:, None] * sizes) ** -2)
+    for _ in range(_ROUNDS):
+        prior = latest.prior_precision(model)
+        root = information_root(model, latest.weighed(model, data[moving]), latest.theta)
+        used = (root @ whiten(gram_root(root, prior)).basis).square().sum((1, 2))
+        wanted = ((latest.theta / sizes).square().sum(1) / used).sqrt().clamp(min=1)
+        # The start may be on quite the wrong scale. A prior that the data reject must widen.
+        misfit = latest.objective - (prior * latest.theta.square()).sum(1) / 2
+        rejected = misfit - free.objective[moving] > (count + 10) * free.dispersion[moving]
+        wanted = torch.where(rejected, wanted.maximum(10 * width[moving]), wanted)
+        unsettled = (wanted / width[moving]).log().abs().exp() > _SETTLED
+        moving = moving[unsettled]
+        if len(moving) == 0:
+            break
+        width[moving] = wanted[unsettled]
+        warm = torch.where(rejected[unsettled, None], free.theta[moving], fits.theta[moving])
+        latest = estimate(model, data[moving], warm[:, None], (width[moving, None] * sizes) ** -2)
+        fits = fits.replace(moving, latest)
+    return fits
+
+
+def _sizes(model: BoundModel) -> Tensor:
+    return model.function.scatter(torch.ones_like(model.start)) - model.start
