@@ -166,6 +166,3 @@ def require_supported(module: nn.Module) -> None:
             raise ValueError(f"The parameter {name} has no shape yet; run the module once first.")
         if parameter.is_complex() and parameter.requires_grad:
             raise ValueError(f"The parameter {name} is complex; make its parts real parameters.")
-
-
-_require_supported = require_supported
