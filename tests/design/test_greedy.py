@@ -141,3 +141,23 @@ def test_nan_stays_in_its_replicate_across_groups(monkeypatch):
     assert picks.indices[::2].equal(clean.indices[::2])
     assert picks.gains[1::2].isnan().all()
     assert all(len(set(row)) == 6 for row in picks.indices.tolist())
+
+
+@pytest.mark.parametrize("kind", ["trace", "determinant"])
+def test_copies_of_a_pick_are_not_left_with_float32_noise_under_a_very_weak_start(kind):
+    factors, target = normal(1, 30, 1, 40).float().repeat(1, 5, 1, 1), normal(1, 40, 40, seed=1)
+    fixed = 1e-4 * torch.eye(40, dtype=torch.float64)[None]
+    picks = greedy(factors, criterion_of(kind, target), 20, fixed=fixed, repeats=False)
+    indices, gains = brute_force(kind, factors[0].double(), fixed[0], target[0], 20, False)
+    assert (picks.indices[0] % 30).tolist() == [index % 30 for index in indices]
+    assert picks.gains[0].tolist() == pytest.approx(gains, rel=1e-3)
+
+
+def test_a_target_ruled_by_one_direction_leaves_the_others_their_digits():
+    factors, target = normal(1, 50, 1, 6).float(), normal(1, 6, 6, seed=1)
+    target[0, 0], factors[0, 0, 0] = 1e4 * torch.eye(6)[0], 1e5 * torch.eye(6)[0]
+    fixed = torch.eye(6, dtype=torch.float64)[None]
+    picks = greedy(factors, TraceCriterion(target), 8, fixed=fixed, repeats=False)
+    indices, gains = brute_force("trace", factors[0].double(), fixed[0], target[0], 8, False)
+    assert picks.indices[0].tolist() == indices
+    assert picks.gains[0].tolist() == pytest.approx(gains, rel=1e-3)

@@ -105,3 +105,15 @@ def test_what_cannot_be_a_pool_is_refused():
         select(MODEL, iter(POOL), 3)
     with pytest.raises(TypeError, match="batches of dict"):
         select(MODEL, data.DataLoader([{"x": row} for row in POOL], 8), 3)
+
+
+@pytest.mark.parametrize("width", [None, 16])
+def test_fractions_are_never_cut_to_suit_a_pool_of_whole_numbers(width):
+    module = Wired(lambda m, x: m.body(x / 2), body=perceptron(3, 6, 1))
+    model, whole = tal.Model(module, tal.Gaussian()), (3 * POOL).long()
+    expected = select(model, whole.float(), 5, given=POOL, width=width)
+    assert select(model, whole, 5, given=POOL, width=width).gains.equal(expected.gains)
+
+    words = tal.Model(nn.Sequential(nn.Embedding(9, 4), nn.Flatten()), tal.Gaussian())
+    with pytest.raises(ValueError, match=r"takes whole numbers, but an input is 2\.5"):
+        select(words, [1, 2.5, *range(9), *range(9)], 3, width=width)

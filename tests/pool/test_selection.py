@@ -133,6 +133,14 @@ def test_a_target_draws_the_picks_towards_it():
         assert (pool[select(model, pool, 10, **options).indices] > 0.3).all()
 
 
+@pytest.mark.parametrize("width", [None, 8])
+def test_a_distribution_is_weighted_as_its_rows_would_be(width):
+    model, pool = tal.Model(perceptron(1, 5, 1), tal.Gaussian()), normal(40)
+    rows = select(model, pool, 6, target=[0, 1, 1, 2], width=width)
+    law = select(model, pool, 6, target=scipy.stats.binom(2, 0.5), width=width)
+    torch.testing.assert_close(law.gains, rows.gains, rtol=1e-4, atol=0)
+
+
 def test_a_small_model_takes_any_criterion():
     model, pool = tal.Model(nn.Linear(1, 1), tal.Gaussian()), torch.linspace(0, 1, 101)
     picked = select(model, pool, 4, given=[0.0, 1.0], criterion=tal.COptimal("bias"))

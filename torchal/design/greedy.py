@@ -10,7 +10,7 @@ the whole list. The picks are exactly those of plain greedy.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -112,8 +112,9 @@ class _State:
     """(R,): a larger trace means that only the ridge sees the target."""
     closed: Tensor | None
     repeats: bool
-    moments: list[Tensor]
+    moments: list[Tensor] = field(default_factory=list)
     """V and, for the trace, N, each (S, R, c, c, K)."""
+    floors: list[Tensor] = field(default_factory=list)
 
     @classmethod
     def start(
@@ -146,14 +147,7 @@ class _State:
             bases.append(basis - basis @ subset @ subset.mT)
         closed = None if available is None else ~available.expand(len(fixed), -1)
         target = target if trace else None
-        return cls(factors, torch.stack(bases), target, blind_above, closed, repeats, [])
-
-    def refresh(self) -> None:
-        """Compute the moments afresh."""
-        maps = [self.basis.mT]
-        if self.target is not None:
-            maps.append(self.target @ self.basis @ self.basis.mT)
-        self.moments = [torch.cat([squares(t) for t in self.project(m)], -1) for m in maps]
+        return cls(factors, torch.stack(bases), target, blind_above, closed, repeats)
 
     def project(self, rows: Tensor) -> Iterator[Tensor]:
         """The products of `rows`, (S, R, m, P), with tiles of candidates: (S, R, m, c, tile)."""
@@ -164,13 +158,42 @@ class _State:
             tile = self.factors[:, part].flatten(1, 2).to(dtype).squeeze(0)
             yield (rows @ tile.mT).unflatten(-1, (-1, rank)).mT.contiguous()
 
-    def peaks(self) -> Tensor:
-        """The moments' sizes. Rounding errors are in proportion to those at the last refresh."""
-        variance, *others = (moment.flatten(2).amax(-1) for moment in self.moments)
-        return torch.stack([1 + variance, *others])
+    def fresh_moments(self) -> list[Tensor]:
+        maps = [self.basis.mT]
+        if self.target is not None:
+            maps.append(self.target @ self.basis @ self.basis.mT)
+        return [_join(map(squares, self.project(rows))) for rows in maps]
 
-    def scores(self) -> tuple[Tensor, Tensor]:
-        """What to maximise, and the gains, both (R, K)."""
+    def refresh(self) -> None:
+        self.moments = self.fresh_moments()
+        self.floors = self.floors_of(self.moments)
+
+    def floors_of(self, moments: list[Tensor]) -> list[Tensor]:
+        """(S, R, c, K): a moment that has shrunk to its floor has lost half its digits."""
+        share = torch.finfo(self.factors.dtype).eps ** 0.5
+        return [share * _diagonal(moment) for moment in moments]
+
+    def repair(self, gain: Tensor) -> bool:
+        """Recompute any moments whose errors could matter beside the best `gain`, (R, 1)."""
+        floor = self.floors[0]
+        if self.target is not None:
+            floor = torch.maximum(floor, self.floors[1] / gain.abs()[:, None])
+        variance = _diagonal(self.moments[0])
+        if not ((floor - variance).amax((0, 2, 3)) > 1).any():
+            return False
+        # Those that are nearly as worn go too, or they would trickle in a few at every pick.
+        (worn,) = torch.where((10 * floor - variance > 1).flatten(0, 2).any(0))
+        if 4 * len(worn) > self.factors.shape[1]:
+            self.refresh()
+        else:
+            moments = replace(self, factors=self.factors[:, worn]).fresh_moments()
+            fresh = moments + self.floors_of(moments)
+            for old, new in zip(self.moments + self.floors, fresh, strict=True):
+                old[..., worn] = new
+        return True
+
+    def best(self) -> tuple[Tensor, Tensor, Tensor]:
+        """What to maximise, (R, K), and the candidate that does so and its gain, (R, 1)."""
         gains = pick_gains(*self.moments)
         scores = gains = gains[0] if len(gains) == 1 else gains[0] - gains[1]
         if self.blind_above is not None and self.target is not None:
@@ -179,7 +202,10 @@ class _State:
                 scores = torch.where(blind[:, None], pick_gains(self.moments[0])[0], gains)
             else:
                 self.blind_above = None
-        return scores if self.closed is None else scores.masked_fill(self.closed, -math.inf), gains
+        if self.closed is not None:
+            scores = scores.masked_fill(self.closed, -math.inf)
+        best = scores.max(-1, keepdim=True).indices
+        return scores, best, gains.gather(1, best)
 
     def step(self, index: Tensor) -> _Step:
         """Potter's square-root update, one row of the pick at a time: A stays positive."""
@@ -207,6 +233,8 @@ class _State:
         self.basis = step.basis
         if self.closed is not None and not self.repeats:
             self.closed.scatter_(1, step.pick, True)
+            for floor in self.floors:
+                floor.scatter_(-1, step.pick[:, None].expand(*floor.shape[:-1], 1), -math.inf)
 
     def draft(self, scores: Tensor, best: Tensor, length: int) -> list[_Step]:
         """The step for `best`, and those that would follow if only the leaders could be picked."""
@@ -220,11 +248,12 @@ class _State:
             factors=_gather(self.factors, kept),
             closed=None if self.closed is None else self.closed.gather(1, kept),
             moments=[moment.take_along_dim(along, -1) for moment in self.moments],
+            floors=[],
         )
         step = steps[0]._replace(pick=(kept - best).abs().argmin(-1, keepdim=True))
         while len(steps) < length:
             short.apply(step, _join(short.project(step.directions)))
-            step = short.step(short.scores()[0].argmax(-1, keepdim=True))
+            step = short.step(short.best()[1])
             steps.append(step._replace(pick=kept.gather(1, step.pick)))
         return steps
 
@@ -237,12 +266,11 @@ def _verified_picks(state: _State, n: int) -> Iterator[tuple[Tensor, Tensor]]:
     drafted: list[tuple[_Step, Tensor]] = []
     streak = 2
     state.refresh()
-    shrinkage = torch.finfo(state.factors.dtype).eps ** 0.5
-    floor = shrinkage * state.peaks()
     for left in range(n, 0, -1):
-        scores, gains = state.scores()
-        best = scores.max(-1, keepdim=True).indices
-        yield best, gains.gather(1, best).double()
+        scores, best, gain = state.best()
+        if left < n and state.repair(gain):
+            scores, best, gain = state.best()
+        yield best, gain.double()
         if left == 1:
             return
         if not drafted or not drafted[0][0].pick.equal(best):
@@ -251,9 +279,10 @@ def _verified_picks(state: _State, n: int) -> Iterator[tuple[Tensor, Tensor]]:
             drafted, streak = list(zip(steps, products.chunk(len(steps), 2), strict=True)), 0
         state.apply(*drafted.pop(0))
         streak += 1
-        if (state.peaks() < floor).any():
-            state.refresh()
-            floor = shrinkage * state.peaks()
+
+
+def _diagonal(moments: Tensor) -> Tensor:
+    return moments.diagonal(dim1=2, dim2=3).mT
 
 
 def _trace(target: Tensor, basis: Tensor) -> Tensor:

@@ -23,9 +23,9 @@ _SMALL = 2**26
 _LARGE = 2**29
 """The default rank falls, as far as 1, to keep a pool's factors below this many numbers."""
 
-_RIDGE = 1e-4
-"""The default prior precision, relative to the trace of one row's information. Learning curves
-barely move between 1e-6 and 1e-2."""
+_WHOLE_RIDGE, _SKETCH_RIDGE = 1e-4, 1e-2
+"""Default prior precisions, relative to the trace of one row's information. With less, a sketch
+would take the gradient that it has folded onto its few columns for something that it had learnt."""
 
 
 class Factors(ABC):
@@ -42,12 +42,14 @@ class Factors(ABC):
 
     def of(self, rows: Rows) -> Iterator[Tensor]:
         """The factors, a chunk at a time."""
-        size = min(max(tile_size(self.device) // self._numbers_per_row, 1), 2**16)
+        size = min(max(self._chunk_rows, 1), 2**16)
         for first, chunk in rows.chunks(size, self.device):
             if chunk.shape[1:] not in self._shapes:
                 self._admit(chunk[:8], rows.name)
             factors = self._compute(chunk).to(self.dtype)
             rows.require_finite(factors, f"The module's output or gradient on {rows.name}", first)
+            if rows.weights is not None:
+                factors = factors * rows.weights[first : first + len(chunk), None, None].sqrt()
             yield factors
 
     def store(self, chunks: Iterable[Tensor], count: int) -> Tensor:
@@ -88,7 +90,7 @@ class Factors(ABC):
 
     @property
     @abstractmethod
-    def _numbers_per_row(self) -> int: ...
+    def _chunk_rows(self) -> int: ...
 
     @abstractmethod
     def _prepare(self, probe: Tensor) -> None: ...
@@ -117,8 +119,8 @@ class Whole(Factors):
             self.dtype = torch.float64
 
     @property
-    def _numbers_per_row(self) -> int:
-        return self.width * self.outputs
+    def _chunk_rows(self) -> int:
+        return tile_size(self.device) // (self.width * self.outputs)
 
     def _prepare(self, probe: Tensor) -> None:
         self._functions[probe.shape[1:]] = BoundModel(self._model, probe.double()).function
@@ -138,7 +140,7 @@ class Whole(Factors):
             second += squares.sum(0)
             fourth += squares.square_().sum(0)
         scales = fourth / second
-        return _RIDGE * self.width * torch.where(scales > 0, scales, scales.nanmean())
+        return _WHOLE_RIDGE * self.width * torch.where(scales > 0, scales, scales.nanmean())
 
 
 class Sketched(Factors):
@@ -153,19 +155,21 @@ class Sketched(Factors):
         super().__init__(model, pool, width, self._network.output_count, rank, seed)
 
     @property
-    def _numbers_per_row(self) -> int:
-        # They are spread over the layers, so no one array is larger than a tile.
-        return max(self._network.numbers_per_row // 8, self.rank * max(self.width, self.outputs))
+    def _chunk_rows(self) -> int:
+        # A row's numbers are spread over the layers, so no one array is much larger than a tile.
+        numbers = self._network.numbers_per_row + 8 * self.rank * max(self.width, self.outputs)
+        # A large network's weights must serve several rows each time that they are read.
+        return max(8 * tile_size(self.device) // numbers, min(_SMALL // 2 // numbers, 32))
 
     def _prepare(self, probe: Tensor) -> None:
-        self._network.find_dtype(probe)
+        self._network.try_out(probe)
 
     def _compute(self, rows: Tensor) -> Tensor:
         return torch.stack([*map(self._sketch, self._network.gradients(rows, self._weigh))], 1)
 
     def default_ridge(self, factors: Tensor) -> Tensor:
         total = torch.stack([tile.double().norm() ** 2 for tile in self.tiles(factors)]).sum()
-        return _RIDGE * total.expand(self.width) / len(factors)
+        return _SKETCH_RIDGE * total.expand(self.width) / len(factors)
 
 
 def choose_factors(

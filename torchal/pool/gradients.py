@@ -15,7 +15,8 @@ from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchal.models.copies import deep_copy, shallow_copy
-from torchal.pool.taps import Outer, Taps
+from torchal.models.snapshot import count_outputs
+from torchal.pool.taps import Outer, Taps, Use
 
 Gradients: TypeAlias = list[tuple[str, Tensor | Outer]]
 """Terms that add up to each named parameter's gradients. A tensor is (n, *parameter.shape)."""
@@ -41,9 +42,11 @@ class Network:
             if isinstance(part, nn.RNNBase):
                 part.train().dropout = 0.0  # cuDNN differentiates only in training mode
         self.parameters = {name: self._module.get_parameter(name) for name in names}
-        self._input_dtype, outputs = self.find_dtype(probe)
+        self._input_dtypes: dict[torch.dtype, torch.dtype] = {}
+        self._uses: dict[torch.Size, list[Use]] = {}
+        outputs = self.try_out(probe)
         self.output_count = outputs.shape[1]
-        self._require_independent_rows(probe := probe.to(self._input_dtype), outputs)
+        self._require_independent_rows(probe := self._as_input(probe), outputs)
         try:
             self._factored = self._choose_factored(probe[:1], term_cost)
             self._batched = self._vmap_agrees(probe[:2])
@@ -57,7 +60,7 @@ class Network:
 
     def gradients(self, rows: Tensor, weigh: Weigh) -> Iterator[Gradients]:
         """The gradients of each combination of the outputs in turn."""
-        rows = rows.to(self._input_dtype, copy=True)  # a module may write into its input
+        rows = self._as_input(rows)
         if self._batched:
             return self._mapped(rows, weigh)
         by_row = zip(*(self._single(row, weigh) for row in rows.split(1)), strict=True)
@@ -67,10 +70,23 @@ class Network:
     def _dense(self) -> dict[str, Tensor]:
         return {n: p for n, p in self.parameters.items() if id(p) not in self._factored}
 
+    def _as_input(self, rows: Tensor) -> Tensor:
+        if rows.dtype not in self._input_dtypes:
+            self.try_out(rows[:2])
+        converted = rows.to(self._input_dtypes[rows.dtype], copy=True)  # a forward may write to it
+        if not converted.is_floating_point() and (cut := converted != rows).any():
+            raise ValueError(
+                f"{type(self._module).__name__} takes whole numbers, but an input is "
+                f"{rows[cut][0]:g}; correct it, or leave its row out."
+            )
+        return converted
+
     def _mapped(self, rows: Tensor, weigh: Weigh) -> Iterator[Gradients]:
-        count, uses = len(rows), self._trial(rows[:1]).uses
+        if rows.shape[1:] not in self._uses:
+            self._uses[rows.shape[1:]] = self._trial(rows[:1]).uses
+        count, uses = len(rows), self._uses[rows.shape[1:]]
         dense = {name: _repeat(value, count) for name, value in self._dense.items()}
-        shifts = [_repeat(torch.zeros_like(use.result), count) for use in uses]
+        shifts = [_repeat(use.zero, count) for use in uses]
 
         def call(dense: dict[str, Tensor], shifts: list[Tensor], row: Tensor) -> Any:
             replacements = {id(self.parameters[name]): value for name, value in dense.items()}
@@ -92,6 +108,7 @@ class Network:
         outputs = self._module(row.clone()).reshape(1, -1)
         return list(_backward(outputs, list(self._dense.values()), weigh))
 
+    @torch.no_grad()
     def _trial(self, row: Tensor) -> Taps:
         with Taps(self._factored) as taps:
             self._module(row.clone())
@@ -126,8 +143,8 @@ class Network:
             *(torch.cat([t.flatten() for t in each]) for each in (found, expected))
         )
 
-    def find_dtype(self, probe: Tensor) -> tuple[torch.dtype, Tensor]:
-        """The dtype in which the module takes its inputs, and its outputs, (n, c)."""
+    def try_out(self, probe: Tensor) -> Tensor:
+        """Find the dtype in which the module takes such rows, and give its outputs, (n, c)."""
         own = next(iter(self.parameters.values())).dtype
         whole = [torch.long] if probe.long().to(probe.dtype).equal(probe) else []
         name, errors = type(self._module).__name__, []
@@ -137,13 +154,9 @@ class Network:
             except (RuntimeError, IndexError) as error:
                 errors.append(error)
                 continue
-            shape = tuple(torch.atleast_1d(outputs).shape) if isinstance(outputs, Tensor) else ()
-            if len(shape) not in (1, 2) or shape[0] != len(probe):
-                raise ValueError(
-                    f"{name} returned {shape or type(outputs).__name__} for inputs of shape "
-                    f"{tuple(probe.shape)}; it must return a tensor of shape (n,) or (n, outputs)."
-                )
-            return dtype, outputs.detach().reshape(len(probe), -1)
+            count = count_outputs(name, outputs, probe)
+            self._input_dtypes[probe.dtype] = dtype
+            return outputs.detach().reshape(len(probe), count)
         raise ValueError(
             f"{name} failed on inputs of shape {tuple(probe.shape)}: {errors[0]}. Give rows of the "
             "shape that the module takes."

@@ -13,12 +13,11 @@ from torch.utils import data
 
 from torchal.models.data import Array, as_tensor, require_finite
 from torchal.models.model import Model
-from torchal.models.population import as_population
+from torchal.models.population import Population, as_population
 from torchal.numerics.chunks import slices
 
 _PROBE_ROWS = 8
 _BATCH = 256
-_DRAWS = 8192
 _WHOLE_SAMPLERS = data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler
 
 
@@ -28,6 +27,8 @@ class Rows(ABC):
     def __init__(self, name: str, extent: int, numbering: list[int] | None = None) -> None:
         self.name, self._extent, self._numbering = name, extent, numbering
         self.count = extent if numbering is None else len(numbering)
+        self.weights: Tensor | None = None
+        """How much each row counts, if not all alike. Their mean is 1."""
 
     @abstractmethod
     def _batches(self, size: int) -> Iterable[Array]:
@@ -85,6 +86,7 @@ class Rows(ABC):
 
     @cached_property
     def probe(self) -> Tensor:
+        """A few rows to try a module on."""
         return next(self.chunks(_PROBE_ROWS, torch.device("cpu")))[1]
 
 
@@ -98,6 +100,10 @@ class _ArrayRows(Rows):
 
     def _batches(self, size: int) -> Iterable[Array]:
         return (self._array[first : first + size] for first in range(0, self.count, size))
+
+    @cached_property
+    def probe(self) -> Tensor:
+        return _as_batch(self._array[:: -(-self.count // _PROBE_ROWS)], self.name)
 
 
 class _LoadedRows(Rows):
@@ -143,12 +149,14 @@ def read_rows(source: Any, name: str, model: Model) -> Rows:
     return _ArrayRows(name, source)
 
 
-def read_population(source: Any, name: str, model: Model, seed: int) -> Rows:
-    """As `read_rows`, but never empty, and a distribution stands for a sample from it."""
+def read_population(source: Any, name: str, model: Model) -> Rows:
+    """As `read_rows`, but never empty, and a distribution stands for its quadrature."""
     parts = source if isinstance(source, list | tuple) else [source]
-    if any(hasattr(part, "icdf") or hasattr(part, "rvs") for part in parts[:1]):
-        source = as_population(source).sample(np.random.default_rng(seed), _DRAWS)
+    weights = None
+    if any(isinstance(p, Population) or hasattr(p, "icdf") or hasattr(p, "rvs") for p in parts[:1]):
+        source, weights = as_population(source).quadrature(model.device)
     rows = read_rows(source, name, model)
+    rows.weights = None if weights is None else weights * rows.count
     if rows.count == 0:
         raise ValueError(f"{name} is empty; pass at least one row, or leave it out.")
     return rows

@@ -16,7 +16,7 @@ from torchal.design.objectives import DeterminantCriterion, MatrixCriterion, Tra
 from torchal.models.data import Array, as_names, require_count
 from torchal.models.model import Model
 from torchal.models.population import Quadrature
-from torchal.models.snapshot import _require_supported, recording
+from torchal.models.snapshot import recording, require_supported
 from torchal.pool.factors import Factors, Whole, choose_factors
 from torchal.pool.memory import require_memory
 from torchal.pool.rows import Rows, read_population, read_rows
@@ -84,7 +84,7 @@ def select(
         candidates = read_rows(pool, "pool", model)
         available = _available(candidates, exclude, n).to(model.device)
         earlier = read_rows([] if given is None else given, "given", model)
-        population = None if target is None else read_population(target, "target", model, seed)
+        population = None if target is None else read_population(target, "target", model)
         factors = choose_factors(model, candidates, unknowns, width, rank, seed)
         goal = (
             None
@@ -147,7 +147,7 @@ def _read_goal(criterion: Criterion | None, target: Any) -> tuple[Criterion, Any
 
 def _unknowns(model: Model, chosen: str | Iterable[str] | None) -> dict[str, int]:
     """The sizes of the trainable parameters that are, or lie in a submodule that is, `chosen`."""
-    _require_supported(model.module)
+    require_supported(model.module)
     trainable = {
         name: value
         for name, value in model.module.named_parameters()

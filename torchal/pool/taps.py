@@ -22,7 +22,8 @@ class Outer(NamedTuple):
 class Use(NamedTuple):
     name: str
     argument: Tensor
-    result: Tensor
+    zero: Tensor
+    """Zeros in the shape of the result."""
     padding: int | None
 
     def outer(self, argument: Tensor, slope: Tensor) -> Outer:
@@ -62,7 +63,7 @@ class Taps(TorchFunctionMode):
                 result = result + self._shifts[len(self.uses)]
             name, padding = self._weights[id(weight)], options.get("padding_idx")
             padding = None if padding is None else padding % len(weight)
-            self.uses.append(Use(name, argument, result, padding))
+            self.uses.append(Use(name, argument, result.new_zeros(()).expand_as(result), padding))
             self.terms[name] += result.numel() // result.shape[-1]
         else:
             result = func(*args, **options)
