@@ -4,13 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torchal import plot as plot
     from torchal.design import *  # noqa: F403
     from torchal.estimation import *  # noqa: F403
     from torchal.learning import *  # noqa: F403
     from torchal.models import *  # noqa: F403
+    from torchal.pool import *  # noqa: F403
+    from torchal.study import *  # noqa: F403
 else:
     # Names load on first use, so importing the package does not import torch.
-    _LAYERS = ("models", "estimation", "design", "learning")
+    _LAYERS = ("models", "estimation", "design", "pool", "learning", "study")
 
     def __dir__() -> list[str]:
         return [name for layer in _LAYERS for name in import_module(f"torchal.{layer}").__all__]
@@ -18,6 +21,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "__all__":
             return __dir__()
+        if name == "plot":
+            return import_module("torchal.plot")
         if not name.startswith("_"):
             for layer in _LAYERS:
                 module = import_module(f"torchal.{layer}")

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -39,7 +40,7 @@ def measure(points: sweep.Sweep) -> Iterator[common.Row]:
 def draw(axes: Axes, rows: list[common.Row], median: bool, limits: tal.Asymptotics) -> None:
     for strategy, (label, colour, marker) in LEGEND.items():
         curve = [row for row in rows if row["strategy"] == strategy]
-        style = {"label": label, "color": colour, "marker": marker}
+        style: dict[str, Any] = {"label": label, "color": colour, "marker": marker}
         if median:
             axes.plot(BUDGETS, [row["median"] for row in curve], **style)
         else:

@@ -33,3 +33,11 @@ def test_planning_needs_one_target_and_the_noise():
     unknown = tal.Model(tal.Polynomial(3), tal.Gaussian())
     with pytest.raises(ValueError, match="give the likelihood its sd"):
         tal.labels_needed(unknown, UNIT_BINS, POPULATION, risk=0.01)
+
+
+def test_the_labels_for_a_slopes_precision():
+    # The slope's variance per label is 1 / var(x): 3 for uniform inputs, and 1 at the two ends.
+    line = tal.Model(tal.Formula("y ~ a + b * x", {"a": 0, "b": 1}), tal.Gaussian(sd=1))
+    uniform = scipy.stats.uniform(-1, 2)
+    count = tal.labels_needed(line, tal.Box([-1], [1]), uniform, stderr=0.1001, of="b")
+    assert (count.passive, count.active) == (300, 100)

@@ -13,6 +13,9 @@ STRATEGIES = {
     "ala": lambda: tal.ALA(UNIT_BINS, 8),
     "ala-on-points": lambda: tal.ALA(tal.Points([i / 99 for i in range(100)]), 8),
     "ala2": lambda: tal.ALA2(UNIT_BINS, 6, 12),
+    "sequential": lambda: tal.Sequential(tal.Box([0.0], [1.0]), tal.IOptimal(), batch=3),
+    "auto": lambda: tal.Auto(),
+    "auto-on-a-box": lambda: tal.Auto(tal.Box([0.0], [1.0])),
 }
 BUDGET = 24
 
@@ -106,3 +109,13 @@ def test_cuda_makes_the_same_draws_and_losses(strategy, cuda):
     result = tal.simulate(on_gpu, truth)
     assert result.x.device == result.fit.stderr["theta"].device == cuda
     torch.testing.assert_close(result.x.cpu(), tal.simulate(on_cpu, truth).x)
+
+
+def test_the_result_says_when_the_data_contradict_the_model(strategy):
+    model = tal.Model(tal.Polynomial(1), tal.Gaussian())
+    trainer = tal.Trainer(model, strategy(), scipy.stats.beta(2, 3), 100)
+    noise = tal.Gaussian(sd=0.02)
+    wrong = tal.simulate(trainer, truth, noise=noise)
+    assert wrong.contradicted
+    assert "contradict" in repr(wrong)
+    assert not tal.simulate(trainer, lambda x: 1 - x, noise=noise).contradicted

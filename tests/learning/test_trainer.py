@@ -150,3 +150,9 @@ def test_a_run_leaves_the_module_and_the_global_random_state_alone():
     assert module.training
     assert torch.equal(torch.get_rng_state(), torch_state)
     assert (np.random.get_state()[1] == numpy_state).all()  # noqa: NPY002
+
+
+def test_the_default_strategy_is_auto():
+    assert tal.Trainer(CUBIC, population=[0.1, 0.5], budget=5).strategy == tal.Auto()
+    with pytest.raises(TypeError, match="population is missing"):
+        tal.Trainer(CUBIC, budget=5)

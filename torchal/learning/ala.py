@@ -15,10 +15,10 @@ from torchal.design.objectives import TraceCriterion
 from torchal.design.spaces import Space, require_space
 from torchal.design.weights import OptimalWeights, optimal_weights
 from torchal.estimation.estimate import Estimate, estimate
-from torchal.estimation.fitting import Fit
 from torchal.estimation.objective import Observations
+from torchal.estimation.result import Fit
 from torchal.learning.strategy import Batch, Look, Plan, Setting, Stage, Strategy
-from torchal.models.data import require_count, require_row_shape
+from torchal.models.data import require_count
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root
 
@@ -99,21 +99,16 @@ class _TwoStage(Strategy):
         """The number of labels at each look."""
 
     def prepare(self, setting: Setting) -> None:
-        space, budget = self._space(setting), setting.budget
-        require_row_shape(
-            setting.population.row_shape, "The population", space.row_shape, "the space"
-        )
+        setting.bind(self.space)
+        budget = setting.budget
         for name, labels in self._sizes_given.items():
             if labels > budget:
                 raise ValueError(
                     f"{name}={labels} is above budget={budget}; lower it or raise the budget."
                 )
 
-    def _space(self, setting: Setting) -> Space:
-        return setting.once("space", lambda: self.space.bind(setting.model))
-
     def footprint(self, setting: Setting) -> int:
-        nodes = self._space(setting).cells()[0].shape[:2].numel()
+        nodes = setting.bind(self.space).cells()[0].shape[:2].numel()
         width = len(setting.model.start) * setting.model.function.output_count
         return 4 * width * (nodes + max(self.pilots(setting)))
 
@@ -123,7 +118,7 @@ class _TwoStage(Strategy):
             return Plan(batch.arrivals[:, : ahead[0]])
         look = self._look(setting, batch, is_last=not ahead)
         slots = slice(batch.labels, setting.budget if look.closed.all() else ahead[0])
-        space = self._space(setting)
+        space = setting.bind(self.space)
         uniform = batch.streams.uniform("design", setting.budget, space.uniforms_per_draw)
         inputs = space.draw(look.weights, uniform[:, slots])
         numbers = torch.arange(slots.start, slots.stop, device=inputs.device)
@@ -139,7 +134,7 @@ class _TwoStage(Strategy):
             data, starts = data[still_open], starts[still_open]
 
         fits = estimate(model, data, starts)
-        nodes, node_weights = self._space(setting).cells(model.device)
+        nodes, node_weights = setting.bind(self.space).cells(model.device)
         optimum = optimal_mixture(
             gram_root(fits.factors(model, data.x).flatten(1, 2)) / labels**0.5,
             fits.factors(model, nodes.flatten(0, 1)[None]),

@@ -5,12 +5,15 @@ The module's current parameters are taken as the truth.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from torchal.design.approximate import optimal_design, score
+from torchal.design.criteria import COptimal
+from torchal.design.design import Design
 from torchal.design.spaces import Space
 from torchal.learning.ala import ALA
 from torchal.learning.baselines import Passive
@@ -21,6 +24,8 @@ from torchal.learning.trainer import Trainer
 from torchal.models.data import require_count, require_positive
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import Model
+from torchal.models.population import as_population
+from torchal.models.quantities import Quantity
 
 _LARGEST_SIMULATED = 5000
 """Past this many labels the asymptotic count is close, and simulating would be slow."""
@@ -47,6 +52,8 @@ def labels_needed(
     *,
     risk: float | None = None,
     rmse: float | None = None,
+    stderr: float | None = None,
+    of: Quantity | None = None,
     strategy: Strategy | None = None,
     replicates: int = 500,
     seed: int = 0,
@@ -54,8 +61,21 @@ def labels_needed(
     """How many labels passive learning and `strategy`, by default ALA, need to reach a target.
 
     The target is a `risk`, or for a Gaussian the `rmse` of the fitted mean over the population.
+    Or it is the `stderr` `of` a parameter or a function of them, which is not simulated: the count
+    is then the asymptotic one, and the active one is for the c-optimal design.
     """
-    target = _target_risk(model, risk, rmse)
+    if sum(target is not None for target in (risk, rmse, stderr)) != 1 or (of is None) != (
+        stderr is None
+    ):
+        raise ValueError(
+            f"Got risk={risk}, rmse={rmse}, stderr={stderr} and of={of!r}; give exactly one "
+            "target: risk, rmse, or stderr with of."
+        )
+    if model.likelihood.estimates_dispersion:
+        raise ValueError("Planning needs the size of the noise; give the likelihood its sd.")
+    if of is not None:
+        return _for_precision(model, space, population, of, require_positive(stderr, "stderr"))
+    target = _risk_of_rmse(model, rmse) if risk is None else require_positive(risk, "risk")
     theory = Asymptotics(model, space, population)
 
     def count(rule: Strategy, trace: float) -> tuple[int, int]:
@@ -96,11 +116,21 @@ def best_pilot(
     return min(trainers, key=lambda pilot: _own_risk(trainers[pilot], replicates, seed).mean)
 
 
-def _target_risk(model: Model, risk: float | None, rmse: float | None) -> float:
-    if (risk is None) == (rmse is None):
-        raise ValueError(f"Got risk={risk} and rmse={rmse}; give exactly one target.")
-    if risk is not None:
-        return require_positive(risk, "risk")
+def _for_precision(
+    model: Model, space: Space, population: Any, quantity: Quantity, stderr: float
+) -> LabelCount:
+    model, criterion = replace(model, prior_sd=None), COptimal(quantity)
+    random = Design(*as_population(population, model).quadrature(model.device))
+    designs = score(model, random, space, criterion), optimal_design(model, space, criterion)
+    if math.isinf(designs[0].value):
+        raise ValueError(
+            f"Draws from the population cannot estimate {quantity!r}; use optimal_design."
+        )
+    passive, active = (math.ceil(design.value / stderr**2) for design in designs)
+    return LabelCount(passive, active, passive, active)
+
+
+def _risk_of_rmse(model: Model, rmse: float | None) -> float:
     likelihood = model.likelihood
     if not isinstance(likelihood, Gaussian) or not isinstance(likelihood.sd, float):
         raise ValueError(f"rmse needs a Gaussian with one known sd, not {likelihood}; use risk=.")
@@ -110,10 +140,8 @@ def _target_risk(model: Model, risk: float | None, rmse: float | None) -> float:
 def _own_risk(trainer: Trainer, replicates: int, seed: int) -> Risk:
     """With the model as its own truth; the noise is integrated out where that is exact."""
     model = trainer.loop.setting.model
-    if model.likelihood.estimates_dispersion:
-        raise ValueError("Planning needs the size of the noise; give the likelihood its sd.")
-    exact = model.function.is_linear and isinstance(model.likelihood, Gaussian)
-    if exact and not model.has_prior and isinstance(trainer.strategy, ALA | Passive):
+    exact = trainer.loop.setting.has_fixed_information and not model.has_prior
+    if exact and isinstance(trainer.strategy, ALA | Passive):
         return conditional_risk(trainer, replicates, seed)
 
     def truth(x: Tensor) -> Tensor:

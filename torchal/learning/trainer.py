@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchal.estimation.covariance import MAX_PARAMETERS
 from torchal.estimation.estimate import DEFAULT_RESTARTS
-from torchal.estimation.fitting import Fit
+from torchal.estimation.result import Fit
+from torchal.learning.auto import Auto
 from torchal.learning.loop import Loop
 from torchal.learning.strategy import Batch, Setting, Stage, Strategy
 from torchal.models.data import Array, require_count
@@ -48,7 +51,7 @@ class State:
         return f"State({self.batch.labels} of {self.budget} labels)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     """A run's data, its final fit, and what each look estimated and decided."""
 
@@ -56,6 +59,17 @@ class Result:
     y: Tensor
     fit: Fit
     stages: tuple[Stage, ...]
+
+    @cached_property
+    def contradicted(self) -> bool:
+        """Whether the data reject the model's shape at the 1% level; see `fit.lack_of_fit()`."""
+        test = self.fit.lack_of_fit()
+        return test is not None and test.p_value < 0.01
+
+    def __repr__(self) -> str:
+        testable = sum(map(torch.numel, self.fit.parameters.values())) <= MAX_PARAMETERS
+        verdict = "; the data contradict the model" if testable and self.contradicted else ""
+        return f"Result({len(self.y)} labels, {len(self.stages)} looks{verdict})\n{self.fit!r}"
 
 
 class RunError(RuntimeError):
@@ -76,7 +90,7 @@ class RunError(RuntimeError):
 
 
 class Trainer:
-    """Spends a `budget` of labels as `strategy` says, and fits `model` to them.
+    """Spends a `budget` of labels as `strategy`, by default `Auto()`, says, and fits `model`.
 
     `population` is where predictions matter: a scipy.stats or torch distribution, a list of
     independent SciPy ones, or an array of unlabelled inputs. Each fit searches from the module's
@@ -86,14 +100,17 @@ class Trainer:
     def __init__(
         self,
         model: Model,
-        strategy: Strategy,
-        population: Any,
-        budget: int,
+        strategy: Strategy | None = None,
+        population: Any = None,
+        budget: int | None = None,
         *,
         restarts: int = DEFAULT_RESTARTS,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
+        if population is None:
+            raise TypeError("population is missing; pass a distribution, or unlabelled inputs.")
+        strategy = Auto() if strategy is None else strategy
         if not isinstance(strategy, Strategy):
             raise TypeError(f"strategy={strategy!r} is not valid; pass one such as Passive().")
         self.model, self.strategy = model, strategy

@@ -107,9 +107,8 @@ class _Recorded(Population):
 class _Scipy(Population):
     def __init__(self, distribution: Any) -> None:
         self.distribution = distribution
-        median = _quantile(distribution, np.array(0.5)) if hasattr(distribution, "median") else None
-        self.univariate = median is not None
-        if np.ndim(median):
+        self.univariate = hasattr(distribution, "median")
+        if self.univariate and np.ndim(median := distribution.median()):
             raise ValueError(
                 f"population holds {np.size(median)} distributions in one object; for several "
                 "inputs, pass a list with one distribution for each."
