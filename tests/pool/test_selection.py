@@ -158,6 +158,13 @@ def test_naming_parameters_is_the_same_as_freezing_the_rest(width):
     assert named.indices.equal(select(frozen, pool, 9, width=width).indices)
 
 
+def test_the_callers_autocast_changes_nothing():
+    model, pool = tal.Model(perceptron(2, 8, 8, 1), tal.Gaussian()), normal(100, 2)
+    expected = select(model, pool, 9, width=16)
+    with torch.autocast("cpu"):
+        assert select(model, pool, 9, width=16).gains.equal(expected.gains)
+
+
 def test_the_seed_fixes_the_sketch():
     model, pool = tal.Model(perceptron(2, 8, 8, 1), tal.Gaussian()), normal(100, 2)
     first, again, other = (select(model, pool, 9, width=16, seed=seed).gains for seed in (1, 1, 2))

@@ -80,7 +80,7 @@ def greedy(
     return Picks(*map(torch.cat, zip(*results, strict=True)))
 
 
-def product_dtype(factors: Tensor) -> torch.dtype:
+def _product_dtype(factors: Tensor) -> torch.dtype:
     """The type to multiply in: float32 only where it cannot turn into TF32 or bfloat16."""
     honest = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     return factors.dtype if factors.device.type == "cpu" and honest else torch.float64
@@ -115,6 +115,7 @@ class _State:
     moments: list[Tensor] = field(default_factory=list)
     """V and, for the trace, N, each (S, R, c, c, K)."""
     floors: list[Tensor] = field(default_factory=list)
+    """One for each moment's diagonal, set when it was last computed afresh."""
 
     @classmethod
     def start(
@@ -152,7 +153,7 @@ class _State:
     def project(self, rows: Tensor) -> Iterator[Tensor]:
         """The products of `rows`, (S, R, m, P), with tiles of candidates: (S, R, m, c, tile)."""
         _, count, rank, size = self.factors.shape
-        dtype = product_dtype(self.factors)
+        dtype = _product_dtype(self.factors)
         rows = rows.to(dtype)
         for part in slices(count, tile_size(rows.device) // (rank * size)):
             tile = self.factors[:, part].flatten(1, 2).to(dtype).squeeze(0)

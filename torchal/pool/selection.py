@@ -79,8 +79,9 @@ def select(
     criterion, target = _read_goal(criterion, target)
     unknowns = _unknowns(model, parameters)
     bar = partial(tqdm, disable=None if progress is None else not progress, leave=False)
+    own_dtype = partial(torch.autocast, model.device.type, enabled=False)
     # Samplers and data sets may draw random numbers.
-    with recording(), torch.random.fork_rng(devices=[]):
+    with recording(), own_dtype(), torch.random.fork_rng(devices=[]):
         candidates = read_rows(pool, "pool", model)
         available = _available(candidates, exclude, n).to(model.device)
         earlier = read_rows([] if given is None else given, "given", model)
@@ -108,7 +109,7 @@ def select(
     if goal is None:
         goal = _trace(factors.information(factors.tiles(stored)), candidates)
     ridge = _ridge(model, factors, stored)
-    with bar(total=n, desc="Picks", unit="pick") as counter:
+    with own_dtype(), bar(total=n, desc="Picks", unit="pick") as counter:
         picks = greedy(
             stored[None],
             goal,

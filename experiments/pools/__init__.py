@@ -1,0 +1,1 @@
+"""The data sets, networks and rival methods of the pool experiments."""

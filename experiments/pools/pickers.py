@@ -1,0 +1,79 @@
+"""Ways to choose the next rows, behind one signature."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import torchal as tal
+
+Picker = Callable[[tal.Model, Tensor, Tensor, int, int], Tensor]
+"""Takes the model, the pool, the labelled inputs, n and a seed. Gives n indices into the pool."""
+
+PEER_NOISE = 1e-3
+"""bmdal_reg's noise sd, for a kernel scaled to a mean diagonal of 1."""
+
+_PEER_SETTINGS: dict[str, dict[str, Any]] = {
+    "bait": {
+        "kernel_transforms": [("rp", [512]), ("train", [PEER_NOISE, None])],
+        "bait_sigma": PEER_NOISE,
+        "overselection_factor": 1.0,
+        "allow_float64": True,
+    },
+    "lcmd": {"kernel_transforms": [("rp", [512])]},
+}
+
+
+def _torchal(model: tal.Model, pool: Tensor, given: Tensor, n: int, seed: int) -> Tensor:
+    return tal.select(model, pool, n, given=given, seed=seed).indices
+
+
+def _random(model: tal.Model, pool: Tensor, given: Tensor, n: int, seed: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed).choice(len(pool), n, replace=False))
+
+
+@torch.no_grad()
+def _margin(model: tal.Model, pool: Tensor, given: Tensor, n: int, seed: int) -> Tensor:
+    """The rows whose two likeliest classes are closest in probability."""
+    first, second = model.module(pool).softmax(1).topk(2).values.T
+    return (first - second).argsort()[:n].cpu()
+
+
+def load_peer() -> tuple[Any, Any]:
+    vars(np).setdefault("Inf", np.inf)  # bmdal_reg predates NumPy 2
+    from bmdal_reg.bmdal.algorithms import select_batch
+    from bmdal_reg.bmdal.feature_data import TensorFeatureData
+
+    return select_batch, TensorFeatureData
+
+
+def _peer(method: str, model: tal.Model, pool: Tensor, given: Tensor, n: int, seed: int) -> Tensor:
+    select_batch, wrap = load_peer()
+    torch.manual_seed(seed)
+    data = {"train": wrap(given), "pool": wrap(pool)}
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        indices, details = select_batch(
+            n, [model.module], data, None, "grad", selection_method=method, **_PEER_SETTINGS[method]
+        )
+    if details["selection_status"] is not None:
+        raise RuntimeError(f"bmdal_reg's {method} reports: {details['selection_status']}")
+    return indices.cpu()
+
+
+PICKERS: dict[str, Picker] = {
+    "torchal": _torchal,
+    "random": _random,
+    "margin": _margin,
+    "bmdal_reg BAIT": partial(_peer, "bait"),
+    "bmdal_reg LCMD": partial(_peer, "lcmd"),
+}
+
+PEERS = [name for name in PICKERS if name.startswith("bmdal_reg") and find_spec("bmdal_reg")]
+"""Empty where the package is not installed."""
