@@ -1,0 +1,142 @@
+"""A fit's data, curve, confidence band and residuals."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from torchal.estimation import Fit
+from torchal.models.likelihoods import Categorical
+
+_COLOURS = ("#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+_OUTLIER = "#D55E00"
+_MOST_POINTS = 5000
+_CURVE_POINTS = 300
+
+
+class _Points(NamedTuple):
+    """What is drawn. Each array is (n, c), or (n, 1) for one that the outputs share."""
+
+    across: np.ndarray
+    observed: np.ndarray
+    residuals: np.ndarray
+    outlying: np.ndarray
+
+
+def fit(
+    result: Fit,
+    axes: Sequence[Axes] | None = None,
+    *,
+    level: float = 0.95,
+    log_x: bool | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+) -> tuple[Axes, Axes]:
+    """Draw the data on the fitted mean and its band, and the residuals, on a pair of `axes`.
+
+    A model of several inputs gets the data against the fitted mean. By default, an input that is
+    spaced like a dilution series gets a log axis, on which 0 keeps a place.
+    """
+    main, lower = _panels(axes)
+    module, x = result.model.module, result.x.cpu()
+    is_curve = x[0].numel() == 1 and not getattr(module, "input_levels", None)
+    points = _points(result, is_curve)
+    if is_curve:
+        grid = _set_input_scale((main, lower), x.flatten().unique().numpy(), log_x)
+        _draw_curves(main, result, grid, level)
+        name = (getattr(module, "input_names", None) or ["x"])[0]
+    else:
+        start = float(points.across.mean())
+        main.axline((start, start), slope=1, color="grey", linewidth=0.8, label="perfect fit")
+        name = "fitted mean"
+    _draw_points(main, points, points.observed)
+    _draw_points(lower, points, points.residuals)
+    lower.axhline(0, color="grey", linewidth=0.8, zorder=0)
+    lower.set_xlabel(xlabel or name, parse_math=False)
+    lower.set_ylabel("studentised\nresidual")
+    main.set_ylabel(ylabel or getattr(module, "response", None) or "y", parse_math=False)
+    main.legend(frameon=False)
+    return main, lower
+
+
+def _panels(axes: Sequence[Axes] | None) -> tuple[Axes, Axes]:
+    if axes is None:
+        import matplotlib.pyplot as plt  # it picks a backend, which a caller with axes may not want
+
+        axes = plt.subplots(2, sharex=True, height_ratios=(3, 1), layout="constrained")[1]
+    if isinstance(axes, Axes) or len(axes) != 2:
+        raise ValueError("axes must be a pair, for the data and the residuals, as in subplots(2).")
+    return axes[0], axes[1]
+
+
+def _points(result: Fit, is_curve: bool) -> _Points:
+    x, likelihood = result.x, result.model.likelihood
+    shown = torch.arange(len(x), device=x.device)
+    outlying = torch.isin(shown, shown.new_tensor(result.outliers()))
+    shown = shown[(shown % -(-len(x) // _MOST_POINTS) == 0) | outlying]
+    means = likelihood.mean(result.predict(x[shown]).reshape(len(shown), -1))
+    observed = likelihood.arrange(result.y[shown], "y", (len(shown), means.shape[1]))
+    fields = x[shown] if is_curve else means, observed, result.residuals[shown], outlying[shown]
+    across, *rest = map(_columns, fields)
+    if isinstance(likelihood, Categorical):  # a row shows once, in the colour of its class
+        rest[0] = np.where(rest[0] > 0, rest[0], np.nan)
+    return _Points(across, *rest)
+
+
+def _set_input_scale(panels: Sequence[Axes], inputs: np.ndarray, log_x: bool | None) -> np.ndarray:
+    """Choose the axis for the sorted, distinct `inputs`, and return an even grid along it."""
+    positive = inputs[inputs > 0]
+    possible = inputs[0] >= 0 and len(positive) > 0
+    if log_x and not possible:
+        raise ValueError(
+            f"log_x needs inputs of 0 or more, but one is {inputs[0]:g}; leave it out."
+        )
+    if log_x is None:
+        log_x = possible and positive[-1] > max(20 * positive[0], 4 * np.median(positive))
+    if not log_x:
+        return np.linspace(inputs[0], inputs[-1], _CURVE_POINTS)
+    grid = np.geomspace(positive[0], positive[-1], _CURVE_POINTS)
+    if inputs[0] > 0:
+        for panel in panels:
+            panel.set_xscale("log")
+        return grid
+    linear_to = 10 ** np.floor(np.log10(positive[0]))
+    for panel in panels:
+        panel.set_xscale("symlog", linthresh=linear_to, linscale=0.4, subs=range(2, 10))
+        panel.set_xlim(-0.2 * linear_to, 1.3 * positive[-1])
+    return np.concatenate([np.linspace(0, positive[0], 60), grid])
+
+
+def _draw_curves(axes: Axes, result: Fit, grid: np.ndarray, level: float) -> None:
+    band = result.band(grid.reshape(-1, *result.x.shape[1:]), level)
+    mean, _, low, high = map(_columns, band)
+    several = mean.shape[1] > 1
+    for output in range(mean.shape[1]):
+        colour = _COLOURS[output % len(_COLOURS)]
+        axes.plot(
+            grid, mean[:, output], color=colour, label=f"output {output}" if several else "fit"
+        )
+        label = None if several else f"{100 * level:g}% confidence band"
+        limits = low[:, output], high[:, output]
+        axes.fill_between(grid, *limits, color=colour, alpha=0.2, linewidth=0, label=label)
+
+
+def _draw_points(axes: Axes, points: _Points, heights: np.ndarray) -> None:
+    across, heights, outlying, observed = np.broadcast_arrays(
+        points.across, heights, points.outlying, points.observed
+    )
+    heights = np.where(np.isnan(observed), np.nan, heights)
+    size = float(np.clip(3000 / len(across), 3, 18))
+    for output in range(heights.shape[1]):
+        colour = _COLOURS[output % len(_COLOURS)] if heights.shape[1] > 1 else "#222222"
+        axes.scatter(across[:, output], heights[:, output], s=size, c=colour, linewidths=0)
+    if outlying.any():
+        ring = across[outlying], heights[outlying]
+        axes.scatter(*ring, s=90, facecolors="none", edgecolors=_OUTLIER, label="possible outlier")
+
+
+def _columns(values: Tensor) -> np.ndarray:
+    return values.reshape(len(values), -1).cpu().numpy()
