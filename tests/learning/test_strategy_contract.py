@@ -116,6 +116,10 @@ def test_the_result_says_when_the_data_contradict_the_model(strategy):
     trainer = tal.Trainer(model, strategy(), scipy.stats.beta(2, 3), 100)
     noise = tal.Gaussian(sd=0.02)
     wrong = tal.simulate(trainer, truth, noise=noise)
+    if len(wrong.x.unique()) == 2:  # a line passes through any two means
+        assert wrong.contradicted is None
+        assert "cannot test" in repr(wrong)
+        return
     assert wrong.contradicted
     assert "contradict" in repr(wrong)
-    assert not tal.simulate(trainer, lambda x: 1 - x, noise=noise).contradicted
+    assert tal.simulate(trainer, lambda x: 1 - x, noise=noise).contradicted is False

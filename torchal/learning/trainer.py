@@ -24,6 +24,12 @@ from torchal.models.population import as_population
 Oracle = Callable[[Tensor], Array]
 """Takes rows, (n, k), and returns their responses, (n,) or (n, c)."""
 
+_VERDICTS = {
+    True: "the data contradict the model",
+    False: "no sign that the model is wrong",
+    None: "these data cannot test the model",
+}
+
 
 @dataclass(frozen=True, repr=False)
 class State:
@@ -61,15 +67,18 @@ class Result:
     stages: tuple[Stage, ...]
 
     @cached_property
-    def contradicted(self) -> bool:
-        """Whether the data reject the model's shape at the 1% level; see `fit.lack_of_fit()`."""
-        test = self.fit.lack_of_fit()
-        return test is not None and test.p_value < 0.01
+    def contradicted(self) -> bool | None:
+        """Whether the data reject the model's shape at the 1% level; see `fit.lack_of_fit()`.
+
+        None if they cannot test it, as with no more distinct inputs than parameters.
+        """
+        small = sum(map(torch.numel, self.fit.parameters.values())) <= MAX_PARAMETERS
+        test = self.fit.lack_of_fit() if small else None
+        return None if test is None else test.p_value < 0.01
 
     def __repr__(self) -> str:
-        testable = sum(map(torch.numel, self.fit.parameters.values())) <= MAX_PARAMETERS
-        verdict = "; the data contradict the model" if testable and self.contradicted else ""
-        return f"Result({len(self.y)} labels, {len(self.stages)} looks{verdict})\n{self.fit!r}"
+        verdict = _VERDICTS[self.contradicted]
+        return f"Result({len(self.y)} labels, {len(self.stages)} looks; {verdict})\n{self.fit!r}"
 
 
 class RunError(RuntimeError):

@@ -1,5 +1,6 @@
 """Results drawn on matplotlib axes."""
 
 from torchal.plot.design import prediction_variance, sensitivity
+from torchal.plot.fit import fit
 
-__all__ = ["prediction_variance", "sensitivity"]
+__all__ = ["fit", "prediction_variance", "sensitivity"]
