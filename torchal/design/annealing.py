@@ -13,7 +13,7 @@ _HOT, _COLD = 0.1, 0.015
 """Temperatures, in units of the loss that moving one run of a good plan tends to cause."""
 
 _STEP_OVERHEAD = 30_000
-_WORK = 4e8
+_WORK = 5e8
 """In arithmetic on one candidate: what a step costs by itself, and what a search may cost."""
 
 
@@ -23,6 +23,7 @@ def chain_count(factors: Tensor, slots: int) -> int:
     return min(max(2, 2**14 // max(terms * count * rank**2, slots)), 64)
 
 
+@torch.inference_mode()
 def anneal(chains: Chains, generator: np.random.Generator, effort: float, slack: float) -> Tensor:
     """The best plan, (B, n), that each chain saw. `slack` is the most that the best can gain."""
     count, slots = chains.runs.shape
@@ -40,12 +41,19 @@ def anneal(chains: Chains, generator: np.random.Generator, effort: float, slack:
     noise = torch.from_numpy(-generator.gumbel(size=length + 2**16)).to(best_loss.device)
     order = torch.from_numpy(generator.permutation(slots)).to(best_loss.device)
     price = _price(chains, leverage)
+    # Under a budget, a better plan can lie beyond a far worse one, so some chains start hotter.
+    spread = 1.0 if chains.rules.budget is None else 100.0
+    heat = (
+        _HOT
+        / _COLD
+        * spread ** torch.linspace(0, 1, count, dtype=noise.dtype, device=noise.device)[:, None]
+    )
     for step, offset in enumerate(generator.integers(2**16, size=steps).tolist()):
         if step % max(slots, 32) == 0:
             if best_loss.min() <= goal:
                 break
             chains.refresh()
-        temperature = scale * _HOT * (_COLD / _HOT) ** (step / steps)
+        temperature = scale * _COLD * heat ** (1 - step / steps)
         handicap = temperature * noise[offset : offset + length].view(count, -1)
         slot = order[step % slots].expand(count, 1)
         chains.exchange(slot, handicap if price is None else handicap.add_(price))
@@ -55,6 +63,7 @@ def anneal(chains: Chains, generator: np.random.Generator, effort: float, slack:
     return best_runs
 
 
+@torch.inference_mode()
 def descend(terms: Terms, factors: Tensor, rules: Rules, runs: Tensor, effort: float) -> Chains:
     """Exchange runs until no single exchange improves any plan."""
     chains = Chains(terms, factors, rules, runs)

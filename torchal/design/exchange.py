@@ -66,7 +66,7 @@ class Terms(NamedTuple):
     def sizes(self, inverse_root: Tensor) -> Tensor:
         """Each term's log determinant or trace, (S, B)."""
         if self.target is None:
-            return -2 * inverse_root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+            return log_volume(inverse_root)
         return (self.target[:, None] @ inverse_root).square().sum((-2, -1))
 
     def loss(self, sizes: Tensor) -> Tensor:
@@ -76,6 +76,10 @@ class Terms(NamedTuple):
         else:
             weights, terms = self.weights, sizes.clamp(min=1e-300).log()
         return terms[0] * weights if len(terms) == 1 else torch.tensordot(weights, terms, 1)
+
+
+def log_volume(inverse_root: Tensor) -> Tensor:
+    return -2 * inverse_root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,8 @@ class Rules:
     budget: float | None
     has_blank: bool
     """Whether the last candidate stands for no run at all, so that the number of runs can vary."""
-    stay_regular: bool = False
+    least_volume: Tensor | None = None
+    """(scenarios, 1): a floor under log det M, for a criterion that would gladly let it fall."""
 
     def closed(self, counts: Tensor) -> Tensor | None:
         """The candidates, (B, K), that may not join plans with these counts."""
@@ -145,6 +150,7 @@ class Chains:
         """Compute everything afresh, before rounding errors add up."""
         basis = self.terms.inverse_root(self.factors, self.counts)
         self._covariance, self._sizes = basis @ basis.mT, self.terms.sizes(basis)
+        self._volume = log_volume(basis)
         maps = [basis.mT]
         if self.terms.target is not None:
             maps.append(self.terms.target[:, None] @ self._covariance)
@@ -163,7 +169,7 @@ class Chains:
         removal = self._change(leaving, -1)
         # Removing a run that a plan relies on blows the moments up, and costs their precision.
         is_fragile = bool(removal.pivot.amin() < 1e-2)
-        before = self._covariance, self._sizes, self._moments
+        before = self._covariance, self._sizes, self._volume, self._moments
         self._moments = (
             [moment.clone() for moment in self._moments] if is_fragile else self._moments
         )
@@ -171,9 +177,13 @@ class Chains:
         gains = pick_gains(*self._moments)
         sizes = self._sizes[..., None]
         scores = self.terms.loss(sizes + gains if self._metric is None else sizes - gains)
-        if is_fragile and self.rules.stay_regular:
-            kept = pick_gains(self._moments[0]) - pick_gains(before[2][0])
-            scores.masked_fill_((kept + removal.pivot.log()[..., None] < -14).any(0), math.inf)
+        if (floor := self.rules.least_volume) is not None:
+            growth = pick_gains(self._moments[0])
+            collapsing = (self._volume[..., None] + growth)[: len(floor)] < floor[..., None]
+            if is_fragile:  # what would be left of the direction may be only the least pivot
+                kept = growth - pick_gains(before[-1][0]) + removal.pivot.log()[..., None]
+                collapsing |= kept[: len(floor)] < math.log(100 * _LEAST_PIVOT)
+            scores.masked_fill_(collapsing.any(0), math.inf)
         # The run that left may always come back, and does unless another is clearly better.
         staying = scores.gather(1, leaving) - (1e-7 if is_fragile else 1e-12)
         if (closed := self.rules.closed(self.counts)) is not None:
@@ -185,7 +195,7 @@ class Chains:
         if not is_fragile:
             self._apply(self._change(entering, 1))
             return
-        self._covariance, self._sizes, self._moments = before
+        self._covariance, self._sizes, self._volume, self._moments = before
         self._apply(addition := self._change(entering, 1))
         self._apply(removal := self._change(leaving, -1))
         if not (addition.pivot / removal.pivot).amax() < 1e4:
@@ -220,6 +230,8 @@ class Chains:
             if self._metric is not None:
                 subtract_symmetric(self._moments[1], fall, products[rank + row])
         self._covariance, self._sizes = change.covariance, change.sizes
+        if self.rules.least_volume is not None:
+            self._volume = self._volume + change.pivot.log()
 
     def _project(self, rows: Tensor) -> Tensor:
         """The products of `rows`, (S, B, m, P), with the candidates: (S, B, m, c, K)."""

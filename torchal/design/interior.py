@@ -11,11 +11,9 @@ from torch import Tensor
 from torchal.design.frame import Frame, inverse
 from torchal.design.objectives import MatrixCriterion
 
-_MAX_STEPS = 80
-
 
 def interior_point(
-    frame: Frame, criterion: MatrixCriterion, weights: Tensor, tolerance: Tensor
+    frame: Frame, criterion: MatrixCriterion, weights: Tensor, tolerance: Tensor, steps: int = 80
 ) -> tuple[Tensor, Tensor]:
     """Improve `weights`, (R, K), until no sensitivity is `tolerance`, (R,), above their mean.
 
@@ -25,7 +23,7 @@ def interior_point(
     rows = torch.arange(len(weights), device=weights.device)
     present = (weights > 0).to(weights.dtype)
     root = frame.root(weights)
-    for step in range(_MAX_STEPS):
+    for step in range(steps + 1):
         # Each step whitens what the last one left, so no factorisation is ever ill conditioned.
         frame = frame.times(inverse(root))
         sensitivity, curvature = frame.derivatives(criterion)
@@ -33,11 +31,11 @@ def interior_point(
         gap = excess.amax(-1, keepdim=True)
         if step == 0:
             slack = (1.5 * gap - excess) * present
-        final_weights[rows], final_slack[rows] = weights, slack
-        (unfinished,) = torch.where(gap[:, 0] > tolerance)
-        if len(unfinished) == 0:
-            break
+        (unfinished,) = torch.where((gap[:, 0] > tolerance) & (step < steps))
         if len(unfinished) < len(rows):
+            final_weights[rows], final_slack[rows] = weights, slack
+            if len(unfinished) == 0:
+                break
             frame = frame.take(unfinished)
             state = rows, present, tolerance, weights, slack, excess, curvature
             rows, present, tolerance, weights, slack, excess, curvature = (

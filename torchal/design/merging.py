@@ -73,6 +73,8 @@ def align(problem: Problem, region: Region, points: Tensor) -> Tensor:
     moved = points
     for _ in range(3 if 0 < len(free) <= 100 else 0):
         here = residual(moved)
+        if here.norm() < 1e-13 * target.norm():
+            break
         slopes = torch.stack([residual(moved + nudge) - here for nudge in nudges], 1)
         step = torch.linalg.pinv(slopes, rtol=1e-6) @ here
         moved = region.project(moved - torch.tensordot(step, nudges, 1))

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from torchal.design.climb import climb
-from torchal.design.exchange import Rules, Terms
+from torchal.design.exchange import Rules, Terms, log_volume
 from torchal.design.merging import merge_neighbours, same_levels, tidy
 from torchal.design.objectives import transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.regions import Region
 
 _MAX_ROUNDS = 25
-_MAX_LOST_VOLUME = math.log(1e3)
-"""A plan for few quantities would gladly collapse to a singular one. It may go only this far."""
 
 
 def polish(
@@ -22,20 +20,18 @@ def polish(
 ) -> tuple[Cells, Tensor]:
     """Move each setting, with all its repeats, toward where it alone would do best."""
     budget = math.inf if rules.budget is None else rules.budget
-    volume = problem.information(cells.factors, counts).log_volume()
+    floor = rules.least_volume
 
     def loss_of(plan: tuple[Cells, Tensor]) -> float:
-        information = problem.information(plan[0].factors, plan[1])
-        collapsed = (
-            rules.stay_regular
-            and (
-                (information.rank < problem.reference.rank)
-                | (information.log_volume() < volume - _MAX_LOST_VOLUME)
-            ).any()
-        )
-        if collapsed or plan[1] @ plan[0].costs > budget:
+        cells, counts = plan
+        if counts @ cells.costs > budget:
             return math.inf
-        return float(problem.losses(information).mean().nan_to_num(math.inf, math.inf))
+        if floor is not None:
+            volume = log_volume(terms.inverse_root(terms.lift(cells.factors), counts[None]))
+            if (volume[: len(floor)] < floor).any():
+                return math.inf
+        losses = problem.losses(problem.information(cells.factors, counts))
+        return float(losses.mean().nan_to_num(math.inf, math.inf))
 
     loss, previous = loss_of((cells, counts)), cells.points
     continuous = region.continuous.to(counts.device)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -180,8 +181,8 @@ class Problem:
         wants_all = self.matrix.target is None or (
             isinstance(self.criterion, AOptimal) and self.criterion.parameters is None
         )
-        needed = self._neighbourhood() if wants_all else self.target
-        if reference.rank.min() == 0 or not reference.sees(needed).all():
+        is_harmless = self._is_redundant() if wants_all else reference.sees(self.target).all()
+        if reference.rank.min() == 0 or not is_harmless:
             raise ValueError(
                 f"No design on this space can estimate the target of {self.criterion!r}: the "
                 f"space determines only {int(reference.rank.min())} combination(s) of the "
@@ -193,30 +194,37 @@ class Problem:
             self.matrix = TraceCriterion(self.target)
         return names
 
-    def _neighbourhood(self) -> Tensor:
-        """Factors between the space's rows. A direction that these miss too is only redundancy.
+    def _is_redundant(self) -> bool:
+        """Whether inputs between the space's rows, and nearby parameters, would show no more.
 
-        That spares a softmax's shift or a pixel that is always 0, but not a cubic on three points.
+        That spares a softmax's shift or a pixel that is always 0, but not a cubic on three points,
+        nor the rate of a decay whose amplitude was left at 0.
         """
+        generator = torch.Generator().manual_seed(0)
+
+        def uniform(*shape: int) -> Tensor:
+            draws = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+            return draws.to(self.model.device)
+
         rows = self.space.cells(self.model.device)[0].flatten(0, 1)
         count = 4 * self.theta.shape[1] + 64
-        generator = torch.Generator().manual_seed(0)
-        picks = torch.randint(len(rows), (2, count), generator=generator, device="cpu")
-        shares = torch.rand(count, 1, generator=generator, dtype=rows.dtype, device="cpu")
-        first, second = rows[picks].flatten(2)
-        between = first.lerp(second, shares.to(rows.device))
-        if (self.reference.rank == len(rows) + self.given_count).any():  # just too few rows
-            noise = torch.rand(between.shape, generator=generator, dtype=rows.dtype, device="cpu")
-            between = between + 0.1 * (between.abs() + 1) * noise.to(rows.device)
+        first, second = rows[(uniform(2, count) * len(rows)).long()].flatten(2)
+        between = first.lerp(second, uniform(count, 1))
+        settings = len(rows[:10_000].unique(dim=0)) + self.given_count
+        if self.reference.rank.max() >= settings * max(self.model.function.output_count - 1, 1):
+            between = between + 0.1 * (between.abs() + 1) * uniform(*between.shape)  # too few rows
         module = self.model.function.module
         for name in getattr(module, "input_levels", {}):
             column = list(getattr(module, "input_names", ())).index(name)
             between[:, column] = first[:, column]
-        try:
-            factors = self.factors(between.view(count, *rows.shape[1:]), strict=False)
-        except (ValueError, IndexError, RuntimeError):  # the inputs are codes, with nothing between
-            return self.fixed[:, :0]
-        return factors.flatten(1, 2).nan_to_num(0.0, 0.0, 0.0)
+        scale = torch.where(self.theta == 0, 1.0, self.theta)
+        theta = self.theta + 0.01 * scale * uniform(*self.theta.shape)
+        parts = [self.model.information_root(theta, rows[None]), self.fixed_at(theta)]
+        with suppress(ValueError, IndexError, RuntimeError):  # codes have nothing between them
+            probes = between.view(count, *rows.shape[1:])
+            parts.append(self.factors(probes, theta, strict=False).flatten(1, 2))
+        nearby = Information.of(*(part.nan_to_num(0.0, 0.0, 0.0) for part in parts))
+        return bool((nearby.rank <= self.reference.rank).all())
 
     def _require_size(self) -> None:
         scenarios, size = self.theta.shape

@@ -11,6 +11,7 @@ from torchal.design.merging import align, merge_neighbours, same_levels, tidy
 from torchal.design.problem import Cells, Problem
 from torchal.design.regions import Region
 from torchal.design.weights import best_of_blocks
+from torchal.design.whitening import Information
 
 _MAX_ROUNDS = 30
 _SEARCHES = 48
@@ -83,8 +84,8 @@ def _simplify(
 ) -> tuple[Cells, Allocation]:
     """The fewest and neatest points that are as good, within half the tolerance."""
 
-    def is_blind(cells: Cells) -> bool:
-        return not problem.losses(problem.information(cells.factors, cells.costs)).isfinite().all()
+    def information(cells: Cells) -> Information:
+        return problem.information(cells.factors, torch.ones_like(cells.costs))
 
     tried = set()
     for least in (1e-5, 0.0):
@@ -96,9 +97,10 @@ def _simplify(
                 continue
             tried.add((len(heavy), len(points)))
             merged = problem.cells(tidy(problem, region, problem.cells(points)))
-            if is_blind(merged) and problem.matrix.target is not None:
-                merged = problem.cells(align(problem, region, points), strict=False)
-            if is_blind(merged):
+            is_singular = (information(merged).rank < problem.reference.rank).any()
+            if is_singular and problem.matrix.target is not None:
+                merged = problem.cells(align(problem, region, merged.points), strict=False)
+            if not problem.losses(information(merged)).isfinite().all():
                 continue
             trial = allocate(problem, merged, resources, max(1e-3 * tolerance, 1e-12))
             if trial.loss < allocation.loss + tolerance / 2:

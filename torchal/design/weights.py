@@ -100,6 +100,7 @@ class _Candidates(NamedTuple):
         return torch.cat([over_scenarios(squared_lengths(transform(g, lens))) for g in groups], -1)
 
 
+@torch.inference_mode()  # small problems spend their time in dispatch, and this cuts it
 def _solve(
     criterion: MatrixCriterion,
     tolerance: float,
@@ -145,38 +146,43 @@ def _generate_columns(
     else:
         weights, chosen = _largest(start)
     gap = rank.new_full((replicates,), 0.0 if short else 1.0)
+    precision = torch.full_like(gap, 0.02)
     for round_ in range(_MAX_ROUNDS):
         frame = candidates.working_set(chosen)
-        precision = (0.01 * gap.clamp(max=1)).clamp(min=0.25 * tolerance)
+        # Loose solves may drop a cell that is needed, so each round is tighter than the last.
+        precision = torch.minimum(0.01 * gap, 0.7 * precision).clamp(min=0.25 * tolerance)
         weights, slack = interior_point(frame, criterion, weights, precision)
         basis = inverse(frame.root(weights))
         loss, whitened = frame.loss(criterion, basis), frame.times(basis)
         lens = basis @ whitened.lens(criterion)
         scores = candidates.sensitivities(lens)
-        level = (weights * scores.gather(1, chosen)).sum(-1)
+        own = scores.gather(1, chosen)
+        level = (weights * own).sum(-1)
         gap = scores.amax(-1) - level
         bound = over_scenarios(loss) - gap.log1p()
-        # A fading cell that still carries some direction is needed for the bound, if only as 0+.
+        # Dropping a cell raises its sensitivity by about twice its leverage, in proportion. It is
+        # idle if that would not bring it straight back. At a singular optimum, cells can fade to 0
+        # with their leverage intact: the bound needs those.
+        leverage = weights * squared_lengths(whitened.cells).amax(1)
         fading = weights < slack
-        carrying = weights * squared_lengths(whitened.cells).amax(1) > 1e-3
-        inner_gap = (scores.gather(1, chosen) * (weights > 0)).amax(-1) - level
+        idle = fading & (leverage < 1e-3) & (2 * leverage * own < slack)
+        inner_gap = (own * (weights > 0)).amax(-1) - level
         stalled = (inner_gap >= gap) & (precision < tolerance) | (round_ == _MAX_ROUNDS - 1)
         finished = ~(gap > 0.5 * tolerance) | stalled | short
         (done,), (unfinished,) = torch.where(finished), torch.where(~finished)
         if len(done):
-            state = weights[done], loss[done], bound[done], fading[done], carrying[done]
+            state = weights[done], loss[done], bound[done], fading[done], idle[done]
             pruned, all_loss[rows[done]] = _prune(frame.take(done), criterion, tolerance, *state)
             all_weights.index_put_((rows[done, None], chosen[done]), pruned, accumulate=True)
             all_bound[rows[done]] = bound[done]
             all_lens[rows[done]] = lens[done] * (level + gap)[done, None, None, None].rsqrt()
         if len(unfinished) == 0:
             break
-        weights = weights * (~fading | carrying)
+        weights = weights * ~idle
         if len(done):
             candidates = candidates.take(unfinished)
-            rows, chosen, weights, scores, level, gap = (
-                each[unfinished] for each in (rows, chosen, weights, scores, level, gap)
-            )
+            kept = rows, chosen, weights, scores, level, gap, precision
+            rows, chosen, weights, scores, level, gap, precision = (x[unfinished] for x in kept)
         chosen, weights = _admit(chosen, weights, scores - level[:, None], gap, entering)
     return all_weights, all_loss, all_bound, all_lens
 
@@ -217,14 +223,20 @@ def _prune(
     loss: Tensor,
     bound: Tensor,
     fading: Tensor,
-    carrying: Tensor,
+    idle: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Set fading weights to exactly 0, wherever the bound still holds without them."""
     limit = torch.maximum(bound + tolerance, over_scenarios(loss) + 0.5 * tolerance)
     rows = torch.arange(len(weights), device=weights.device)
-    for dropped in (fading, fading & ~carrying):
+    for dropped in (fading, idle):
         trial = weights[rows] * ~dropped[rows]
         trial = trial / trial.sum(-1, keepdim=True)
+        # The loss hardly notices such a change, but the sensitivities do: settle them again.
+        (unsettled,) = torch.where((weights[rows] * dropped[rows]).sum(-1) > 30 * tolerance)
+        if len(unsettled):
+            precision = trial.new_full(unsettled.shape, tolerance)
+            state = frame.take(unsettled), criterion, trial[unsettled], precision
+            trial[unsettled] = interior_point(*state, steps=4)[0]
         trial_loss = frame.loss(criterion, inverse(frame.root(trial)))
         good = (over_scenarios(trial_loss) <= limit[rows])[:, None]
         weights[rows] = torch.where(good, trial, weights[rows])

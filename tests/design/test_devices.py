@@ -1,0 +1,49 @@
+"""Designs are computed on the model's device, whatever the default is."""
+
+import pytest
+import torch
+from torch import nn
+
+import torchal as tal
+
+
+def designs(model):
+    box = tal.Box([0, 0], 1, constraint=lambda x: x[:, 0] + x[:, 1] <= 1.5)
+    grid = tal.Grid({"a": tal.Stepped(0, 1, 0.25), "b": ["u", "v"]})
+    quantity = tal.COptimal(lambda p: p["bias"] / p["weight"][0, 0])
+    priced = {"cost": lambda x: 1 + x[:, 0], "budget": 9, "effort": 0.1}
+    robust = {"over": {"bias": (-1, 1)}, "given": [[0, 0]], "effort": 0.1}
+    return [
+        tal.optimal_design(model, box, tal.IOptimal(), tolerance=1e-6),
+        tal.optimal_design(model, tal.Bins([0, 0], 1, 3), tal.AOptimal()),
+        tal.optimal_design(model, tal.Simplex(2), tal.DOptimal()),
+        tal.optimal_design(model, grid, quantity),
+        tal.exact_design(model, box, tal.DOptimal("weight"), **priced),
+        tal.exact_design(model, grid, tal.AOptimal(), 5, distinct=4, **robust),
+        tal.score(model, [[0, 0], [1, 0], [0, 1]], grid),
+    ]
+
+
+def logistic():
+    module = nn.Linear(2, 1)
+    module.load_state_dict({"weight": torch.tensor([[1.0, -2.0]]), "bias": torch.tensor([0.5])})
+    return tal.Model(module, tal.Bernoulli())
+
+
+def test_the_default_device_is_never_used():
+    model = logistic()
+    with torch.device("meta"):
+        found = designs(model)
+        errors = [design.stderr["bias"] for design in found]
+    assert [design.value for design in found] == [design.value for design in designs(model)]
+    assert {error.device.type for error in errors} == {"cpu"}
+
+
+def test_cuda_agrees_with_the_cpu(cuda):
+    model = logistic()
+    expected = designs(model)
+    model.module.to(cuda)
+    for design, reference in zip(designs(model), expected, strict=True):
+        assert design.points.device == cuda
+        exact = isinstance(design, tal.ExactDesign)
+        assert design.value == pytest.approx(reference.value, rel=0.02 if exact else 1e-5)

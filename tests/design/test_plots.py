@@ -1,0 +1,48 @@
+"""The design plots show the numbers that the design reports."""
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import torchal as tal
+from torchal.plot.design import prediction_variance, sensitivity
+
+UNIT = tal.Gaussian(sd=1.0)
+
+
+def axes():
+    return Figure().subplots()
+
+
+def test_the_sensitivity_curve_of_a_quadratic():
+    design = tal.optimal_design(tal.Model(tal.Polynomial(2), UNIT), tal.Box(-1, 1))
+    drawn = sensitivity(design, axes())
+    x, y = drawn.lines[0].get_data()
+    assert y == pytest.approx(1 - 1.5 * x**2 * (1 - x**2), abs=1e-6)
+    assert drawn.collections[0].get_offsets().ravel().tolist() == pytest.approx([-1, 1, 0, 1, 1, 1])
+
+
+def test_the_prediction_variance_of_the_lecture():
+    plan = tal.score(tal.Model(tal.Polynomial(2), UNIT), [-1, 0, 1], tal.Box(-1, 1))
+    x, y = prediction_variance(plan, axes()).lines[0].get_data()
+    assert np.interp([0, 0.5, 0.7071], x, y) == pytest.approx([1, 0.71875, 0.625], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("terms", "space"),
+    [(["a", "b"], tal.Box([-1, -1], 1)), ("y ~ 0 + (a + b + c)**2", tal.Simplex(3))],
+)
+def test_two_dimensions_are_a_map(terms, space):
+    design = tal.optimal_design(tal.Model(tal.ResponseSurface(terms), UNIT), space)
+    surface, marks = sensitivity(design, axes()).collections
+    assert surface.get_array().max() == pytest.approx(1)
+    assert len(marks.get_offsets()) == len(design.points)
+
+
+def test_more_dimensions_are_a_profile():
+    model = tal.Model(tal.ResponseSurface("y ~ a + b + c + I(c**2)"), UNIT)
+    design = tal.optimal_design(model, tal.Box([-1] * 3, 1))
+    x, y = sensitivity(design, axes(), along="b").lines[0].get_data()
+    assert y == pytest.approx((4 + x**2) / 5, abs=1e-6)
+    with pytest.raises(ValueError, match="along 'z'"):
+        sensitivity(design, axes(), along="z")

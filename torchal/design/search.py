@@ -1,0 +1,231 @@
+"""From an approximate optimum to the best exact plan that can be found."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchal.design.allocation import Optimum, Resources
+from torchal.design.annealing import anneal, chain_count, descend
+from torchal.design.exchange import Chains, Rules, Terms, log_volume
+from torchal.design.layouts import nearest_rows
+from torchal.design.polish import polish
+from torchal.design.problem import Cells, Problem, listing
+from torchal.design.regions import Region
+from torchal.design.starts import backbone, roundings
+from torchal.design.weights import best_of_blocks
+
+MAX_RUNS = 100_000
+_SHORTLIST = 8192
+_RIDGE = 1e-7
+"""What a singular plan is lent during the search, in runs spread over the whole space."""
+
+
+class Search:
+    """Candidates, with a blank one last if the number of runs is free, and plans on them."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        optimum: Optimum,
+        resources: Resources,
+        repeats: bool,
+        distinct: int,
+        generator: np.random.Generator,
+        effort: float,
+    ) -> None:
+        self.problem, self.optimum, self.resources = problem, optimum, resources
+        self.generator, self.effort = generator, effort
+        space, cells = problem.space, optimum.grid
+        moves = isinstance(space, Region) and not space.is_listed and repeats and not distinct
+        self.region = space if isinstance(space, Region) and moves else None
+        cells = cells.join(optimum.support) if moves else cells
+        self.origins = torch.arange(len(cells.points), device=cells.costs.device)
+        if distinct:
+            self.origins = _first_rows(cells.points)
+            cells = cells.take(self.origins)
+        taken, settings = torch.zeros_like(cells.costs), 0
+        if problem.given is not None and (distinct or not repeats):
+            taken, settings = _taken(cells.points, problem.given), len(_first_rows(problem.given))
+        self.slots = self._count_slots(cells, taken, repeats, distinct - settings)
+        if has_blank := resources.n is None:
+            blank = cells.take(self.origins.new_zeros(1))
+            cells = cells.join(Cells(blank.points, 0 * blank.factors, 0 * blank.costs))
+            taken = pad(taken, (0, 1))
+        budget = None if resources.budget is None else resources.budget * (1 + 1e-12)
+        self.cells = cells
+        self.rules = Rules(repeats, taken, distinct - settings, cells.costs, budget, has_blank)
+
+    def best_plan(self) -> tuple[Cells, Tensor]:
+        """Cells, and the index of each run among them."""
+        problem = self.problem
+        plan, kept = backbone(problem, self.cells.factors, self.rules, self.slots)
+        self._require_allowed(plan)
+        if not self._is_regular(plan):
+            spanning = self._improve(Terms.of(problem, _RIDGE, determinant=True), plan, kept, 0.1)[
+                0
+            ]
+            plan, kept = (spanning, self.slots) if self._is_regular(spanning) else (plan, kept)
+        is_regular = self._is_regular(plan)
+        if not is_regular and problem.matrix.target is None:
+            raise self._too_few(plan)
+        terms = Terms.of(problem, 0.0 if is_regular else _RIDGE)
+        if is_regular and problem.matrix.target is not None:
+            self.rules = replace(self.rules, least_volume=self._least_volume(terms, plan))
+        plans = self._improve(terms, plan, kept, self.effort)
+        plans = [each for each in [*plans, plan] if not is_regular or self._is_regular(each)]
+        if not is_regular and self.rules.missing <= 0:  # a singular optimum is easy to walk past
+            plans += roundings(plan, 0, self._ideal_runs(), self.rules, 8, self.generator)
+        losses = [self._loss(*self._tally(each)) for each in plans]
+        if min(losses) == math.inf:
+            raise self._too_few(plans[0])
+        if self.region is None:
+            best = plans[losses.index(min(losses))]
+            return self.cells, best[self.cells.costs[best] > 0]
+        leaders = sorted({round(loss, 9): i for i, loss in enumerate(losses)}.items())
+        finished = [
+            polish(problem, self.region, terms, self.rules, *self._tally(plans[i]))
+            for loss, i in leaders[: math.ceil(2 * self.effort)]
+            if loss < math.inf
+        ]
+        cells, counts = min(finished, key=lambda each: self._loss(*each))
+        return cells, torch.repeat_interleave(counts.long())
+
+    def _improve(self, terms: Terms, plan: Tensor, kept: int, effort: float) -> list[Tensor]:
+        """Locally best plans, the best first."""
+        ideal = self._ideal_runs()
+        chosen = self._shortlist(plan, ideal)
+        rules = replace(self.rules, taken=self.rules.taken[chosen], costs=self.rules.costs[chosen])
+        factors = terms.lift(self.cells.factors[:, chosen])
+        plan = torch.searchsorted(chosen, plan)
+        count = chain_count(factors, self.slots)
+        starts = roundings(plan, kept, ideal[chosen], rules, count, self.generator)
+        chains = Chains(terms, factors, rules, starts)
+        leader = chosen[starts[chains.loss.argmin()]]
+        slack = self._loss(*self._tally(leader)) - self.optimum.allocation.loss
+        chains = descend(
+            terms, factors, rules, anneal(chains, self.generator, effort, slack), effort
+        )
+        plans = chosen[chains.runs[chains.loss.argsort(stable=True)[:8]]]
+        if len(chosen) < len(ideal):
+            everything = terms.lift(self.cells.factors)
+            plans[:1] = descend(terms, everything, self.rules, plans[:1], effort).runs
+        return list(plans)
+
+    def _least_volume(self, terms: Terms, plan: Tensor) -> Tensor | None:
+        """How close to singular a plan may come, given a regular one, if the criterion allows any.
+
+        Every direction may shrink to one run's share, and all together by 10,000 more.
+        """
+        reference = self.problem.reference
+        seen = torch.linalg.matrix_rank(self.problem.target @ reference.basis, rtol=1e-4)
+        if (seen >= reference.rank).all():
+            return None
+        cells, counts = self._tally(plan)
+        volume = log_volume(terms.inverse_root(terms.lift(cells.factors), counts[None]))
+        shrinkage = reference.rank * (1 + counts.sum() / reference.rank).log() + math.log(1e4)
+        return volume[: len(seen)] - shrinkage[:, None]
+
+    def _ideal_runs(self) -> Tensor:
+        """The approximate optimum's runs, each moved to the closest candidate."""
+        support, ideal = self.optimum.support, torch.zeros_like(self.cells.costs)
+        points = self.cells.points[: len(ideal) - self.rules.has_blank]
+        return ideal.index_add_(
+            0, nearest_rows(support.points, points), self.optimum.allocation.runs
+        )
+
+    def _shortlist(self, plan: Tensor, ideal: Tensor) -> Tensor:
+        """The candidates to anneal on, in order."""
+        count = len(ideal) - self.rules.has_blank
+        if count <= _SHORTLIST:
+            return torch.arange(len(ideal), device=plan.device)
+        scores = self.optimum.allocation.sensitivity(self.cells)[:count]
+        leaders = scores.topk(_SHORTLIST // 2).indices, best_of_blocks(scores[None], 1024)[0]
+        last = plan.new_tensor([len(ideal) - 1])
+        return torch.cat([*leaders, plan, torch.where(ideal > 0)[0], last]).unique()
+
+    def _tally(self, plan: Tensor) -> tuple[Cells, Tensor]:
+        used, counts = plan[self.cells.costs[plan] > 0].unique(return_counts=True)
+        return self.cells.take(used), counts.to(self.cells.costs.dtype)
+
+    def _loss(self, cells: Cells, counts: Tensor) -> float:
+        return float(self.problem.losses(self.problem.information(cells.factors, counts)).mean())
+
+    def _is_regular(self, plan: Tensor) -> bool:
+        cells, counts = self._tally(plan)
+        rank = self.problem.information(cells.factors, counts).rank
+        return bool((rank >= self.problem.reference.rank).all())
+
+    def _count_slots(self, cells: Cells, taken: Tensor, repeats: bool, missing: int) -> int:
+        n, budget = self.resources
+        free = len(taken) - int(taken.sum())
+        if n is None:
+            assert budget is not None
+            ample = (
+                2 * float(self.optimum.allocation.runs.sum()) + cells.factors.shape[-1] + missing
+            )
+            n = min(budget / float(cells.costs.min()) + 1e-9, ample, math.inf if repeats else free)
+            if n < 1:
+                raise ValueError(
+                    f"budget={budget:g} buys no run: the cheapest costs {cells.costs.min():g}, and "
+                    f"{free} candidates are unused. Raise the budget, or widen the space."
+                )
+        if n > MAX_RUNS:
+            raise ValueError(
+                f"A plan of up to {int(n):,} runs is over the limit of {MAX_RUNS:,}; round the "
+                "weights of optimal_design instead."
+            )
+        if not repeats and n > free:
+            raise ValueError(
+                f"n={n:g} is more than the {free} unused candidates; lower it, or allow repeats."
+            )
+        if missing > min(n, free):
+            raise ValueError(
+                f"distinct needs {missing} new settings, but there are at most {int(n)} runs and "
+                f"{free} unused settings; lower it, add runs, or widen the space."
+            )
+        return int(n)
+
+    def _require_allowed(self, plan: Tensor) -> None:
+        if self.rules.budget is None:
+            return
+        spent = float(self.cells.costs[plan].sum())
+        used = plan[(self.cells.costs[plan] > 0) & (self.rules.taken[plan] == 0)].unique()
+        if spent > self.rules.budget or len(used) < self.rules.missing:
+            raise ValueError(
+                f"budget={self.resources.budget:g} is too little for the runs asked for, even at "
+                "the cheapest settings; raise it, or ask for fewer runs or distinct settings."
+            )
+
+    def _too_few(self, plan: Tensor) -> ValueError:
+        problem = self.problem
+        cells, counts = self._tally(plan)
+        information = problem.information(cells.factors, counts)
+        limits = [f"{k}={v:g}" for k, v in self.resources._asdict().items() if v is not None]
+        rank, needed = int(information.rank.min()), int(problem.reference.rank.max())
+        return ValueError(
+            f"Too few runs for {problem.criterion!r}: with {' and '.join(limits)}, the best plan "
+            f"determines {rank} of the {needed} combinations of parameters that the space can, and "
+            f"leaves {listing(problem.undetermined(information))} undetermined. Allow "
+            f"{needed - rank} more run(s), pass earlier runs as given, or set prior_sd."
+        )
+
+
+def _first_rows(rows: Tensor) -> Tensor:
+    """The index of the first of each set of equal rows, in order."""
+    firsts = np.unique(rows.flatten(1).cpu().numpy(), axis=0, return_index=True)[1]
+    return torch.from_numpy(np.sort(firsts)).to(rows.device)
+
+
+def _taken(points: Tensor, given: Tensor) -> Tensor:
+    """1 for each candidate that a given row uses up. A setting listed twice takes two."""
+    rounded = torch.cat([points, given]).flatten(1).float()  # a setting that was typed back in
+    labels = rounded.unique(dim=0, return_inverse=True)[1]
+    own, theirs = labels.split([len(points), len(given)])
+    ordered, order = own.sort(stable=True)
+    place = torch.arange(len(own), device=own.device) - torch.searchsorted(ordered, ordered)
+    used = place < theirs.bincount(minlength=len(labels))[ordered]
+    return points.new_zeros(len(points)).index_copy_(0, order, used.to(points.dtype))
