@@ -1,0 +1,215 @@
+"""Rounds, forecasts and verdicts, against algebra that is written out here."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.stats
+
+from tests.study.bench import contents, measured, read_csv, viability, write_csv
+from torchal.study import Study
+
+
+def logistic(dose, top, bottom, log_ic50, slope):
+    return bottom + (top - bottom) * viability(dose, math.exp(log_ic50), slope) / 100
+
+
+def ic50_fold(doses, ic50, slope=0.85, sd=5.0, top=100.0, bottom=0.0):
+    """The 95% interval's factor, from finite differences and an inverse."""
+    theta = np.array([top, bottom, math.log(ic50), slope])
+    steps = 1e-6 * np.eye(4)
+    jacobian = np.array([logistic(doses, *theta + h) - logistic(doses, *theta - h) for h in steps])
+    variance = np.linalg.inv(jacobian @ jacobian.T / 4e-12)[2, 2]
+    return math.exp(scipy.stats.t(len(doses) - 4).ppf(0.975) * sd * variance**0.5)
+
+
+def column(runs, name="dose"):
+    return [run.settings[name] for run in runs]
+
+
+def line(folder, **sections):
+    usual = {"model": {"surface": "y ~ x"}, "settings": {"x": "-1 to 1 in steps of 0.5"}}
+    return Study.create(folder / "line", **usual | sections)
+
+
+def test_the_first_sheet_has_ids_controls_a_random_order_and_only_possible_doses(study):
+    rows = read_csv(study.folder / "round-1.csv")
+    doses = [float(row["dose"]) for row in rows]
+    assert list(rows[0]) == ["id", "order", "dose", "response", "status", "note"]
+    assert len({row["id"] for row in rows}) == 16
+    assert {row["response"] for row in rows} == {""}
+    assert doses.count(0) >= 2
+    assert set(doses) <= {0, *(100 / 2**k for k in range(14))}
+    assert doses not in (sorted(doses), sorted(doses)[::-1])
+
+
+@pytest.mark.parametrize("ic50", [0.05, 0.42, 5])
+def test_the_first_round_serves_any_ic50_in_the_range(study, ic50):
+    assert ic50_fold(column(study.runs), ic50) < 1.9
+
+
+@pytest.mark.parametrize("guess", [0.004, 42, None])
+def test_a_bare_guess_that_is_100_fold_off_or_none_still_gives_a_useful_round(tmp_path, guess):
+    study = Study.create(
+        tmp_path / "blind",
+        model={"curve": "ic50"},
+        parameters={"IC50": guess},
+        settings={"dose": [0, "100 to 0.01 in 2-fold steps"]},
+        goal={"aim": "IC50 within 1.15-fold"},
+    )
+    booked = study.suggest(16)
+    assert ic50_fold(column(booked.runs), 0.42) < 1.9
+    assert booked.round.forecast.startswith("No forecast")
+
+
+def test_the_same_seed_gives_the_same_round(study, tmp_path):
+    twin, other = (Study.create(tmp_path / f"s{seed}", seed=seed) for seed in (0, 1))
+    assert column(twin.suggest(16).runs) == column(study.runs) != column(other.suggest(16).runs)
+
+
+def test_suggesting_again_books_nothing_and_leaves_a_half_filled_sheet_alone(study):
+    sheet = study.folder / "round-1.csv"
+    write_csv(sheet, [row | {"response": 1} for row in read_csv(sheet)[:3]])
+    before = contents(study.folder)
+    assert not study.suggest(16).is_new
+    with pytest.raises(ValueError, match=r"--more.*--replace"):
+        study.suggest(8)
+    assert contents(study.folder) == before
+
+
+@pytest.mark.parametrize("name", ["study.toml", "round-1.csv", "plan.txt", "nowhere/plan.csv"])
+def test_a_sheet_that_cannot_be_written_books_nothing(study, name):
+    before = contents(study.folder)
+    with pytest.raises(ValueError, match=r"never overwritten|must end in|no folder"):
+        study.suggest(8, more=True, sheet=study.folder / name)
+    assert contents(study.folder) == before
+
+
+def test_finished_and_pending_runs_count_but_failed_ones_do_not(tmp_path):
+    study = line(tmp_path, data={"x": [-1] * 6 + [-0.5, 0, 0.5], "y": range(9)})
+    first = study.suggest(6).runs
+    assert column(first, "x") == [1] * 6
+    assert Counter(column(study.suggest(4, more=True).runs, "x")) == {-1: 2, 1: 2}
+    study.tell({"id": [run.id for run in first], "y": ["failed"] * 6})
+    assert column(study.suggest(4, more=True).runs, "x") == [1] * 4
+
+
+@pytest.mark.parametrize("x", ["-1 to 1", "-1 to 1 in steps of 0.5"])
+def test_a_round_has_settings_far_enough_apart_to_test_the_shape(tmp_path, x):
+    counts = Counter(column(line(tmp_path, settings={"x": x}).suggest(12).runs, "x"))
+    assert len(counts) == 4
+    assert np.diff(sorted(counts)).min() > 0.2
+    assert counts[-1] == counts[1] == 5
+
+
+def test_a_setting_that_gave_only_censored_results_is_not_suggested_again(tmp_path):
+    study = line(tmp_path, data={"x": [-1, 0, 1], "y": ["<LOD", 1, 2]})
+    assert min(column(study.suggest(6).runs, "x")) == -0.5
+
+
+def test_rounds_share_what_they_must_and_together_cover_it(tmp_path):
+    study = Study.create(
+        tmp_path / "oven",
+        model={"surface": "y ~ time + temp + catalyst"},
+        settings={"time": "0 to 10", "temp": "20 to 40 in steps of 10", "catalyst": ["A", "B"]},
+        round={"shared": "temp", "controls": {"time": 0, "catalyst": "A"}},
+    )
+    rounds = [study.suggest(6, more=True).runs for _ in range(2)]
+    assert sorted(tuple(set(column(runs, "temp"))) for runs in rounds) == [(20,), (40,)]
+    for runs in rounds:
+        assert (0, "A") in zip(column(runs, "time"), column(runs, "catalyst"), strict=True)
+    study.tell({"id": [run.id for run in study.runs], "y": np.sin(range(12))})
+    assert study.fit().identified
+
+
+def test_continuous_settings_are_short_numbers_that_obey_the_rule(tmp_path):
+    study = Study.create(
+        tmp_path / "ruled",
+        model={"surface": "y ~ a + b + a:b"},
+        settings={"a": "0 to 1", "b": "0 to 1"},
+        round={"allowed": "3*a + 7*b <= 6.1"},
+    )
+    for run in study.suggest(6).runs:
+        a, b = run.settings.values()
+        assert 3 * a + 7 * b <= 6.1
+        assert (float(f"{a:.4g}"), float(f"{b:.4g}")) == (a, b)
+
+
+def test_status_and_the_next_forecast_agree_with_scipy(study):
+    study.tell(results := measured(study.runs))
+    doses, y = np.array(results["dose"]), np.array(results["response"])
+    theta, covariance = scipy.optimize.curve_fit(logistic, doses, y, [100, 0, -1, 1], ftol=1e-14)
+    fold = math.exp(scipy.stats.t(12).ppf(0.975) * covariance[2, 2] ** 0.5)
+    (progress,) = study.status().as_json()["progress"]
+    assert progress["estimate"] == pytest.approx(math.exp(theta[2]), rel=1e-5)
+    assert progress["within"] == pytest.approx(fold, rel=1e-5)
+    assert not progress["met"]
+
+    forecast = study.suggest(8).round.forecast
+    sd = np.linalg.norm(y - logistic(doses, *theta)) / 12**0.5
+    expected = ic50_fold(column(study.runs), math.exp(theta[2]), theta[3], sd, *theta[:2])
+    assert float(forecast.split("within ")[1].split("-")[0]) == pytest.approx(expected, abs=0.006)
+
+
+def test_the_runs_needed_are_those_of_the_textbook_formula(tmp_path):
+    # With half the runs at each end, the slope's error is sd / sqrt(n): 1.96 / 0.3 squared is 42.7.
+    study = line(
+        tmp_path,
+        likelihood={"sd": 1, "sd_is_known": True},
+        goal={"aim": "x within 0.3"},
+        data={"x": [-1, 1, -1, 1], "y": [0, 1, 2, 3]},
+    )
+    assert (study.status().goal_met, study.status().runs_needed) == (False, 39)
+    runs = study.suggest(42).runs
+    assert (study.status().goal_met, study.status().runs_needed) == (False, 0)
+    study.tell({"id": [run.id for run in runs], "y": column(runs, "x")})
+    assert study.status().goal_met
+
+
+def test_a_goal_of_prediction_is_about_the_population_in_the_file(tmp_path):
+    goal = {"aim": "prediction within 0.1", "population": "people.csv", "confidence": 0.9}
+    x = np.array([-1, -0.5, 0, 0.5, 1])
+    study = line(
+        tmp_path, likelihood={"sd": 2, "sd_is_known": True}, goal=goal, data={"x": x, "y": x**2}
+    )
+    write_csv(study.folder / "people.csv", [{"x": 0.8}, {"x": 1.0}])
+    variance = 4 * (1 / 5 + (0.8**2 + 1) / 2 / 2.5)
+    (progress,) = study.status().progress
+    assert progress.margin == pytest.approx(scipy.stats.norm.ppf(0.95) * variance**0.5)
+    assert column(study.suggest(10).runs, "x").count(1) >= 8
+
+
+def test_a_goal_may_be_a_formula_in_the_parameters(tmp_path):
+    study = line(
+        tmp_path,
+        model={"formula": "y ~ a + b*x"},
+        parameters={"a": 1, "b": 1},
+        likelihood={"sd": 1, "sd_is_known": True},
+        goal={"aim": ["a + b within 50%", "a within 1"]},
+        data={"x": [-1, 1, -1, 1], "y": [0, 2, 0, 2]},
+    )
+    total, first = study.status().as_json()["progress"]
+    assert (total["estimate"], total["within"]) == pytest.approx((2, 98 * 0.5**0.5), rel=1e-4)
+    assert (total["met"], first["met"], study.status().goal_met) == (False, True, False)
+
+
+@pytest.mark.parametrize("ic50", [1e5, 1e-7])
+def test_a_flat_response_never_meets_the_goal_and_the_study_goes_on(study, ic50):
+    for seed in range(2):
+        study.tell(measured(study.suggest(16).runs, seed, ic50=ic50))
+        assert study.status().goal_met is False
+    assert len(set(column(study.suggest(16).runs))) > 2
+
+
+def test_a_plan_is_scored_in_place_of_a_round_that_has_not_begun(tmp_path):
+    study = line(tmp_path, likelihood={"sd": 1, "sd_is_known": True}, goal={"aim": "x within 0.1"})
+    study.suggest(8)
+    score = study.score({"x": [-0.5, 0.5] * 8})
+    assert score.efficiency == pytest.approx(0.25)
+    assert "x within 0.98." in score.forecast
+    assert score.suggested.efficiency > 0.85
+    useless = study.score({"x": [1]})
+    assert (useless.efficiency, useless.suggested) == (0, None)
+    assert "not determined" in useless.forecast

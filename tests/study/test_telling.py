@@ -1,0 +1,182 @@
+"""Results go into the record once, as they were measured, or not at all."""
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from tests.study.bench import contents, measured, read_csv, write_csv
+from torchal.study import Study
+
+
+def filled(study):
+    rows = read_csv(study.folder / "round-1.csv")
+    values = measured(study.runs)["response"]
+    return [row | {"response": value} for row, value in zip(rows, values, strict=True)]
+
+
+def one(run, **cells):
+    return {"id": [run.id]} | {name: [cell] for name, cell in cells.items()}
+
+
+def test_a_partial_resorted_sheet_with_extra_columns_is_matched_by_id(study, tmp_path):
+    rows = filled(study)
+    part = [{"operator": "x", **row, "id": row["id"].upper()} for row in rows[:3:-1]]
+    told = study.tell(write_csv(tmp_path / "part.csv", part))
+    assert len(told.changed) == 12
+    assert [run.value for run in study.runs] == [None] * 4 + [row["response"] for row in rows[4:]]
+
+
+def test_telling_twice_and_telling_the_blank_sheet_change_nothing(study, tmp_path):
+    rows = filled(study)
+    rows[0] |= {"dose": 7, "note": "pipette slipped"}
+    rows[1] |= {"response": "<LOD"}
+    rows[2] |= {"status": "Excluded"}
+    rows[3] |= {"response": "", "status": "failed"}
+    rows[4] |= {"response": "", "dose": 9}
+    study.tell(sheet := write_csv(tmp_path / "filled.csv", rows))
+    before = contents(study.folder)
+    for again in (sheet, study.export(tmp_path / "all.csv"), study.export(tmp_path / "all.xlsx")):
+        assert study.tell(again).changed == []
+    blank = read_csv(study.folder / "round-1.csv")[:4]
+    assert study.tell(write_csv(tmp_path / "blank.csv", blank)).changed == []
+    assert contents(study.folder) == before
+
+
+def test_the_setting_that_was_applied_is_fitted_and_the_plan_is_kept(study, tmp_path):
+    rows, planned = filled(study), study.runs[0].settings
+    rows[0]["dose"] = 7.5
+    told = study.tell(write_csv(tmp_path / "filled.csv", rows))
+    assert "recorded at dose 7.5" in str(told)
+    assert (study.runs[0].settings, study.runs[0].planned) == ({"dose": 7.5}, planned)
+    assert study.fit().x[0, 0] == 7.5
+
+
+@pytest.mark.parametrize("form", ["{:.6g}", "{:.2E}", "{:.2f}"])
+def test_settings_that_excel_rounded_are_the_planned_ones(study, tmp_path, form):
+    planned = [run.settings for run in study.runs]
+    rows = [row | {"dose": form.format(float(row["dose"]))} for row in filled(study)]
+    study.tell(write_csv(tmp_path / "filled.csv", rows))
+    assert [run.settings for run in study.runs] == planned
+
+
+def test_a_result_that_excel_saved_with_fewer_digits_is_no_conflict(study):
+    study.tell(one(study.runs[0], response=12.3456789012345))
+    assert study.tell(one(study.runs[0], response="12.34567890")).changed == []
+    with pytest.raises(ValueError, match="--correct"):
+        study.tell(one(study.runs[0], response="12.3"))
+
+
+def test_a_workbook_makes_the_round_trip(study):
+    path = study.suggest(xlsx=True).sheet
+    book, values = openpyxl.load_workbook(path), measured(study.runs)["response"]
+    for cell, value in zip(book.active["D"][1:], values, strict=True):
+        cell.value = value
+    book.save(path)
+    study.tell(path)
+    assert [(run.value, run.planned) for run in study.runs] == [(value, None) for value in values]
+
+
+def test_only_numbers_are_fitted_and_the_rest_are_recorded_as_what_they_are(study):
+    results = measured(study.runs) | {"status": ["", "", "", "", "", "excluded", *[""] * 10]}
+    results["response"][:5] = ["", "FAILED", "<LOD", "< 0,5", "BLQ"]
+    study.tell(results)
+    assert [(run.status, run.value, run.reported) for run in study.runs[:6]] == [
+        ("pending", None, ""),
+        ("failed", None, ""),
+        ("censored", None, "<LOD"),
+        ("censored", None, "< 0,5"),
+        ("censored", None, "BLQ"),
+        ("excluded", results["response"][5], ""),
+    ]
+    assert study.fit().y.tolist() == results["response"][6:]
+    assert "limit of detection" in str(study.status())
+
+
+@pytest.mark.parametrize(
+    "change", [{"response": 51}, {"dose": 3}, {"response": "<LOD"}, {"status": "excluded"}]
+)
+def test_a_conflict_needs_a_correction_which_keeps_the_old_result(study, change):
+    run = study.runs[0]
+    study.tell(one(run, response=50))
+    before, sheet = contents(study.folder), one(run, **{"response": 50} | change)
+    with pytest.raises(ValueError, match=f"row 2: {run.id}: its .* was .*--correct"):
+        study.tell(sheet)
+    assert contents(study.folder) == before
+    study.tell(sheet, correct=True)
+    (old,) = study.runs[0].replaced
+    assert (old.status, old.value, old.settings) == ("done", 50, run.settings)
+    assert study.tell(sheet).changed == []
+
+
+def test_excluding_a_run_by_its_id_alone_keeps_its_value(study):
+    study.tell(one(study.runs[0], response=50))
+    study.tell(one(study.runs[0], response="", status="excluded"), correct=True)
+    assert (study.runs[0].status, study.runs[0].value) == ("excluded", 50)
+
+
+def test_every_bad_cell_is_reported_and_the_good_rows_are_not_recorded(study, tmp_path):
+    rows, before = filled(study), contents(study.folder)
+    edits = [
+        ("response", "12..5", "not a number"),
+        ("response", "#DIV/0!", "not a number"),
+        ("dose", "ten", "not a number"),
+        ("dose", "-1", "no value at dose = -1"),
+        ("dose", "390625", "far outside"),
+        ("id", "other-R1-06", "not a run of this study"),
+        ("id", rows[0]["id"], "also in row 2"),
+        ("id", "", "torchal import"),
+        ("status", "faild", "not failed"),
+    ]
+    for row, (column, cell, _) in zip(rows, edits, strict=False):
+        row[column] = cell
+    with pytest.raises(ValueError, match="9 problems") as caught:
+        study.tell(write_csv(tmp_path / "bad.csv", rows))
+    lines = str(caught.value).splitlines()[1:]
+    for number, (line, (column, _, cause)) in enumerate(zip(lines, edits, strict=True), start=2):
+        assert f"bad.csv, row {number}, column {column}:" in line
+        assert cause in line
+    assert contents(study.folder) == before
+
+
+def test_counts_are_checked_against_the_trials_that_were_really_made(tmp_path):
+    study = Study.create(
+        tmp_path / "beetles",
+        model={"formula": "killed ~ a + b*dose"},
+        likelihood={"family": "binomial", "trials": 20},
+        parameters={"a": -3, "b": 1},
+        settings={"dose": "0 to 6 in steps of 1"},
+    )
+    rows = read_csv(study.suggest(4).sheet)
+    assert {row["trials"] for row in rows} == {"20"}
+    for row, trials, killed in zip(rows, [18, 20, 25, 20], [19, 2.5, 22, 3], strict=True):
+        row |= {"trials": trials, "killed": killed}
+    with pytest.raises(ValueError, match=r"(?s)2 problems.*row 2.*0 to 18.*row 3.*whole counts"):
+        study.tell(write_csv(tmp_path / "counts.csv", rows))
+    study.tell(write_csv(tmp_path / "counts.csv", rows[2:]))
+    assert [(run.value, run.trials) for run in study.runs[2:]] == [(22, 25), (3, 20)]
+
+
+EARLIER = pd.DataFrame({"Dose": [0, 0, 1, 1, 10], "Response": [99.5, 99.5, 31, "<LOD", 6.25]})
+
+
+def test_an_import_keeps_true_replicates_but_takes_no_table_twice(study, tmp_path):
+    EARLIER.to_csv(tmp_path / "old.csv")
+    assert len(study.add(tmp_path / "old.csv").changed) == 5
+    assert study.add(EARLIER[::-1]).changed == []
+    grown = pd.concat([EARLIER, pd.DataFrame({"Dose": [0], "Response": [99.5]})])
+    assert [run.id for run in study.add(grown).changed] == ["drug-D2-01"]
+    assert study.add(grown).changed == []
+    assert len(study.add(EARLIER, again=True).changed) == 5
+
+
+def test_an_edited_copy_of_an_import_is_not_counted_a_second_time(study):
+    study.add(EARLIER)
+    with pytest.raises(ValueError, match="repeats 4 of the 5 rows"):
+        study.add(EARLIER.replace(31, 13))
+    study.tell({"id": ["drug-D1-03"], "response": [13]}, correct=True)
+    assert study.add(EARLIER).changed == study.add(EARLIER.replace(31, 13)).changed == []
+
+
+def test_a_rounds_sheet_cannot_be_imported_beside_its_own_runs(study):
+    with pytest.raises(ValueError, match="torchal tell"):
+        study.add(measured(study.runs))

@@ -1,0 +1,172 @@
+import json
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.optimize
+
+from torchal import cli
+from torchal.study.modelling import NAMED_CURVES
+
+CONC = np.array([0.02, 0.05, 0.1, 0.25, 0.5, 1, 2])
+RATE = np.array([51.5, 86, 131, 163.5, 190, 196, 207.25])
+FIT = 'fit rates.csv --formula "rate ~ Vm*conc/(K+conc)" --start Vm=200 --start K=0.1'
+
+
+@pytest.fixture
+def torchal(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder that holds rates.csv, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TORCHAL_TRACEBACK", raising=False)
+    rows = "".join(f"{x},{y},A\n" for x, y in zip(CONC, RATE, strict=True))
+    Path("rates.csv").write_text(f"conc,rate,batch\n{rows}")
+
+    def run(line, *, fails=False):
+        with pytest.raises(SystemExit) as stopped:
+            cli.main(shlex.split(line))
+        printed = capsys.readouterr()
+        assert (bool(stopped.value.code), bool(printed.err)) == (fails, fails), printed.err
+        return printed.err if fails else printed.out
+
+    return run
+
+
+def add_rows(text):
+    Path("rates.csv").write_text(Path("rates.csv").read_text() + text)
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "torchal", "suggest", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--more" in done.stdout
+    assert "click" in imported
+    assert not imported & {"torch", "numpy", "pydantic"}
+
+
+def test_help_names_every_curve(torchal):
+    assert sorted(cli._CURVES.split(", ")) == sorted(NAMED_CURVES)
+    assert all(name in torchal("--help") for name in cli.commands.commands)
+
+
+def test_code_in_the_current_folder_is_not_imported(tmp_path):
+    (tmp_path / "click.py").write_text("raise SystemExit(9)")
+    command = [sys.executable, "-m", "torchal", "--help"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "line", [FIT, "fit rates.csv --curve Michaelis-Menten --input conc --response rate"]
+)
+def test_fit_agrees_with_scipy_and_leaves_out_what_is_not_a_number(torchal, line):
+    add_rows("0.01,<LOD,A\n0.3,,A\n0.4,failed,A\n0.5,NA,A\n")
+    theta, covariance = scipy.optimize.curve_fit(
+        lambda x, top, half: top * x / (half + x), CONC, RATE, [200, 0.1], ftol=1e-14
+    )
+    result = json.loads(torchal(f"{line} --json"))
+    names, errors = ["Vm", "K"], np.sqrt(covariance.diagonal())
+    assert result["parameters"] == pytest.approx(dict(zip(names, theta, strict=True)), rel=1e-6)
+    assert result["stderr"] == pytest.approx(dict(zip(names, errors, strict=True)), rel=1e-5)
+    assert (result["converged"], result["rows_used"]) == (True, 7)
+    assert result["rows_left_out"] == {"censored": [9], "blank": [10, 12], "failed": [11]}
+    assert f"{theta[0]:.6g}" in torchal(line)
+
+
+def test_fit_chooses_rows_holds_parameters_and_takes_a_known_sd(torchal):
+    add_rows("1,999,B\n")
+    line = 'fit rates.csv --formula "rate ~ Vm*conc/(K+conc)" --start Vm=1 --fix K=0.1 --sd 2'
+    result = json.loads(torchal(f"{line} --where batch=a --json"))
+    shape = CONC / (0.1 + CONC)
+    assert result["parameters"] == pytest.approx({"Vm": shape @ RATE / (shape @ shape)})
+    assert result["stderr"] == pytest.approx({"Vm": 2 / np.linalg.norm(shape)})
+
+
+def test_fit_takes_counts_with_their_trials_and_text_as_categories(torchal):
+    Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nWild,30,8\n")
+    result = json.loads(torchal('fit deaths.csv --surface "dead ~ strain" --trials n --json'))
+    assert list(result["parameters"].values()) == pytest.approx([-np.log(3), np.log(9)])
+
+
+def test_fit_names_an_outlier_by_the_sheets_row(torchal):
+    add_rows(Path("rates.csv").read_text().partition("\n")[2] + "0.25,100,A\n")
+    assert torchal(FIT).count("outliers") == 1
+    assert json.loads(torchal(f"{FIT} --json"))["outlier_rows"] == [16]
+
+
+def test_an_undetermined_parameter_is_null_in_valid_json(torchal):
+    printed = torchal('fit rates.csv --formula "rate ~ a*b*conc" --start a=1 --start b=1 --json')
+    result = json.loads(printed, parse_constant=pytest.fail)
+    assert (result["stderr"], result["identified"]) == ({"a": None, "b": None}, False)
+
+
+def test_fit_draws_on_request(torchal):
+    torchal(f"{FIT} --plot fit.png")
+    assert Path("fit.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fit_runs_a_module_that_is_named(torchal):
+    Path("own.py").write_text("import torch\nline = torch.nn.Linear(1, 1)\n")
+    printed = torchal("fit rates.csv --module own.py:line --input conc --response rate --json")
+    parameters = json.loads(printed)["parameters"]
+    found = [parameters["weight"][0][0], parameters["bias"][0]]
+    assert found == pytest.approx(np.polyfit(CONC, RATE, 1))
+
+
+def test_init_leaves_the_settings_to_be_filled_in_and_imports_data(torchal):
+    line = FIT.replace("fit rates.csv", "init enzyme") + " --positive K --data rates.csv"
+    assert "imported 7 rows" in torchal(line)
+    assert "nothing new" in torchal("import enzyme rates.csv")
+    assert "which values of conc" in torchal("suggest enzyme", fails=True)
+    path = Path("enzyme/study.toml")
+    written = tomllib.loads(path.read_text())["parameters"]
+    assert written == {"Vm": 200, "K": {"guess": 0.1, "positive": True}}
+    path.write_text(path.read_text().replace("conc = []", 'conc = "0 to 2"'))
+    assert "planned from the fit to 7 results" in torchal("suggest enzyme -n 4")
+    assert "Nothing new was booked" in torchal("suggest enzyme -n 4")
+    assert json.loads(torchal("status enzyme --json"))["runs"] == {"done": 7, "pending": 4}
+    torchal("export enzyme all.csv")
+    assert len(Path("all.csv").read_text().splitlines()) == 12
+
+
+def test_demo_draws_its_picture(torchal, monkeypatch):
+    monkeypatch.setattr("torchal.demo._REPLICATES", 20)
+    monkeypatch.setattr("torchal.demo._BUDGETS", (50,))
+    assert "passive" in torchal("demo --plot here.png")
+    assert Path("here.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("fit nothing.csv --curve emax", "does not exist"),
+        ("fit rates.csv", "exactly one of"),
+        ("fit rates.csv --curve emax", "--input and --response"),
+        (FIT.removesuffix(" --start K=0.1"), "no column named 'K'"),
+        (FIT.replace("K=0.1", "K=0,1"), "'0,1' is not valid"),
+        (FIT.replace("K=0.1", "K"), "NAME=VALUE"),
+        (FIT.replace("(K+conc)", "(K+conc"), "cannot be read"),
+        (FIT.replace("Vm*conc", "Vm*log(0.04-conc)"), "row 3, column conc"),
+        (FIT.replace("rate ~", "batch ~"), "row 8, column batch"),
+        (f"{FIT} --likelihood poisson", "row 2, column rate"),
+        (f"{FIT} --where batch=Z", "No row"),
+        (f"{FIT} --plot rates.csv", ".png"),
+        (f"{FIT} --plot nowhere/fit.png", "not written"),
+        ("fit rates.csv --module none.py:build --input conc", "none.py:build failed"),
+        ("status nowhere", "torchal init"),
+        ("suggest . -n 0", "-n"),
+        ("init rates.csv/below", "Not a directory"),
+        ('init new --goal "precise"', "IC50 within 1.15-fold"),
+        ("inti new", "No such command"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_changes_nothing(torchal, line, cause):
+    before = Path("rates.csv").read_text()
+    message = torchal(line, fails=True)
+    assert cause in message
+    assert "TRACEBACK" not in message.upper()
+    assert len(message.splitlines()) <= 8
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("rates.csv", before)]

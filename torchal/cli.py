@@ -1,0 +1,288 @@
+"""The `torchal` command: arguments in, text out. Only a command that runs imports torch."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from torchal.study import Sheet, Study
+
+Command = Callable[..., None]
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OUTPUT = click.Path(dir_okay=False, path_type=Path)
+_CURVES = (
+    "ic50, four-parameter-logistic, michaelis-menten, emax, exponential-decay, one-compartment"
+)
+
+
+def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _pairs(*names: str, metavar: str = "NAME=VALUE", help: str) -> Callable[[Command], Command]:
+    """A repeatable option, which arrives as a dict."""
+
+    def parse(_: click.Context, __: click.Parameter, items: Sequence[str]) -> dict[str, str]:
+        found = {}
+        for item in items:
+            name, equals, value = (part.strip() for part in item.partition("="))
+            if not name or not equals or name in found:
+                raise click.BadParameter(f"{item!r} is not valid; write {metavar}, each name once.")
+            found[name] = value
+        return found
+
+    return click.option(*names, multiple=True, metavar=metavar, callback=parse, help=help)
+
+
+def _flag(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, is_flag=True, help=help)
+
+
+_folder = click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+_module = click.option("--module", metavar="FILE.py:NAME", help="Run this code for the model.")
+_study = _together(_folder, _module)
+_json = _flag("--json", "as_json", help="Print JSON.")
+_reading = _together(
+    click.option(
+        "--decimal", type=click.Choice(".,"), help="The decimal mark, if 1,234 is unclear."
+    ),
+    click.option("--worksheet", metavar="NAME", help="Which sheet of a workbook to read."),
+)
+_model = _together(
+    click.option("--formula", help='Such as "rate ~ Vm*conc/(K+conc)".'),
+    click.option("--curve", metavar="NAME", help=f"One of {_CURVES}."),
+    click.option("--surface", help='A linear model, such as "yield ~ (time + temp)**2".'),
+    _module,
+    click.option("--response", metavar="COLUMN", help="The results, if no formula names them."),
+    _pairs("--start", "--guess", "start", help='A guess, K=0.1, or a range, "K=0.01 to 50".'),
+    _pairs("--fix", help="Hold a parameter at a value."),
+    click.option("--positive", multiple=True, metavar="NAME", help="Keep a parameter above 0."),
+    click.option(
+        "--likelihood",
+        type=click.Choice(["gaussian", "bernoulli", "binomial", "poisson"], case_sensitive=False),
+        help="Gaussian by default. For the others, the model gives a logit or a log rate.",
+    ),
+    click.option("--link", type=click.Choice(["logit", "probit", "cloglog"])),
+    click.option("--seed", type=int, default=0),
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="torchal")
+def commands() -> None:
+    """Fit a curve, and find out which measurements to make next.
+
+    A campaign is `init`, then `suggest` and `tell` for each round, until `status` says that the
+    goal is met.
+    """
+
+
+@commands.command()
+@click.argument("data", type=_FILE)
+@_model
+@click.option("--input", "inputs", multiple=True, metavar="COLUMN", help="A curve's or module's.")
+@click.option("--sd", type=float, help="The noise, if it is known.")
+@click.option("--trials", metavar="COLUMN|N", help="The tries behind each binomial count.")
+@_pairs("--where", metavar="COLUMN=VALUE", help="Use only these rows.")
+@click.option("--errors", type=click.Choice(["sandwich"]), help="Take them from the residuals.")
+@click.option("--plot", type=_OUTPUT, help="Draw the fit in this PNG, SVG or PDF file.")
+@_json
+@_reading
+def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
+    """Fit a model to a CSV or xlsx file."""
+    from torchal.study.dataset import fit_table
+
+    recipe = _recipe(options)
+    recipe["likelihood"] |= {"sd": options["sd"], "sd_is_known": options["sd"] is not None or None}
+    chosen = {name: options[name] for name in ("inputs", "trials", "where", "module", "errors")}
+    fitted = fit_table(_sheet(data, options), recipe, **chosen)
+    if plot is not None:
+        fitted.draw(plot)
+    _show(fitted, as_json)
+
+
+@commands.command()
+@_folder
+@_model
+@_pairs("--setting", help='What the lab can make: "dose=0, 100 to 0.01 in 2-fold steps".')
+@click.option("--sd", type=float, help="A guess at the noise, for forecasts.")
+@click.option("--trials", type=int, help="The tries in one binomial run.")
+@click.option("--control", multiple=True, metavar="NAME=VALUE,...", help="A run for every round.")
+@click.option("--shared", multiple=True, metavar="NAME", help="A setting that a round must share.")
+@click.option("--goal", multiple=True, help='Such as "IC50 within 1.15-fold".')
+@click.option("--data", type=_FILE, help="Earlier results to import.")
+@_reading
+def init(folder: Path, data: Path | None, **options: Any) -> None:
+    """Start a study: write a commented study.toml.
+
+    With no model, it is an IC50 study, ready to edit.
+    """
+    from torchal.study import Study
+
+    sections = _recipe(options)
+    sections["likelihood"] |= {"sd": options["sd"], "trials": options["trials"]}
+    controls = [
+        {name.strip(): value.strip() for name, _, value in (p.partition("=") for p in c.split(","))}
+        for c in options["control"]
+    ]
+    study = Study.create(
+        folder,
+        data=data and _sheet(data, options),
+        module=options["module"],
+        settings={name: values or [] for name, values in options["setting"].items()},
+        round={"controls": controls or None, "shared": options["shared"] or None},
+        goal={"aim": options["goal"] or None},
+        **sections,
+    )
+    imported = f", and imported {len(study.runs)} rows" if data else ""
+    click.echo(f"Wrote {folder / 'study.toml'}{imported}. Check it, then run `torchal suggest`.")
+
+
+@commands.command()
+@_study
+@click.option("-n", "--runs", type=click.IntRange(min=1), help="How many, controls included.")
+@click.option("-o", "--out", type=_OUTPUT, help="The sheet. By default, FOLDER/round-N.csv.")
+@_flag("--xlsx", help="Write round-N.xlsx.")
+@_flag("--more", help="Book another round while the latest awaits results.")
+@_flag("--replace", help="Withdraw the latest round, and plan it again.")
+def suggest(
+    folder: Path, module: str | None, runs: int | None, out: Path | None, **how: bool
+) -> None:
+    """Plan the next round, and write its sheet."""
+    click.echo(str(_open(folder, module).suggest(runs, sheet=out, **how)))
+
+
+@commands.command()
+@_study
+@click.argument("sheet", type=_FILE)
+@_flag("--correct", help="Let the sheet replace results that are already recorded.")
+@_reading
+def tell(folder: Path, module: str | None, sheet: Path, correct: bool, **options: Any) -> None:
+    """Record the results in a filled-in sheet.
+
+    A blank result is still pending. Write "failed" or "<LOD" in its place, or "excluded" in the
+    status column. If another setting was applied, type it over the planned one.
+    """
+    click.echo(str(_open(folder, module).tell(_sheet(sheet, options), correct=correct)))
+
+
+@commands.command("import")
+@_study
+@click.argument("data", type=_FILE)
+@_flag("--again", help="These are new runs, though they look like imported ones.")
+@_reading
+def import_(folder: Path, module: str | None, data: Path, again: bool, **options: Any) -> None:
+    """Add results of runs that were not suggested."""
+    click.echo(str(_open(folder, module).add(_sheet(data, options), again=again)))
+
+
+@commands.command()
+@_study
+@_json
+def status(folder: Path, module: str | None, as_json: bool) -> None:
+    """Show the estimates, and how far off the goal is."""
+    _show(_open(folder, module).status(), as_json)
+
+
+@commands.command()
+@_study
+@click.argument("plan", type=_FILE)
+@_reading
+def score(folder: Path, module: str | None, plan: Path, **options: Any) -> None:
+    """Compare your own plan with the suggested one."""
+    click.echo(str(_open(folder, module).score(_sheet(plan, options))))
+
+
+@commands.command()
+@_study
+@click.option("-o", "--out", type=_OUTPUT, help="The page. By default, FOLDER/report.html.")
+def report(folder: Path, module: str | None, out: Path | None) -> None:
+    """Write the study up as one HTML page."""
+    click.echo(f"Wrote {_open(folder, module).report(out)}.")
+
+
+@commands.command()
+@_study
+@click.argument("sheet", type=_OUTPUT)
+def export(folder: Path, module: str | None, sheet: Path) -> None:
+    """Write every run to a new CSV or xlsx file."""
+    click.echo(f"Wrote {_open(folder, module).export(sheet)}.")
+
+
+@commands.command()
+@click.option("--plot", type=_OUTPUT, default="demo.png", show_default=True, help="The picture.")
+def demo(plot: Path) -> None:
+    """Show active learning against passive."""
+    from torchal.demo import demo
+
+    click.echo(demo(plot))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 1 if it failed, and with 2 if its arguments were wrong."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        commands.main(arguments, prog_name="torchal")
+    except Exception as error:
+        if os.environ.get("TORCHAL_TRACEBACK"):
+            raise
+        click.echo(f"Error: {_explained(error)}", err=True)
+        sys.exit(1)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, ValueError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (set TORCHAL_TRACEBACK=1 to see where)"
+
+
+def _recipe(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that describe a model, as sections of study.toml."""
+    parameters: dict[str, Any] = options["start"] | {
+        name: {"fixed": click.FLOAT(value)} for name, value in options["fix"].items()
+    }
+    for name in options["positive"]:
+        given = parameters.get(name, {})
+        if isinstance(given, str):
+            given = {"range" if " to " in given else "guess": given}
+        parameters[name] = given | {"positive": True}
+    return {
+        "model": {
+            key: options[key] for key in ("formula", "curve", "surface", "module", "response")
+        },
+        "likelihood": {"family": options["likelihood"], "link": options["link"]},
+        "parameters": parameters,
+        "seed": options["seed"],
+    }
+
+
+def _open(folder: Path, module: str | None) -> "Study":
+    from torchal.study import Study
+
+    return Study(folder, module=module)
+
+
+def _sheet(path: Path, options: dict[str, Any]) -> "Sheet":
+    from torchal.study import Sheet
+
+    return Sheet(path, options["decimal"], options["worksheet"])
+
+
+def _show(result: Any, as_json: bool) -> None:
+    click.echo(json.dumps(result.as_json(), indent=2, allow_nan=False) if as_json else str(result))

@@ -1,0 +1,260 @@
+"""study.toml: what it may say. Reading it runs no code."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+
+from torchal.design.grids import Continuous
+from torchal.models.expression import split_response
+from torchal.models.likelihoods.links import LinkName
+from torchal.study.phrases import Aim, Factor, as_number, read_factor, read_range
+from torchal.study.record import Settings, require_format
+from torchal.study.tables import clean, folded
+
+FILE = "study.toml"
+MAX_ROUND = 2000
+MAX_FACTORS = 30
+RESERVED = ("id", "order", "round", "trials", "status", "note")
+"""The columns that sheets use for themselves."""
+
+
+def _name(text: str) -> str:
+    if not 0 < len(text) <= 200 or clean(text) != text:
+        raise ValueError(f"{text!r:.60} is not a name; use 1 to 200 letters, without stray spaces")
+    return text
+
+
+def _keyword(value: Any) -> Any:
+    return folded(value).strip().replace(" ", "-") if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[Finite, Field(gt=0)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _knows_every_key(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                remedy = f"did you mean {close[0]}?" if close else f"use {list(cls.model_fields)}"
+                raise ValueError(f"there is no key {key!r:.60}; {remedy}")
+        return given
+
+
+class ModelSection(_Section):
+    curve: Annotated[str | None, BeforeValidator(_keyword)] = None
+    formula: str | None = None
+    surface: str | None = None
+    module: Name | None = None
+    response: Name | None = None
+    dose: Positive | Name | None = None
+    prior_sd: Positive | None = None
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if [self.curve, self.formula, self.surface, self.module].count(None) != 3:
+            raise ValueError("give exactly one of curve, formula, surface and module")
+        if self.response not in (None, _name(self.response_name)):
+            raise ValueError(f"response is {self.response!r}, but the formula's left side differs")
+        return self
+
+    @property
+    def response_name(self) -> str:
+        return split_response(self.formula or self.surface or "")[0] or self.response or "response"
+
+
+class LikelihoodSection(_Section):
+    family: Annotated[
+        Literal["gaussian", "bernoulli", "binomial", "poisson"], BeforeValidator(_keyword)
+    ] = "gaussian"
+    sd: Positive | None = None
+    sd_is_known: bool = False
+    power: Annotated[Finite, Field(ge=0)] = 0.0
+    floor: Annotated[Finite, Field(ge=0)] = 0.0
+    trials: Count | None = None
+    link: Annotated[LinkName, BeforeValidator(_keyword)] = "logit"
+
+    @model_validator(mode="after")
+    def _suits_the_family(self) -> Self:
+        allowed = {
+            "gaussian": {"sd", "sd_is_known", "power", "floor"},
+            "bernoulli": {"link"},
+            "binomial": {"link", "trials"},
+            "poisson": set(),
+        }[self.family]
+        if extra := sorted(self.model_fields_set - allowed - {"family"}):
+            raise ValueError(f"{extra[0]} does not go with the {self.family} family; remove it")
+        if self.family == "binomial" and self.trials is None:
+            raise ValueError("the binomial family needs trials, the number of tries in one run")
+        if self.sd_is_known and self.sd is None:
+            raise ValueError("sd_is_known needs sd")
+        return self
+
+
+class Parameter(_Section):
+    guess: Finite | None = None
+    range: Annotated[tuple[float, float], PlainValidator(read_range)] | None = None
+    fixed: Annotated[Finite, Field(strict=True)] | None = None
+    bounds: tuple[float, float] | None = None
+    positive: bool = False
+
+    @property
+    def start(self) -> float | None:
+        if self.fixed is not None or self.guess is not None or self.range is None:
+            return self.guess if self.fixed is None else self.fixed
+        low, high = self.range
+        return low * (high / low) ** 0.5 if low * high > 0 else (low + high) / 2
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    if (number := as_number(value)) is not None:
+        return {"guess": number}
+    try:
+        return {"range": read_range(value)}
+    except ValueError:
+        raise ValueError(
+            f'{value!r:.60} is not valid; give a guess, or a range such as "0.01 to 50"'
+        ) from None
+
+
+class RoundSection(_Section):
+    runs: Annotated[int, Field(ge=1, le=MAX_ROUND)] = 16
+    controls: Annotated[list[dict[str, Finite | str]], BeforeValidator(_listed)] = []
+    shared: Annotated[list[str], BeforeValidator(_listed)] = []
+    allowed: str | None = None
+
+
+class GoalSection(_Section):
+    aim: Annotated[list[Annotated[Aim, PlainValidator(Aim.read)]], BeforeValidator(_listed)] = []
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    population: Name | None = None
+
+    @model_validator(mode="after")
+    def _predicts_alone(self) -> Self:
+        predictions = [aim for aim in self.aim if aim.is_prediction]
+        if predictions and (len(self.aim) > 1 or predictions[0].unit):
+            raise ValueError('an aim for prediction stands alone, as in "prediction within 2"')
+        if self.population and not predictions:
+            raise ValueError('population goes with an aim such as "prediction within 2"')
+        if len(self.aim) > 100:
+            raise ValueError("there are more aims than the limit of 100")
+        return self
+
+
+class Recipe(_Section):
+    """All that a fit needs to know."""
+
+    model: ModelSection
+    likelihood: LikelihoodSection = LikelihoodSection()
+    parameters: dict[Name, Annotated[Parameter, BeforeValidator(_parameter)]] = {}
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+
+class Config(Recipe):
+    format: Annotated[int, Field(ge=1)]
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,59}$")]
+    settings: Annotated[
+        dict[Name, Annotated[Factor, PlainValidator(read_factor)]],
+        Field(min_length=1, max_length=MAX_FACTORS),
+    ]
+    round: RoundSection = RoundSection()
+    goal: GoalSection = GoalSection()
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        columns = [*self.settings, self.model.response_name]
+        if taken := [name for name in columns if name in RESERVED or columns.count(name) > 1]:
+            raise ValueError(f"sheets already have a column named {taken[0]!r}; use another name")
+        if unknown := [name for name in self.round.shared if name not in self.settings]:
+            raise ValueError(f"[round] shared names {unknown[0]!r}, which is not in [settings]")
+        self.controls()
+        return self
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """The categories of each setting that has them."""
+        return {
+            name: list(map(str, factor))
+            for name, factor in self.settings.items()
+            if not isinstance(factor, Continuous) and factor and isinstance(factor[0], str)
+        }
+
+    def controls(self) -> list[Settings]:
+        """One for each control run. It leaves out what the round shares."""
+        needed = [name for name in self.settings if name not in self.round.shared]
+        runs: list[Settings] = []
+        for control in self.round.controls:
+            count = as_number(control.get("runs", 1)) or 0.0
+            if set(control) - {"runs"} != set(needed) or count not in range(1, MAX_ROUND + 1):
+                raise ValueError(
+                    f"[round] controls: {control} is not valid; give {needed}, and a whole "
+                    "number of runs"
+                )
+            runs += [{name: self._level(name, control[name]) for name in needed}] * int(count)
+            if len(runs) > MAX_ROUND:
+                raise ValueError(f"[round] controls: a round has at most {MAX_ROUND:,} runs")
+        return runs
+
+    def _level(self, name: str, value: float | str) -> float | str:
+        level = value if name in self.labels else as_number(value)
+        if level is None or level not in self.labels.get(name, [level]):
+            raise ValueError(f"[round] controls: {value!r:.60} is not a possible {name}")
+        return level
+
+
+Schema = TypeVar("Schema", bound=Recipe)
+
+
+def validated(schema: type[Schema], content: Mapping[str, Any], name: str) -> Schema:
+    """Raises one ValueError that lists every fault."""
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        lines = []
+        for fault in error.errors()[:20]:
+            section, *keys = [clean(str(part))[:60] for part in fault["loc"]] or [""]
+            place = f"[{section}] {keys[0]}" if keys else section
+            problem = (
+                fault["msg"].removeprefix("Value error, ").replace("Field required", "missing")
+            )
+            if fault["type"] not in ("value_error", "missing"):
+                problem = f"{problem[0].lower()}{problem[1:]} (it is {fault['input']!r:.60})"
+            lines.append(": ".join(part for part in (name, place, problem) if part))
+        raise ValueError("\n".join(lines)) from None
+
+
+def parse(text: str) -> Config:
+    try:
+        content = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{FILE} cannot be read: {error}. Text goes between straight double quotes, and "
+            "numbers take a decimal point."
+        ) from None
+    require_format(content.get("format"), FILE)
+    return validated(Config, content, FILE)

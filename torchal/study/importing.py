@@ -1,0 +1,75 @@
+"""Runs that were never suggested. They have no ids, so repeats are told by their content."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from torchal.study.lab import Lab
+from torchal.study.numerals import counted
+from torchal.study.record import Record, Result, Run
+from torchal.study.tables import Source, folded
+from torchal.study.telling import Told, check_results, read_result
+
+Rows: TypeAlias = Counter[tuple[str, ...]]
+
+
+def add(lab: Lab, record: Record, source: Source, *, again: bool) -> Told:
+    """A table that holds all the rows of an earlier import adds only its other rows."""
+    table = lab.layout.table(source, *lab.inputs, lab.layout.response)
+    known = {folded(run.id) for run in record.runs}
+    if any(folded(table.text(row, "id")) in known for row in range(len(table))):
+        raise ValueError(f"{table.name} holds this study's ids; record it with `torchal tell`.")
+    results = {
+        row: read_result(lab, table, row, lab.layout.settings(table, row), strict=False)
+        for row in range(len(table))
+        if not table.is_blank(row, lab.layout.response)
+    }
+    check_results(lab, table, results)
+    table.raise_faults()
+
+    are_counts = lab.config.likelihood.family != "gaussian"
+    seen = Rows() if again else _seen(record, table.name, list(results.values()), are_counts)
+    batch = 1 + max((run.batch for run in record.runs), default=0)
+    changed: list[Run] = []
+    for result in results.values():
+        seen[_key(result)] -= 1
+        if seen[_key(result)] < 0:
+            identifier = f"{lab.config.name}-D{batch}-{len(changed) + 1:02}"
+            changed.append(Run(**dict(result), id=identifier, round=0, batch=batch))
+    remarks = []
+    if repeats := len(results) - len(changed):
+        remarks = [f"{counted(repeats, 'row')} came in before; if those are new runs, add --again."]
+    return Told(table.name, changed, len(table) - len(changed), remarks)
+
+
+def _seen(record: Record, name: str, results: Sequence[Result], are_counts: bool) -> Rows:
+    """The rows of `results` that earlier imports brought. Where that is in doubt, it raises."""
+    batches: dict[int, tuple[str, Rows, Rows]] = {}
+    for run in record.of_round(0):
+        first = run.replaced[0] if run.replaced else run
+        _, imported, corrected = batches.setdefault(run.batch, (first.source, Rows(), Rows()))
+        imported[_key(first)] += 1
+        corrected[_key(run)] += 1
+    offered = Rows(map(_key, results))
+    if any(offered in versions for _, *versions in batches.values()):
+        return offered
+    seen = Rows()
+    for source, *versions in batches.values():
+        rest, size = offered - seen, versions[0].total()
+        shared = max((rest & rows for rows in versions), key=Counter.total)
+        # Counts agree by chance so often that they prove nothing.
+        if shared.total() == size and not are_counts:
+            seen += shared
+        elif 2 * shared.total() > min(size, offered.total()):
+            raise ValueError(
+                f"{name} repeats {shared.total()} of the {size} rows that came from {source}. If "
+                "all its rows are new runs, add --again. To change earlier ones, edit the sheet "
+                "from `torchal export`, and use `torchal tell --correct`."
+            )
+    return seen
+
+
+def _key(result: Result) -> tuple[str, ...]:
+    """Six digits, so that a table is recognised after a spreadsheet has saved it again."""
+    cells = [*(value for _, value in sorted(result.settings.items())), result.value]
+    return tuple(f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in cells)

@@ -1,0 +1,157 @@
+"""What a study's configuration comes to: a model, and the settings that the lab can make."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from torchal.design.grids import Continuous, Grid
+from torchal.models.expression import names, parse
+from torchal.models.formula import Expression
+from torchal.models.model import BoundModel
+from torchal.models.tables import level_codes
+from torchal.study.config import FILE, Config
+from torchal.study.modelling import UserModule, build_model
+from torchal.study.record import Run, Settings
+from torchal.study.results import Layout
+
+_MAX_ROUNDED_TOGETHER = 10
+
+
+class Lab:
+    def __init__(self, config: Config, module: UserModule) -> None:
+        self.config = config
+        self.model = build_model(config, list(config.settings), config.labels, module)
+        self.inputs = list(getattr(self.model.module, "input_names", None) or config.settings)
+        """The settings' names, in the order of the model's columns."""
+        if missing := [name for name in self.inputs if name not in config.settings]:
+            raise ValueError(
+                f"{FILE}: the model uses {missing[0]!r}; give it a guess under [parameters], or "
+                "its possible values under [settings]."
+            )
+        if unused := [name for name in config.settings if name not in self.inputs]:
+            raise ValueError(
+                f"{FILE}: the model does not use the setting {unused[0]!r}; remove it."
+            )
+        self._labels = dict(getattr(self.model.module, "input_levels", {}))
+        trials = "trials" if config.likelihood.family == "binomial" else None
+        self.layout = Layout(self.inputs, config.labels, config.model.response_name, trials)
+        self._allowed = self._rule(config.round.allowed)
+
+    @cached_property
+    def space(self) -> Grid:
+        if empty := [name for name, factor in self.config.settings.items() if factor == []]:
+            raise ValueError(
+                f"{FILE} does not yet say which values of {empty[0]} the lab can make; fill them "
+                "in under [settings]."
+            )
+        return self.restricted({}, ())
+
+    @cached_property
+    def bound(self) -> BoundModel:
+        """The model at the guesses."""
+        bound = BoundModel(self.model, self.space.cells(self.model.device)[0][:, 0])
+        if bound.function.output_count != 1:
+            raise ValueError(
+                f"The module has {bound.function.output_count} outputs, and a study has one "
+                "response; for several, use Trainer."
+            )
+        return bound
+
+    def restricted(self, held: Settings, avoided: Collection[Settings]) -> Grid:
+        """The space with some factors `held` at one value each, and without the `avoided` rows."""
+        banned = self.rows(list(avoided)).cpu()
+
+        def constraint(rows: Tensor) -> Tensor:
+            allowed = self._allows(rows)
+            for row in banned:
+                allowed &= (rows != row).any(1)
+            return allowed
+
+        factors = {n: [held[n]] if n in held else self._factor(n) for n in self.inputs}
+        is_free = self._allowed is None and not avoided
+        grid = Grid(factors, constraint=None if is_free else constraint)
+        return grid.bind(self.model)
+
+    def rows(self, settings: Sequence[Settings]) -> Tensor:
+        if not settings:
+            return torch.empty(0, len(self.inputs), dtype=torch.float64, device=self.model.device)
+        return self.model.rows({name: [each[name] for each in settings] for name in self.inputs})
+
+    def settings(self, rows: Tensor) -> list[Settings]:
+        """Rows of the space as a person would set them: labels, and three or four digits."""
+        lookup = {n: dict(zip(level_codes(v), v, strict=True)) for n, v in self._labels.items()}
+        return [
+            {
+                name: lookup[name][value] if name in lookup else value
+                for name, value in zip(self.inputs, self._rounded(row), strict=True)
+            }
+            for row in rows.tolist()
+        ]
+
+    def require_settings_of(self, runs: Sequence[Run]) -> None:
+        """The configuration may be edited, but not so that recorded runs lose their meaning."""
+        labels = self.config.labels
+        for run in runs:
+            for name in self.inputs:
+                value = run.settings.get(name)
+                if not (value in labels[name] if name in labels else isinstance(value, float)):
+                    raise ValueError(
+                        f"{run.id} was recorded at {run.settings}, which has no {name} that {FILE} "
+                        "now allows; undo the change to [settings], or start a new study."
+                    )
+
+    def span(self, name: str) -> tuple[float, float] | None:
+        """The least and the greatest value of a numeric setting."""
+        factor = self.config.settings[name]
+        if isinstance(factor, Continuous):
+            return factor.low, factor.high
+        return None if name in self._labels or not factor else (float(factor[0]), float(factor[-1]))
+
+    def _factor(self, name: str) -> Continuous | Sequence[float | str]:
+        return self.config.settings[name]
+
+    def _rounded(self, row: list[float]) -> list[float]:
+        """The closest row of short numbers that is still allowed."""
+        choices = [
+            _short_neighbours(value, factor) if isinstance(factor, Continuous) else [value]
+            for value, factor in zip(row, map(self._factor, self.inputs), strict=True)
+        ]
+        if self._allowed is None:
+            return [each[0] for each in choices]
+        choices[_MAX_ROUNDED_TOGETHER:] = [each[:1] for each in choices[_MAX_ROUNDED_TOGETHER:]]
+        rows = torch.tensor(list(product(*choices)), dtype=torch.float64, device="cpu")
+        return next(iter(rows[self._allows(rows)].tolist()), row)
+
+    def _rule(self, text: str | None) -> Expression | None:
+        if text is None:
+            return None
+        steps = parse(text)
+        if unknown := [n for n in names(steps) if n not in self.inputs or n in self._labels]:
+            raise ValueError(
+                f"{FILE}: [round] allowed uses {unknown[0]!r}, which is not a numeric setting."
+            )
+        return Expression(steps, self.inputs)
+
+    def _allows(self, rows: Tensor) -> Tensor:
+        if self._allowed is None:
+            return rows.new_ones(len(rows), dtype=torch.bool)
+        columns: Mapping[str, Tensor] = dict(zip(self.inputs, rows.unbind(1), strict=True))
+        return self._allowed(columns) > 0
+
+
+def _short_neighbours(value: float, factor: Continuous) -> list[float]:
+    """The short numbers on either side of `value`, the closer first."""
+    step = (factor.high - factor.low) / 200
+    # A range that stays on one side of 0 may hold doses of very different sizes.
+    if factor.low * factor.high >= 0 and abs(value) > 1e-9 * step:
+        step = min(step, abs(value) / 100)
+    decimals = -math.floor(math.log10(step))
+    nearest = round(value, decimals)
+    other = round(nearest + math.copysign(10.0**-decimals, value - nearest), decimals)
+    if value in (factor.low, factor.high):
+        return [value]
+    return [min(max(each, factor.low), factor.high) + 0.0 for each in (nearest, other)]

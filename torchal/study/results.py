@@ -1,0 +1,99 @@
+"""Rows of a table as results: the settings applied, and what came of them."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+from torchal.study.record import Settings, State
+from torchal.study.tables import Source, Table, matches
+
+_STATUSES: dict[str, State | None] = {
+    **dict.fromkeys(("", "ok", "done", "pending")),
+    **dict.fromkeys(("failed", "fail", "lost"), "failed"),
+    **dict.fromkeys(("excluded", "exclude"), "excluded"),
+    "censored": "censored",
+    "withdrawn": "withdrawn",
+}
+_CENSORED = re.compile(
+    r"[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]=? ?"
+    r"([-+]?[\d.,].*|[a-z]*lo[dq].*|[dq]l)"
+    r"|(below |above )?[blu]?lo[dq]|b(lq|ql|dl)",
+    re.I,
+)
+_RESPONSES = "write a number, failed, excluded or <LOD, or leave it blank"
+
+
+class Outcome(NamedTuple):
+    status: State
+    value: Decimal | None = None
+    reported: str = ""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns that hold a model's data."""
+
+    inputs: Sequence[str]
+    labels: Mapping[str, Sequence[str]]
+    response: str
+    trials: str | None = None
+
+    def table(self, source: Source, *required: str, hint: str = "") -> Table:
+        known = [*self.inputs, self.response, "id", "status", "note"]
+        known += [self.trials] if self.trials else []
+        return Table(source, required, [n for n in dict.fromkeys(known) if n not in required], hint)
+
+    def setting(self, table: Table, row: int, name: str) -> Decimal | str | None:
+        """None once the cell's fault has been noted."""
+        if name not in self.labels:
+            return table.number(row, name, "write the setting that was applied")
+        labels, text = self.labels[name], table.text(row, name)
+        if len(found := matches(text, labels)) == 1:
+            return labels[found[0]]
+        table.fault(row, name, f"{text[:60]!r} is not one of {list(labels)[:20]}")
+        return None
+
+    def settings(self, table: Table, row: int) -> Settings:
+        """Every input of a row. One that is at fault is left out."""
+        found = ((name, self.setting(table, row, name)) for name in self.inputs)
+        return {n: v if isinstance(v, str) else float(v) for n, v in found if v is not None}
+
+    def read_settings(self, source: Source) -> list[Settings]:
+        """The rows of a plan or a population."""
+        table = Table(source, self.inputs)
+        rows = [self.settings(table, row) for row in range(len(table))]
+        table.raise_faults()
+        return rows
+
+    def outcome(self, table: Table, row: int, *, strict: bool = True) -> Outcome:
+        """A table that is not `strict` may use its status column for something else."""
+        text, said = table.text(row, self.response), table.text(row, "status")
+        if strict and said.lower() not in _STATUSES and not table.is_blank(row, "status"):
+            table.fault(row, "status", f"{said[:60]!r} is not failed, excluded or blank")
+        status = _STATUSES.get(said.lower())
+        if table.is_blank(row, self.response):
+            if strict and said.lower() in ("done", "ok"):
+                table.fault(row, self.response, f"it is blank, but the status is {said!r}")
+            return Outcome(status or "pending")
+        if word := _STATUSES.get(text.lower()):
+            return Outcome(status or word)
+        if _CENSORED.fullmatch(text):
+            return Outcome(status or "censored", reported=text)
+        if text.lower() == "pending":
+            return Outcome(status or "pending")
+        if status and not any(map(str.isdigit, text)):
+            return Outcome(status, reported=text)  # such as "overflow" beside "failed"
+        value = table.number(row, self.response, _RESPONSES)
+        return Outcome(status or ("pending" if value is None else "done"), value)
+
+    def trial_count(self, table: Table, row: int, *, required: bool = False) -> int | None:
+        if self.trials is None or (table.is_blank(row, self.trials) and not required):
+            return None
+        count = table.number(row, self.trials)
+        if count is not None and not (1 <= count <= 10**9 and count == math.floor(count)):
+            table.fault(row, self.trials, f"{count} is not a whole number of tries")
+            return None
+        return None if count is None else int(count)

@@ -1,0 +1,45 @@
+"""The user's own plan beside the one that the study would suggest."""
+
+from dataclasses import dataclass
+
+from torchal.design import score
+from torchal.study.numerals import counted
+from torchal.study.outlook import Outlook
+from torchal.study.planning import forecast, plan, stances
+from torchal.study.record import Record, Settings
+
+
+@dataclass(frozen=True)
+class Score:
+    runs: int
+    efficiency: float
+    """The information for the goal, earlier runs included, over the most that is possible."""
+    forecast: str
+    suggested: "Score | None" = None
+    """None if no round is so small."""
+
+    def __str__(self) -> str:
+        plans = {f"Your plan of {counted(self.runs, 'run')}": self}
+        if self.suggested is not None:
+            plans["The round that `torchal suggest` would make"] = self.suggested
+        return "\n".join(
+            f"{name}: efficiency {each.efficiency:.0%}.\n  {each.forecast}"
+            for name, each in plans.items()
+        )
+
+
+def score_plan(outlook: Outlook, record: Record, own: list[Settings]) -> Score:
+    lab = outlook.lab
+    try:
+        best, stance = plan(outlook, record, len(own))
+    except ValueError:  # too few runs; any other cause is raised again by `score`
+        best, stance = [], stances(outlook)[0]
+
+    def judged(runs: list[Settings], suggested: Score | None = None) -> Score:
+        rows, criterion = lab.rows(runs), outlook.goal.criterion
+        design = score(
+            stance.model, rows, lab.space, criterion, given=outlook.counted, over=stance.over
+        )
+        return Score(len(runs), design.efficiency, forecast(outlook, runs), suggested)
+
+    return judged(own, judged(best) if best else None)

@@ -1,0 +1,92 @@
+"""The commented study.toml of a new study, and the templates that it and the report come from."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torchal.models import Formula, ResponseSurface
+from torchal.study import config
+from torchal.study.modelling import NAMED_CURVES
+from torchal.study.phrases import as_number
+from torchal.study.record import FORMAT
+
+EXAMPLE: dict[str, dict[str, Any]] = {
+    "model": {"curve": "ic50"},
+    "likelihood": {"sd": 5},
+    "parameters": {"E0": 100, "Einf": 0, "IC50": "0.01 to 50", "slope": "0.5 to 2"},
+    "settings": {"dose": [0, "100 to 0.01 in 2-fold steps"]},
+    "round": {"controls": [{"dose": 0, "runs": 2}]},
+    "goal": {"aim": "IC50 within 1.15-fold"},
+}
+"""What a study that was told no model starts from."""
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    import jinja2  # only `init` and `report` need it
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("torchal.study"),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=template.endswith(".html"),
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(toml=_toml, toml_key=_toml_key)
+    return environment.get_template(template).render(values)
+
+
+def new_config(folder_name: str, sections: Mapping[str, Any]) -> str:
+    """The text of study.toml. Inputs without settings are left for the user to fill in."""
+    name = re.sub(r"\W+", "-", folder_name).strip("-")[:40] or "study"
+    content: dict[str, Any] = {key: {} for key in EXAMPLE}
+    content |= {"format": FORMAT, "name": name, "seed": 0} | plain(sections)
+    if not content["model"] or list(content["model"]) == ["response"]:
+        content = _over_example(content)
+    recipe = {key: content[key] for key in config.Recipe.model_fields}
+    blanks = _inputs(config.validated(config.Recipe, recipe, config.FILE))
+    content["settings"] = ({key: [] for key in blanks} | content["settings"]) or {"dose": []}
+    config.validated(config.Config, content, config.FILE)
+    content["parameters"] = _with_numbers(content["parameters"])
+    return render(config.FILE, content | {"curves": NAMED_CURVES})
+
+
+def _over_example(content: dict[str, Any]) -> dict[str, Any]:
+    kept = set(EXAMPLE) - ({"settings", "round"} if content["settings"] else set())
+    return content | {key: EXAMPLE[key] | content[key] for key in kept}
+
+
+def _with_numbers(value: Any) -> Any:
+    """A number typed on the command line is written as one, not as text."""
+    if isinstance(value, Mapping):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    number = as_number(value) if isinstance(value, str) else None
+    return value if number is None else number
+
+
+def _inputs(recipe: config.Recipe) -> tuple[str, ...]:
+    if recipe.model.formula:
+        return (
+            Formula(recipe.model.formula, dict.fromkeys(recipe.parameters, 1.0)).input_names or ()
+        )
+    return ResponseSurface(recipe.model.surface).input_names if recipe.model.surface else ()
+
+
+def plain(value: Any) -> Any:
+    """Only what TOML has: arrays become lists, and a key whose value is None is dropped."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items() if item is not None}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_toml_key(k)} = {_toml(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+
+def _toml_key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _toml(key)
