@@ -12,10 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d
 
-from torchal.design.greedy import greedy
-from torchal.design.objectives import TraceCriterion, squared_lengths, transform
 from torchal.design.spaces import Space, require_space
 from torchal.estimation.estimate import Estimate, estimate
 from torchal.estimation.objective import Observations
@@ -23,19 +20,17 @@ from torchal.estimation.result import Fit
 from torchal.estimation.tiles import Tile
 from torchal.learning.blend import trust
 from torchal.learning.candidates import Candidates
+from torchal.learning.leverage import Leverage
 from torchal.learning.ridge import regularised_estimate
 from torchal.learning.sample import Sample
 from torchal.learning.strategy import Batch, Look, Plan, Setting, Stage, Strategy
-from torchal.models.likelihoods import Gaussian
+from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import gram_root, whiten
 
 _PILOT_SHARE = 0.2
-"""It also bounds the weights: no input is drawn at less than this share of its natural rate."""
+"""The pilot follows the population, so no weight is much above the inverse of this share."""
 _PROBE_SHARE = 1 / 8
 """Of the labels that the sampling density is forecast to save."""
-_DISTINCT_PROBES = 8
-_PROBE_SHORTLIST = 128
 
 
 @dataclass(frozen=True)
@@ -132,119 +127,32 @@ class Auto(Strategy):
         data = replace(batch.data, weights=weights)
         starts = batch.looks[-1].theta[:, None] if batch.looks else setting.starts(batch)
         fits = regularised_estimate(setting, data, starts)
-        view = _View.of(setting, sample.candidates, fits)
 
-        scores = _factors_and_scores(model, data, fits)[1]
-        exponent = _exponent(
-            (scores @ view.lens).square().sum(2),
-            sample.at_chosen(view.leverage),
-            weights,
-            # A count's squared residual is usually small where it is rarely huge.
-            highest=0.75 if isinstance(model.likelihood, Gaussian) else 0.5,
-        )
-        mass = sample.candidates.mass
-        tilt = (exponent * view.leverage.log()).exp_()
-        density = mass * tilt
-        total = density.sum(1, keepdim=True)
-        variance = total * (mass * view.leverage / tilt).sum(1, keepdim=True)
-        saving = (1 - variance / (mass * view.leverage).sum(1, keepdim=True)).nan_to_num(0)
+        leverage = Leverage.of(setting, sample.candidates, data, fits)
+        exponent = leverage.exponent(sample, _factors_and_scores(model, data, fits)[1], weights)
+        # A count's squared residual is mostly small just where it is rarely huge.
+        exponent = exponent.clamp(0, 0.5 if isinstance(model.likelihood, Counts) else 0.75)
+        density, saving = leverage.density(sample.candidates.mass, exponent)
 
         end = _stage_end(setting, labels)
         slots = end - labels
         probes = (_PROBE_SHARE * saving * budget * (end == budget)).round().clamp(0, slots // 2)
         uniform = batch.streams.uniform(f"design {labels}", slots)
-        sample = sample.extended(density.mul_(budget / total), uniform, slots - probes)
+        sample = sample.extended(density.mul_(budget), uniform, slots - probes)
         if probes.any():
-            sample = view.add_probes(sample, probes)
+            sample = leverage.add_probes(sample, probes)
         failed = ~fits.objective.isfinite()
         return _AutoLook(
             labels, fits.theta, failed, fits, weights, sample.shuffled(), exponent, saving, probes
         )
 
 
-@dataclass(frozen=True)
-class _View:
-    """The candidates as the latest fits see them. The leading axis is R, or 1."""
-
-    factors: Tensor
-    """(R, K, c, P)."""
-    prior: Tensor
-    """(R, P)."""
-    target: Tensor
-    """A root of the population's information, (R, P, P)."""
-    lens: Tensor
-    """Turns a row's score into its effect on the predictions, (R, P, P)."""
-    leverage: Tensor
-    """(R, K)."""
-
-    @staticmethod
-    def of(setting: Setting, candidates: Candidates, fits: Estimate) -> "_View":
-        model = setting.model
-        if setting.has_fixed_information:
-            factors = model.factors(model.start.expand(len(candidates.rows), -1), candidates.rows)
-            prior = model.prior_precision.expand(len(factors), -1)
-        else:
-            factors, prior = fits.factors(model, candidates.rows), fits.prior_precision(model)
-        factors = factors.nan_to_num_(0, 0, 0)
-
-        def root(weights: Tensor) -> Tensor:
-            return gram_root((factors * weights.sqrt()[..., None, None]).flatten(1, 2))
-
-        target = root(candidates.population)
-        same = torch.equal(candidates.population, candidates.mass)
-        sampled = gram_root(target if same else root(candidates.mass), prior / setting.budget)
-        basis = whiten(sampled).basis
-        lens = basis @ (target @ basis).mT
-        leverage = squared_lengths(transform(factors, lens)).nan_to_num_(0, 0).add_(1e-12)
-        return _View(factors, prior, target, lens, leverage)
-
-    def add_probes(self, sample: Sample, count: Tensor) -> Sample:
-        """Fill the last `count` slots, (R, 1), with the points that a right model would choose."""
-        replicates, slots = sample.chosen.shape
-        rank = torch.arange(slots, device=count.device) - (slots - count)
-        width = -(-self.leverage.shape[1] // _PROBE_SHORTLIST)
-        eligible = (self.leverage * sample.candidates.probes)[:, None]
-        best, shortlist = (
-            part[:, 0] for part in max_pool1d(eligible, width, ceil_mode=True, return_indices=True)
-        )
-        owners = torch.arange(len(self.factors), device=count.device)[:, None]
-        drawn = self.factors[owners, sample.chosen] * (rank < 0)[..., None, None]
-        copies = (count / _DISTINCT_PROBES).clamp(min=1)
-        picks = greedy(
-            self.factors[owners, shortlist] * copies.sqrt()[..., None, None],
-            TraceCriterion(self.target),
-            min(int(count.max()), _DISTINCT_PROBES),
-            fixed=gram_root(drawn.flatten(1, 2), self.prior.expand(replicates, -1)),
-            available=best > 0,
-        )
-        rank = rank[:, sample.first :]
-        order = picks.indices.gather(1, (rank.clamp(min=0) / copies).long())
-        return sample.with_probes(shortlist.expand(replicates, -1).gather(1, order), rank >= 0)
-
-
 def _stage_end(setting: Setting, labels: int) -> int:
+    """The stages end after the pilot, at half the budget, and at the budget."""
     budget = setting.budget
-    pilot = max(round(_PILOT_SHARE * budget), 2 * len(setting.model.start))
-    return min(
-        end for end in (pilot, budget // 2, budget) if end >= min(pilot, budget) and end > labels
-    )
-
-
-def _exponent(influence: Tensor, leverage: Tensor, weights: Tensor, highest: float) -> Tensor:
-    """The best power of leverage to sample by, (R, 1), from the labelled rows, (R, n).
-
-    If the noise's variance goes as leverage^b, Neyman's allocation is leverage^((1 + b) / 2). The
-    slope b comes from one scoring step of a gamma regression, shrunk to 0 unless it is clear.
-    """
-    # A fit leans toward its high-leverage rows, which hides part of their noise.
-    variance = influence * (1 / leverage + weights / weights.shape[1])
-    excess = variance / variance.mean(1, keepdim=True) - 1
-    level = leverage.log() - leverage.log().mean(1, keepdim=True)
-    spread = level.square().sum(1, keepdim=True)
-    slope = (excess * level).sum(1, keepdim=True) / spread
-    uncertainty = excess.square().mean(1, keepdim=True) / spread
-    slope = slope * (1 - uncertainty / slope.square()).clamp(min=0)
-    return ((1 + slope.nan_to_num(0)) / 2).clamp(0, highest)
+    if labels == 0:
+        return min(max(round(_PILOT_SHARE * budget), 2 * len(setting.model.start)), budget)
+    return budget // 2 if labels < budget // 2 else budget
 
 
 def _factors_and_scores(

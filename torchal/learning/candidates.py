@@ -13,7 +13,7 @@ from torchal.numerics.streams import Streams
 _PER_LABEL = 4
 """Candidates for each label of the budget."""
 _FEWEST = 1024
-_UNHEARD_OF = 1e-5
+_UNHEARD_OF = 1e-6
 """The population's rarest inputs, with this much probability in all, are not used as probes."""
 
 

@@ -14,9 +14,10 @@ from torchal.estimation.search import affords_fisher
 from torchal.estimation.tiles import information_root
 from torchal.learning.strategy import Setting
 from torchal.models.model import BoundModel
-from torchal.numerics.lbfgs import Status
+from torchal.numerics.lbfgs import LBFGS, Status
 from torchal.numerics.linalg import gram_root, whiten
 
+_GLANCE = LBFGS(max_iterations=30)
 _FIRST_WIDTH = 10.0
 _ROUNDS = 12
 _SETTLED = 1.5
@@ -26,13 +27,23 @@ _SETTLED = 1.5
 def regularised_estimate(setting: Setting, data: Observations, starts: Tensor) -> Estimate:
     """As `estimate`. A model's own prior is left to do the job alone."""
     model = setting.model
-    fits = estimate(model, data, starts)
     if model.has_prior or not affords_fisher(model):
-        return fits
-    (loose,) = torch.where(_unidentified(setting, data, fits))
+        return estimate(model, data, starts)
+    # A search that runs away is the costliest kind, so at first only a glance is taken.
+    free = estimate(model, data, starts, solver=_GLANCE)
+    unfinished = free.status == Status.OUT_OF_ITERATIONS
+    (loose,) = torch.where(unfinished | _unidentified(setting, data, free))
     if len(loose) == 0:
+        return free
+    held = _with_ridge(model, data[loose], starts[loose], free.select(loose))
+    fits = free.replace(loose, held)
+    (slow,) = torch.where(unfinished[loose] & ~_unidentified(setting, data[loose], held))
+    if len(slow) == 0:
         return fits
-    return fits.replace(loose, _with_ridge(model, data[loose], starts[loose], fits.select(loose)))
+    slow = loose[slow]
+    released = estimate(model, data[slow], torch.stack([fits.theta[slow], free.theta[slow]], 1))
+    sound = (released.status == Status.CONVERGED) & ~_unidentified(setting, data[slow], released)
+    return fits.replace(slow[sound], released.select(sound))
 
 
 def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tensor:
@@ -40,7 +51,7 @@ def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tenso
     model = setting.model
     root = information_root(model, fits.weighed(model, data), fits.theta)
     basis, null = whiten(root)
-    loose = (fits.status == Status.UNBOUNDED) | (fits.status == Status.OUT_OF_ITERATIONS)
+    loose = fits.status == Status.UNBOUNDED
     if not setting.has_fixed_information:
         errors = basis.norm(dim=2) * fits.dispersion.sqrt()[:, None] / _sizes(model)
         scale = (fits.theta / _sizes(model)).square().mean(1).sqrt().clamp(min=1)

@@ -69,11 +69,8 @@ class Sample:
         rate *= count / rate.sum(1, keepdim=True)
         # Candidates that came up more often than expected give way, so that a pool's rows are not
         # repeated. The surplus is 0 on average, which leaves each one's overall rate as it was.
-        surplus = (
-            (-expected)
-            .expand_as(rate)
-            .scatter_add(1, self.chosen, torch.ones_like(self.chosen, dtype=rate.dtype))
-        )
+        once = rate.new_ones(()).expand_as(self.chosen)
+        surplus = (-expected).expand_as(rate).scatter_add(1, self.chosen, once)
         yielding = (rate / (1 - expected.frac())).clamp_(max=1)
         drawn = stratified(rate.addcmul(yielding, surplus, value=-1).clamp_(min=0), uniform, count)
         chosen = torch.cat([self.chosen, drawn], 1)

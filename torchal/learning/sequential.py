@@ -141,12 +141,18 @@ class Sequential(Strategy):
         if count == 0:
             return x[:, :0]
         model, nodes = setting.model, self._nodes(setting)
+        # Picks from a singular start leave rounding errors behind, so start afresh after them.
+        if 0 < (first := len(model.start) - x.shape[1]) < count:
+            early = self._picks(setting, x, first, fits)
+            later = self._picks(setting, torch.cat([x, early], 1), count - first, fits)
+            return torch.cat([early, later], 1)
+        rows = torch.cat([x, nodes.expand(len(x), *nodes.shape)], 1)
         if fits is None:
             theta, prior = model.start.expand(len(x), -1), model.prior_precision.expand(len(x), -1)
-            factors = model.factors(theta, torch.cat([x, nodes.expand(len(x), *nodes.shape)], 1))
+            factors = model.factors(theta, rows)
         else:
             theta, prior = fits.theta, fits.prior_precision(model)
-            factors = fits.factors(model, torch.cat([x, nodes.expand(len(x), *nodes.shape)], 1))
+            factors = fits.factors(model, rows)
         known, candidates = factors.split([x.shape[1], len(nodes)], 1)
         available = candidates.sum((2, 3)).isfinite()
         picks = greedy(
