@@ -1,6 +1,6 @@
 """Exact designs for a full quadratic on the 3^k grid, beside AlgDesign and pyoptex.
 
-Each peer restarts its search for 30 s on one thread, and every plan is scored here, by the same
+Each peer restarts its search for 30 s of processor time, and every plan is scored here, by one
 formula: det(M)^(1/d) for D, where larger is better, and tr(L M^-1) for I, where smaller is.
 
 AlgDesign needs Rscript (conda-forge: r-algdesign), and pyoptex a Python with pandas 2. Name them

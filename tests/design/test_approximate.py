@@ -113,6 +113,10 @@ KNOWN = {
         (polynomial(3), tal.Box(0, 1), tal.IOptimal([0.3333])),
         ([0.3333], None, 1),
     ),
+    "calendar years": (
+        (polynomial(2), tal.Box(1990, 2020), D),
+        ([1990, 2005, 2020], None, math.log(4 / 27 * 15**6)),
+    ),
     "counts": (
         (formula("y ~ a + b*x", tal.Poisson(), a=0, b=-1), tal.Box(0, 20), D),
         ([0, 2], None, -2),
@@ -224,6 +228,14 @@ def test_a_budget_is_shared_equally_by_a_saturated_d_optimal_design():
     design = tal.optimal_design(polynomial(1), tal.Points([0, 1]), cost=[1, 4], budget=40)
     assert (design.n * design.weights).tolist() == pytest.approx([20, 5])
     assert design.cost == pytest.approx(40)
+
+
+def test_listed_costs_follow_their_points():
+    space, cost = tal.Points([0, 1, 2]), [1, 2, 3]
+    design = tal.optimal_design(polynomial(1), space, cost=cost, budget=10)
+    assert design.sensitivity([2, 1, 0]).tolist() == pytest.approx([1, 0.5, 1])
+    scored = tal.score(polynomial(1), [0, 0, 0, 2], space, cost=cost)
+    assert (scored.cost, scored.efficiency) == pytest.approx((6, 1))
 
 
 @pytest.mark.parametrize(("n", "runs"), [(10, [5, 5]), (19, [12, 7]), (30, [20, 5])])
@@ -396,3 +408,6 @@ def test_a_result_pickles_whatever_functions_made_it():
     copy = pickle.loads(pickle.dumps(design))
     assert copy.points.equal(design.points)
     assert repr(copy) == repr(design)
+    assert copy.stderr == design.stderr
+    with pytest.raises(ValueError, match="pass it to score"):
+        copy.sensitivity([1.0])

@@ -46,3 +46,15 @@ def test_more_dimensions_are_a_profile():
     assert y == pytest.approx((4 + x**2) / 5, abs=1e-6)
     with pytest.raises(ValueError, match="along 'z'"):
         sensitivity(design, axes(), along="z")
+
+
+def test_bins_show_their_mean_sensitivity():
+    design = tal.optimal_design(tal.Model(tal.Polynomial(3), UNIT), tal.Bins(0, 1, 5))
+    assert sensitivity(design, axes()).lines[0].get_ydata() == pytest.approx(1, abs=1e-6)
+
+
+def test_categories_are_shown_by_their_labels():
+    module = tal.ResponseSurface("y ~ x + kind", levels={"kind": ["A", "$B"]})
+    space = tal.Grid({"x": tal.Continuous(0, 1), "kind": ["A", "$B"]})
+    drawn = sensitivity(tal.optimal_design(tal.Model(module, UNIT), space), axes())
+    assert [label.get_text() for label in drawn.get_yticklabels()] == ["A", "$B"]

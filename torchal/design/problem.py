@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from torchal.design.criteria import AOptimal, Criterion, require_criterion
+from torchal.design.layouts import nearest_rows
 from torchal.design.objectives import TraceCriterion
 from torchal.design.scenarios import scenarios
-from torchal.design.spaces import Space, require_space
+from torchal.design.spaces import Bins, Points, Space, require_space
 from torchal.design.whitening import Information, compress
 from torchal.models.data import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
@@ -85,7 +87,8 @@ class Problem:
     def cells_of(self, space: Space) -> Cells:
         nodes, weights = space.cells(self.model.device)
         factors = self.factors(nodes.flatten(0, 1)).unflatten(1, nodes.shape[:2])
-        costs = self.costs(nodes.flatten(0, 1), len(nodes)).view(len(nodes), -1)
+        listed = self._listed_costs if space is self.space else None
+        costs = (self.costs(nodes.flatten(0, 1)) if listed is None else listed).view(len(nodes), -1)
         if len(weights) == 1:
             return Cells(nodes[:, 0], factors[:, :, 0], costs[:, 0])
         factors = compress((factors * weights.sqrt()[:, None, None]).flatten(2, 3))
@@ -118,22 +121,21 @@ class Problem:
             )
         return factors
 
-    def costs(self, rows: Tensor, listed: int | None = None) -> Tensor:
-        """The cost of each row, or the space's own `listed` costs."""
-        if self.cost is None:
-            return rows.new_ones(len(rows))
-        values = self.cost(rows.to("cpu", copy=True)) if callable(self.cost) else self.cost
-        costs = as_tensor(values, "cost", rows.device).flatten()
-        costs = costs.expand(len(rows)) if len(costs) == 1 else costs
-        if len(costs) not in ([len(rows)] if callable(self.cost) else [len(rows), listed]):
-            raise ValueError(
-                f"cost has {len(costs)} values for {len(rows)} rows; give one number, a function "
-                "that returns one for each row or, with Points or Bins, one for each of them."
-            )
-        if not ((costs > 0) & costs.isfinite()).all():
-            bad = costs[~((costs > 0) & costs.isfinite())][0]
-            raise ValueError(f"cost holds {bad:g}; every run must cost a finite amount above 0.")
-        return costs
+    def costs(self, rows: Tensor) -> Tensor:
+        """The cost of each row. Where costs are listed, it is that of the closest cell."""
+        if callable(self.cost):
+            return _checked_costs(self.cost(rows.to("cpu", copy=True)), len(rows), rows.device)
+        if self._listed_costs is None:
+            return _checked_costs(1.0 if self.cost is None else self.cost, len(rows), rows.device)
+        nodes, weights = self.space.cells(rows.device)
+        return self._listed_costs[nearest_rows(rows, torch.tensordot(nodes, weights, ([1], [0])))]
+
+    @cached_property
+    def _listed_costs(self) -> Tensor | None:
+        if self.cost is None or callable(self.cost) or as_tensor(self.cost, "cost").numel() == 1:
+            return None
+        count = len(self.space.cells()[0]) if isinstance(self.space, Points | Bins) else 1
+        return _checked_costs(self.cost, count, self.model.device)
 
     def fixed_at(self, theta: Tensor) -> Tensor:
         parts = [theta.new_zeros(len(theta), 0, theta.shape[1])]
@@ -252,6 +254,18 @@ class Problem:
 def listing(names: list[str]) -> str:
     more = f" and {len(names) - 12} more" if len(names) > 12 else ""
     return ", ".join(names[:12]) + more
+
+
+def _checked_costs(values: Array, count: int, device: torch.device) -> Tensor:
+    costs = as_tensor(values, "cost", device).flatten()
+    if len(costs) not in (1, count):
+        raise ValueError(
+            f"cost has {len(costs)} values, not {count}; give one number, a function that returns "
+            "one for each row or, with Points or Bins, one for each of them."
+        )
+    if len(bad := costs[~((costs > 0) & costs.isfinite())]):
+        raise ValueError(f"cost holds {bad[0]:g}; every run must cost a finite amount above 0.")
+    return costs.expand(count).contiguous()
 
 
 def _is_empty(rows: Array) -> bool:

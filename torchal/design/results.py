@@ -93,7 +93,8 @@ class ScoredDesign(Design):
 
         A design is optimal exactly when this is at most 1 on the whole space.
         """
-        return self._sensitivity(self._problem.cells(self._problem.model.rows(x)))
+        cells = self._problem.cells(self._problem.model.rows(x))
+        return self._sensitivity(cells)
 
     @cached_property
     def _information(self) -> Information:
@@ -112,7 +113,13 @@ class ScoredDesign(Design):
         # The problem holds a user's functions, which may not pickle; the numbers always do.
         left_out = ("_problem", "_sensitivity", "criterion")
         state = {name: value for name, value in vars(self).items() if name not in left_out}
-        return object.__new__, (type(self),), state
+        return object.__new__, (type(self),), state | {"stderr": self.stderr}
+
+    @cached_property
+    def _problem(self) -> Problem:
+        raise ValueError(
+            "A pickled or copied design keeps its numbers, but not its model; pass it to score()."
+        )
 
     def __repr__(self) -> str:
         size = "" if self.n is None else f", n={self.n:g}"

@@ -40,7 +40,8 @@ def free_support(
         proof = max(proofs, key=lambda each: each.bound)
         stalls = 0 if allocation.loss - proof.bound < 0.7 * gap else stalls + 1
         gap = max(min(gap, allocation.loss - proof.bound), 0.0)
-        if gap < 3 * fine or stalls >= (2 if gap < tolerance else 5):
+        # Near a singular optimum, rounding ends the progress before the finer tolerance is met.
+        if gap < 3 * fine or stalls >= (1 if gap < max(tolerance, 1e-7) else 5):
             break
         new = _between(region, centres, peaks[: len(centres)], peaks[heights > 1])
         cells = cells.join(problem.cells(new))
@@ -87,6 +88,10 @@ def _simplify(
     def information(cells: Cells) -> Information:
         return problem.information(cells.factors, torch.ones_like(cells.costs))
 
+    # Badly scaled inputs, such as a cubic in calendar years, leave rounding noise in every loss.
+    reference = problem.reference
+    condition = torch.linalg.matrix_norm(reference.root.abs() @ reference.basis.abs()).max()
+    limit = allocation.loss + max(tolerance / 2, min(1e-15 * float(condition), 1e-4))
     tried = set()
     for least in (1e-5, 0.0):
         (heavy,) = torch.where(allocation.runs > least * allocation.runs.sum())
@@ -103,7 +108,7 @@ def _simplify(
             if not problem.losses(information(merged)).isfinite().all():
                 continue
             trial = allocate(problem, merged, resources, max(1e-3 * tolerance, 1e-12))
-            if trial.loss < allocation.loss + tolerance / 2:
+            if trial.loss < limit:
                 (used,) = torch.where(trial.runs > 0)
                 return merged.take(used), trial._replace(runs=trial.runs[used])
     return support, allocation

@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from torch import Tensor
 
 from torchal.design import layouts
@@ -27,7 +28,14 @@ def sensitivity(
     two, or a mixture of three, a map. Otherwise, or given `along`, the plot shows one input and
     the largest value that the others allow.
     """
-    axes = _draw(design, design.sensitivity, "sensitivity", axes, along)
+
+    def by_bin(rows: Tensor) -> Tensor:
+        nodes, weights = design.region.cells("cpu")
+        means = design.sensitivity(nodes.flatten(0, 1)).cpu().view(len(nodes), -1) @ weights
+        return means[layouts.nearest_rows(rows, weights @ nodes)]
+
+    function = by_bin if isinstance(design.region, Bins) else design.sensitivity
+    axes = _draw(design, function, "sensitivity", axes, along)
     if axes.get_ylabel().endswith("sensitivity"):
         axes.axhline(1, color="grey", linestyle="--", linewidth=0.8, zorder=0)
     return axes
@@ -75,12 +83,13 @@ def _draw(
     is_map = place.shape[1] == 2 and np.linalg.matrix_rank(place - place[0]) == 2
     if along is None and is_map:
         shown = np.isfinite(values)
-        dots = axes.scatter(
-            *place[shown].T, c=values[shown], s=_dot_size(len(rows)), marker="s", lw=0
-        )
+        x, y = place[shown].T
+        dots = axes.scatter(x, y, c=values[shown], s=_dot_size(len(rows)), marker="s", lw=0)
         axes.figure.colorbar(dots, ax=axes, label=label)
         axes.scatter(*place[: len(support)].T, edgecolors="white", **marks)
         _label_map(axes, names, is_triangle)
+        _name_levels(axes.xaxis, design, 0)
+        _name_levels(axes.yaxis, design, 1)
         return axes
     column = 0 if along is None else names.index(along)
     across, tops = _profile(
@@ -90,7 +99,8 @@ def _draw(
     axes.scatter(support[:, column], values[: len(support)], **marks)
     axes.set_xlabel(names[column], parse_math=False)
     axes.set_ylabel(label if len(names) == 1 else f"largest {label}")
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.08 * tops[np.isfinite(tops)].max(initial=0) or 1)
+    _name_levels(axes.xaxis, design, column)
     positive = support[support[:, column] > 0, column]
     if across[0] >= 0 and len(positive) and positive.min() < across[-1] / 50:
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(float(positive.min()))))
@@ -123,6 +133,13 @@ def _profile(inputs: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.nda
     # A setting that few rows share has not seen the other inputs at their worst.
     full = counts >= counts.max() / 20
     return across[full], tops[full]
+
+
+def _name_levels(axis: Axis, design: ScoredDesign, column: int) -> None:
+    labels = list(design.columns.values())[column]
+    if isinstance(labels[0], str):
+        ticks = dict(zip(design.points[:, column].tolist(), labels, strict=True))
+        axis.set_ticks(list(ticks), list(ticks.values()), parse_math=False)
 
 
 def _dot_size(count: int) -> float:

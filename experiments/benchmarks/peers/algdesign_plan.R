@@ -9,8 +9,8 @@ set.seed(as.integer(arguments[5]))
 grid <- AlgDesign::gen.factorial(3, factors)
 best <- NULL
 loss <- function(plan) if (criterion == "D") -plan$D else plan$I
-deadline <- proc.time()[["elapsed"]] + as.numeric(arguments[4])
-while (is.null(best) || proc.time()[["elapsed"]] < deadline) {
+deadline <- proc.time()[["user.self"]] + as.numeric(arguments[4])
+while (is.null(best) || proc.time()[["user.self"]] < deadline) {
   plan <- try(silent = TRUE, AlgDesign::optFederov(
     ~ quad(.), grid, nTrials = runs, criterion = criterion, nRepeats = if (factors < 8) 50 else 5
   ))

@@ -32,8 +32,8 @@ def main() -> None:
     metric.moments, metric.preinit = terms.T @ terms / len(terms), lambda _: None
     parameters = create_parameters(factors, default_fn(factors, metric, expand), int(runs))
     results = [create_fixed_structure_design(parameters, n_tries=1)]  # compiles, off the clock
-    deadline = time.perf_counter() + float(seconds)
-    while time.perf_counter() < deadline:
+    deadline = time.process_time() + float(seconds)
+    while time.process_time() < deadline:
         results.append(create_fixed_structure_design(parameters, n_tries=1))
     np.savetxt(sys.stdout, max(results, key=lambda result: result[1].metric)[0].to_numpy(float))
 
