@@ -77,6 +77,7 @@ class Auto(Strategy):
             require_space(self.space)
 
     def prepare(self, setting: Setting) -> None:
+        setting.require_dense("Auto")
         if self.space is not None:
             setting.bind(self.space)
 
@@ -148,11 +149,11 @@ class Auto(Strategy):
 
 
 def _stage_end(setting: Setting, labels: int) -> int:
-    """The stages end after the pilot, at half the budget, and at the budget."""
-    budget = setting.budget
+    """The stages end after the pilot, at half the budget if that is much later, and at the end."""
+    budget, half = setting.budget, -(-setting.budget // 2)
     if labels == 0:
-        return min(max(round(_PILOT_SHARE * budget), 2 * len(setting.model.start)), budget)
-    return budget // 2 if labels < budget // 2 else budget
+        return min(max(round(_PILOT_SHARE * budget), 2 * len(setting.model.start)), half)
+    return half if 3 * labels <= 2 * half else budget
 
 
 def _factors_and_scores(

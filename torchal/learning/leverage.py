@@ -81,7 +81,8 @@ class Leverage:
         level = leverage.log() - leverage.log().mean(1, keepdim=True)
         spread = level.square().sum(1, keepdim=True)
         slope = (excess * level).sum(1, keepdim=True) / spread
-        doubt = excess.square().mean(1, keepdim=True) / spread
+        freedom = max(scores.shape[1] - scores.shape[2], 0)
+        doubt = excess.square().sum(1, keepdim=True) / (freedom * spread)
         # Leaning less on leverage is the safe side, so leaning more takes two standard errors.
         doubt = torch.where(slope > 0, 4 * doubt, doubt)
         slope = slope * (1 - doubt / slope.square()).clamp(min=0)

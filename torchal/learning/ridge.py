@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchal.design.whitening import estimable
 from torchal.estimation.estimate import Estimate, estimate
+from torchal.estimation.noise import guess_noise
 from torchal.estimation.objective import Observations
-from torchal.estimation.search import affords_fisher
 from torchal.estimation.tiles import information_root
 from torchal.learning.strategy import Setting
 from torchal.models.model import BoundModel
@@ -19,7 +19,10 @@ from torchal.numerics.linalg import gram_root, whiten
 
 _GLANCE = LBFGS(max_iterations=30)
 _FIRST_WIDTH = 10.0
-_ROUNDS = 12
+_CAUTION = 2.0
+"""One width cannot suit every parameter, and too narrow a prior does more harm than too wide."""
+_WIDENING = 4.0
+_ROUNDS = 20
 _SETTLED = 1.5
 """A width that would change by a smaller factor stays as it is."""
 
@@ -27,7 +30,7 @@ _SETTLED = 1.5
 def regularised_estimate(setting: Setting, data: Observations, starts: Tensor) -> Estimate:
     """As `estimate`. A model's own prior is left to do the job alone."""
     model = setting.model
-    if model.has_prior or not affords_fisher(model):
+    if model.has_prior:
         return estimate(model, data, starts)
     # A search that runs away is the costliest kind, so at first only a glance is taken.
     free = estimate(model, data, starts, solver=_GLANCE)
@@ -52,7 +55,7 @@ def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tenso
     root = information_root(model, fits.weighed(model, data), fits.theta)
     basis, null = whiten(root)
     loose = fits.status == Status.UNBOUNDED
-    if not setting.has_fixed_information:
+    if not model.function.is_linear:  # there, large errors need not reach the predictions
         errors = basis.norm(dim=2) * fits.dispersion.sqrt()[:, None] / _sizes(model)
         scale = (fits.theta / _sizes(model)).square().mean(1).sqrt().clamp(min=1)
         loose |= errors.amax(1) > scale
@@ -66,19 +69,24 @@ def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tenso
 
 
 def _with_ridge(model: BoundModel, data: Observations, starts: Tensor, free: Estimate) -> Estimate:
+    """Fits at the width that the evidence suggests, or wider if that strays from `free`."""
     sizes, count = _sizes(model), len(model.start)
-    width = torch.full_like(free.objective, _FIRST_WIDTH)
+    noise = torch.where(
+        free.dispersion.isnan(), guess_noise(model, data).dispersion, free.dispersion
+    )
+    # The edge of the free fit's confidence region, at about 95%.
+    worst = free.objective + noise * (count / 2 + (2 * count) ** 0.5)
+    width, least = torch.full_like(worst, _FIRST_WIDTH), torch.ones_like(worst)
     moving = torch.arange(len(width), device=width.device)
     fits = latest = estimate(model, data, starts, (width[:, None] * sizes) ** -2)
     for _ in range(_ROUNDS):
         prior = latest.prior_precision(model)
         root = information_root(model, latest.weighed(model, data[moving]), latest.theta)
         used = (root @ whiten(gram_root(root, prior)).basis).square().sum((1, 2))
-        wanted = ((latest.theta / sizes).square().sum(1) / used).sqrt().clamp(min=1)
-        # The start may be on quite the wrong scale. A prior that the data reject must widen.
-        misfit = latest.objective - (prior * latest.theta.square()).sum(1) / 2
-        rejected = misfit - free.objective[moving] > (count + 10) * free.dispersion[moving]
-        wanted = torch.where(rejected, wanted.maximum(10 * width[moving]), wanted)
+        rejected = latest.objective - (prior * latest.theta.square()).sum(1) / 2 > worst[moving]
+        least[moving] = torch.where(rejected, _WIDENING * width[moving], least[moving])
+        likeliest = ((latest.theta / sizes).square().sum(1) / used).sqrt()
+        wanted = (_CAUTION * likeliest).fmax(least[moving])
         unsettled = (wanted / width[moving]).log().abs().exp() > _SETTLED
         moving = moving[unsettled]
         if len(moving) == 0:

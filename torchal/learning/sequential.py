@@ -56,6 +56,7 @@ class Sequential(Strategy):
         require_count(self.batch, "batch")
 
     def prepare(self, setting: Setting) -> None:
+        setting.require_dense("Sequential")
         count = len(self._nodes(setting))
         if not self.repeats and count < setting.budget:
             raise ValueError(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from torchal.design.spaces import Space
+from torchal.estimation.covariance import MAX_PARAMETERS
 from torchal.estimation.estimate import Estimate, draw_starts, estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.result import Fit
@@ -93,6 +94,14 @@ class Setting:
         bound = self.once(space, lambda: space.bind(self.model))
         require_row_shape(self.population.row_shape, "The population", bound.row_shape, "the space")
         return bound
+
+    def require_dense(self, strategy: str) -> None:
+        """Refuse a model whose information matrices would take gigabytes and minutes."""
+        if len(self.model.start) > MAX_PARAMETERS:
+            raise ValueError(
+                f"The module has {len(self.model.start):,} trainable parameters, and {strategy} is "
+                f"limited to {MAX_PARAMETERS:,}; freeze all but the last layer, or use select()."
+            )
 
     @property
     def has_fixed_information(self) -> bool:
