@@ -64,6 +64,47 @@ def test_a_bare_guess_that_is_100_fold_off_or_none_still_gives_a_useful_round(tm
     assert booked.round.forecast.startswith("No forecast")
 
 
+def test_a_typed_formula_recovers_from_a_bad_guess_on_a_continuous_range(tmp_path):
+    study, noise = (
+        Study.create(
+            tmp_path / "enzyme",
+            model={"formula": "y ~ Vm*x/(K + x)"},
+            parameters={"Vm": 100, "K": 6},
+            settings={"x": "0 to 10"},
+            goal={"aim": "K within 15%"},
+        ),
+        np.random.default_rng(0),
+    )
+    for _ in range(2):
+        runs = study.suggest(12).runs
+        x = np.array(column(runs, "x"))
+        study.tell({"id": [run.id for run in runs], "y": noise.normal(212 * x / (0.06 + x), 10)})
+    assert 0.02 < np.median(x) < 0.2
+    assert study.status().goal_met
+
+
+def test_separated_outcomes_draw_the_next_round_to_their_step(tmp_path):
+    x = [1, 2, 2.5, 3, 3.5, 4, 6, 8] * 2
+    study = Study.create(
+        tmp_path / "threshold",
+        model={"formula": "y ~ b*(x - m)"},
+        likelihood={"family": "bernoulli"},
+        parameters={"b": "0.5 to 5", "m": "1 to 9"},
+        settings={"x": "0 to 10 in steps of 0.5"},
+        goal={"aim": "m within 0.5"},
+        data={"x": x, "y": [int(each > 3.3) for each in x]},
+    )
+    assert study.status().goal_met is False
+    assert all(1.5 <= each <= 5 for each in column(study.suggest(6).runs, "x"))
+
+
+def test_a_round_too_small_for_the_model_says_how_large_it_must_be(tmp_path):
+    study = Study.create(tmp_path / "drug")
+    with pytest.raises(ValueError, match="ask for 5 or more"):
+        study.suggest(4)
+    assert len(study.suggest(5).runs) == 5
+
+
 def test_the_same_seed_gives_the_same_round(study, tmp_path):
     twin, other = (Study.create(tmp_path / f"s{seed}", seed=seed) for seed in (0, 1))
     assert column(twin.suggest(16).runs) == column(study.runs) != column(other.suggest(16).runs)
@@ -102,6 +143,11 @@ def test_a_round_has_settings_far_enough_apart_to_test_the_shape(tmp_path, x):
     assert len(counts) == 4
     assert np.diff(sorted(counts)).min() > 0.2
     assert counts[-1] == counts[1] == 5
+
+
+def test_a_later_round_has_more_settings_than_parameters_too(study):
+    study.tell(measured(study.runs))
+    assert len(set(column(study.suggest(16).runs))) >= 5
 
 
 def test_a_setting_that_gave_only_censored_results_is_not_suggested_again(tmp_path):
@@ -197,9 +243,8 @@ def test_a_goal_may_be_a_formula_in_the_parameters(tmp_path):
 
 @pytest.mark.parametrize("ic50", [1e5, 1e-7])
 def test_a_flat_response_never_meets_the_goal_and_the_study_goes_on(study, ic50):
-    for seed in range(2):
-        study.tell(measured(study.suggest(16).runs, seed, ic50=ic50))
-        assert study.status().goal_met is False
+    study.tell(measured(study.runs, ic50=ic50))
+    assert (study.status().goal_met, study.status().runs_needed) == (False, None)
     assert len(set(column(study.suggest(16).runs))) > 2
 
 

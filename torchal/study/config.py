@@ -1,7 +1,9 @@
 """study.toml: what it may say. Reading it runs no code."""
 
 import difflib
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -34,6 +36,11 @@ def _name(text: str) -> str:
     if not 0 < len(text) <= 200 or clean(text) != text:
         raise ValueError(f"{text!r:.60} is not a name; use 1 to 200 letters, without stray spaces")
     return text
+
+
+def slug(text: str) -> str:
+    """A name that can begin an id."""
+    return re.sub(r"\W+", "-", text).strip("-")[:40] or "study"
 
 
 def _keyword(value: Any) -> Any:
@@ -177,7 +184,7 @@ class Recipe(_Section):
 
 class Config(Recipe):
     format: Annotated[int, Field(ge=1)]
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,59}$")]
+    name: Annotated[str, AfterValidator(slug)]
     settings: Annotated[
         dict[Name, Annotated[Factor, PlainValidator(read_factor)]],
         Field(min_length=1, max_length=MAX_FACTORS),
@@ -249,6 +256,8 @@ def validated(schema: type[Schema], content: Mapping[str, Any], name: str) -> Sc
 
 
 def parse(text: str) -> Config:
+    # Other editors and web pages leave these behind, and none of them can be seen.
+    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text)).replace("\xa0", " ")
     try:
         content = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

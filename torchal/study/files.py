@@ -30,7 +30,7 @@ def decodings(content: bytes, name: str) -> Iterator[str]:
     A table of numbers has too few words to tell code pages apart, so the Western one leads.
     """
     matches = charset_normalizer.from_bytes(
-        content, threshold=1.0, cp_isolation=[*_UNICODE, *_CODE_PAGES], preemptive_behaviour=False
+        content, threshold=4.0, cp_isolation=[*_UNICODE, *_CODE_PAGES], preemptive_behaviour=False
     )
     if not matches:
         raise ValueError(f"{name} is not text; save it as UTF-8.")

@@ -1,65 +1,34 @@
 """The next round: optimal runs, within what a round at the bench has to be."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design import Grid, exact_design
-from torchal.design.scenarios import scenarios
-from torchal.models import Model
+from torchal.design import Continuous, Grid, exact_design
 from torchal.study.numerals import counted
 from torchal.study.outlook import Outlook
 from torchal.study.record import Record, Settings
+from torchal.study.stances import Stance, stances
 
 _SPARE_SETTINGS = 2
 """Settings beyond one for each parameter. Without any, every curve of the family fits."""
+_BLIND_SHARE = 2 / 3
+"""The share of a round's runs that get settings of their own when a bare guess is all there is."""
+_BREADTH_SHARE = 1 / 8
 _RESOLUTION = 40
-"""Settings closer than one part in this many of a factor's levels test nothing between them."""
+"""Settings closer than one part in this many of a factor's extent test nothing between them."""
 _EFFORT = 0.3
-
-
-@dataclass(frozen=True)
-class Stance:
-    """The parameter values that a round is planned for."""
-
-    model: Model
-    over: Any
-    basis: str
-    is_blind: bool = False
-    """Whether it rests on a bare guess, which may be far off."""
-
-
-def stances(outlook: Outlook) -> list[Stance]:
-    """The best first. A young fit may allow curves that no run could tell apart."""
-    lab, ranges = outlook.lab, outlook.ranges
-    guessed = outlook.model_at(lab.bound.start)
-    if not outlook.needs_guesses and outlook.estimate is None:
-        return [Stance(guessed, None, "the form of the model")]
-    spans = ", ".join(f"{name} {low:.3g} to {high:.3g}" for name, (low, high) in ranges.items())
-    linear = getattr(lab.model.module, "linear_parameters", ())
-    bare = set(lab.bound.function.shapes) - {*ranges, *linear, "slope"}
-    basis = f"the ranges {spans}" if ranges else "the guesses"
-    found = [Stance(guessed, ranges or None, basis, is_blind=bool(bare))]
-    if outlook.estimate is not None:
-        basis = f"the fit to {counted(len(outlook.done), 'result')}"
-        over = _plausible(outlook) if outlook.needs_guesses else None
-        found.insert(0, Stance(outlook.model_at(outlook.estimate), over, basis))
-    return found
 
 
 def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stance]:
     """`n` runs, controls included, in a random order."""
-    controls = len(outlook.lab.config.controls())
-    if n <= controls:
-        raise ValueError(
-            f"Each round has {counted(controls, 'control')}; ask for more runs than that."
-        )
+    if n <= (controls := len(outlook.lab.config.controls())):
+        raise ValueError(f"Each round has {counted(controls, 'control')}; ask for more runs.")
     seed = 10_000 * outlook.lab.config.seed + len(record.rounds)
     measured = [run.settings for run in outlook.done]
     censored = [run.settings for run in record.having("censored") if run.settings not in measured]
@@ -73,10 +42,11 @@ def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stan
 
 
 def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
+    """Over ranges, the median case and the ninth of ten."""
     margins = outlook.forecast(outlook.lab.rows(runs))
     if margins is None:
         lacking = ["sd"] * (outlook.noise is None) + outlook.unguessed
-        return f"No forecast until there are results, or a guess at {' and '.join(lacking)}."
+        return f"No forecast until there are results, or guesses at: {', '.join(lacking)}."
     ordered = margins.sort(0).values
     typical, poor = (ordered[int(share * len(ordered))].tolist() for share in (0.5, 0.9))
     parts = [
@@ -88,72 +58,84 @@ def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
     return f"Forecast {where}, {100 * outlook.goal.confidence:g}% confidence: {'; '.join(parts)}."
 
 
-def _plausible(outlook: Outlook) -> list[dict[str, Tensor]]:
-    """Draws from the fit, without those that change the sign of what the user gave a range."""
-    assert outlook.estimate is not None
-    bound, estimate = outlook.lab.bound, outlook.estimate
-    draws = [bound.function.unflatten(theta) for theta in scenarios(bound, outlook.fit)]
-    signs = {
-        name: math.copysign(1, low)
-        for name, (low, high) in outlook.ranges.items()
-        if low * high > 0
-    }
-    kept = [draw for draw in draws if all((draw[n] * sign > 0).all() for n, sign in signs.items())]
-    return kept or [bound.function.unflatten(estimate)]
-
-
 def _plan(
     outlook: Outlook, stance: Stance, censored: list[Settings], n: int, seed: int
 ) -> list[Settings]:
     lab, size = outlook.lab, len(outlook.lab.bound.start)
 
-    def optimal(space: Grid, count: int, *given: Tensor) -> Tensor:
-        rows = torch.cat([outlook.counted, *given])
+    def optimal(space: Grid, count: int, given: Tensor) -> Tensor:
         options: dict[str, Any] = {"over": stance.over, "seed": seed, "effort": _EFFORT}
         criterion = outlook.goal.criterion
-        return exact_design(stance.model, space, criterion, count, given=rows, **options).points
+        return exact_design(stance.model, space, criterion, count, given=given, **options).points
 
     shared: Settings = {}
     later: list[Settings] = []
     if names := lab.config.round.shared:
         # One round cannot tell what a shared factor does, so plan ahead and make the largest part.
-        ahead = lab.settings(optimal(lab.space, max(2 * n, 2 * size)))
+        ahead = lab.settings(optimal(lab.space, max(2 * n, 2 * size), outlook.counted))
         levels = Counter(tuple(run[name] for name in names) for run in ahead)
         shared = dict(zip(names, levels.most_common(1)[0][0], strict=True))
         later = [run for run in ahead if run | shared != run]
     controls = [shared | control for control in lab.config.controls()]
     space = lab.restricted(shared, censored) if shared or censored else lab.space
     known = torch.cat([outlook.counted, lab.rows(controls + later)])
-    rows = optimal(space, n - len(controls), known[len(outlook.counted) :])
-    wanted = max(size + _SPARE_SETTINGS, 2 * n // 3 if stance.is_blind else 0)
-    runs = controls + lab.settings(_spread(rows, known, space, wanted))
+    least = len(controls) + size - len(set(map(tuple, known.tolist())))
+    if n < least and not lab.bound.has_prior:
+        raise ValueError(
+            f"A round of {counted(n, 'run')} cannot determine the model's {size} parameters; "
+            f"ask for {least} or more."
+        )
+    rows = optimal(space, n - len(controls), known)
+    wanted = max(size + _SPARE_SETTINGS, int(_BLIND_SHARE * n) if stance.is_blind else 0)
+    spread = partial(_spread, space.cells(rows.device)[0][:, 0], _ruler(outlook))
+    rows = spread(rows, known, wanted, moves=n)
+    # Old runs are soon outnumbered, so each round also keeps a little breadth of its own.
+    rows = spread(rows, lab.rows(controls), size + 1, moves=int(_BREADTH_SHARE * n))
+    runs = controls + lab.settings(rows)
     order = np.random.default_rng(seed).permutation(n)
     return [{name: runs[place][name] for name in lab.inputs} for place in order]
 
 
-def _spread(rows: Tensor, known: Tensor, space: Grid, wanted: int) -> Tensor:
+def _spread(
+    candidates: Tensor,
+    ruler: Callable[[Tensor], Tensor],
+    rows: Tensor,
+    known: Tensor,
+    wanted: int,
+    moves: int,
+) -> Tensor:
     """Move repeated runs into the widest gaps, until there are `wanted` different settings.
 
     `exact_design(distinct=)` would meet the count with near neighbours, which test no shape.
     """
-    candidates = space.cells(rows.device)[0][:, 0]
-    levels = [column.unique() for column in candidates.T]
-
-    def places(x: Tensor) -> Tensor:
-        """Ranks among each factor's levels, so that a dilution series is evenly spaced."""
-        pairs = zip(levels, x.T.contiguous(), strict=True)
-        ranks = [torch.searchsorted(each, column) / max(len(each) - 1, 1) for each, column in pairs]
-        return torch.stack(ranks, 1).to(x.dtype)
-
-    rows, spots = rows.clone(), places(candidates)
-    for _ in range(len(rows)):
-        taken = (places(torch.cat([rows, known])) * _RESOLUTION).round()
+    rows, spots = rows.clone(), ruler(candidates)
+    for _ in range(moves):
+        taken = ruler(torch.cat([rows, known])).round()
         settings, which, counts = taken.unique(dim=0, return_inverse=True, return_counts=True)
         repeats = counts[which[: len(rows)]]
         if len(settings) >= wanted or repeats.max() < 2:
             break
-        gaps = torch.cdist(spots * _RESOLUTION, settings).amin(1)
+        gaps = torch.cdist(spots, settings).amin(1)
         if gaps.max() < 1:
             break
         rows[repeats.argmax()] = candidates[gaps.argmax()]
     return rows
+
+
+def _ruler(outlook: Outlook) -> Callable[[Tensor], Tensor]:
+    """Rows on scales from 0 to `_RESOLUTION`, along which a dilution series is evenly spaced."""
+    lab = outlook.lab
+    levels = [column.unique() for column in lab.space.cells(lab.model.device)[0][:, 0].T]
+
+    def along(name: str, grid: Tensor, column: Tensor) -> Tensor:
+        factor = lab.config.settings[name]
+        if not isinstance(factor, Continuous):
+            return torch.searchsorted(grid, column).to(column.dtype) / max(len(grid) - 1, 1)
+        share = ((column - factor.low) / (factor.high - factor.low)).clamp(min=0)
+        # A curve over a range that reaches down to 0 may do all its bending near there.
+        is_deep = outlook.needs_guesses and 0 <= 100 * factor.low <= factor.high
+        return share ** (1 / 3) if is_deep else share
+
+    return lambda rows: (
+        _RESOLUTION * torch.stack(list(map(along, lab.inputs, levels, rows.T.contiguous())), dim=1)
+    )

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from torchal.design import score
 from torchal.study.numerals import counted
 from torchal.study.outlook import Outlook
-from torchal.study.planning import forecast, plan, stances
+from torchal.study.planning import forecast, plan
 from torchal.study.record import Record, Settings
+from torchal.study.stances import stances
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def score_plan(outlook: Outlook, record: Record, own: list[Settings]) -> Score:
     try:
         best, stance = plan(outlook, record, len(own))
     except ValueError:  # too few runs; any other cause is raised again by `score`
-        best, stance = [], stances(outlook)[0]
+        best, stance = [], next(stances(outlook))
 
     def judged(runs: list[Settings], suggested: Score | None = None) -> Score:
         rows, criterion = lab.rows(runs), outlook.goal.criterion

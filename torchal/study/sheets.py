@@ -21,6 +21,7 @@ HEADER_ROWS = 200
 
 Cell: TypeAlias = str | float
 
+_TOO_LONG = f"past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells"
 _DELIMITERS = "\t;,|"
 _FORMULA = re.compile(r"'*[-=+@]")
 
@@ -44,8 +45,9 @@ def read_grids(path: Path) -> Iterator[list[Grid]]:
         raise ValueError(f"{path.name} is an old or password-protected workbook; save it as xlsx.")
     else:
         for text in decodings(content, path.name):
-            if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
-                raise ValueError(f"{path.name} has more rows than the limit of {MAX_ROWS:,}.")
+            rows, cells = (max(map(text.count, marks)) for marks in ("\r\n", _DELIMITERS))
+            if rows > MAX_ROWS or cells > MAX_CELLS:
+                raise ValueError(f"{path.name} is {_TOO_LONG}.")
             yield [_delimited(text, delimiter, path.name) for delimiter in _DELIMITERS]
 
 
@@ -111,7 +113,7 @@ def _cells(sheet: Any) -> Iterator[list[Any]]:
     for number, row in enumerate(sheet.rows):
         cells += len(row)
         if number >= MAX_ROWS or cells > MAX_CELLS:
-            raise ValueError(f"it is past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells")
+            raise ValueError(f"it is {_TOO_LONG}")
         yield list(row)
 
 

@@ -125,8 +125,8 @@ class Table:
         own, other = MARKS if "." in cell else MARKS[::-1]
         if not self._marks:
             for name, cells in self.columns.items():
-                texts = {text for text in cells if isinstance(text, str) and readings(text)}
-                grouped = any("." in text and "," in text for text in texts)
+                texts = {text for text in cells if isinstance(text, str)}
+                grouped = any("." in text and "," in text and readings(text) for text in texts)
                 self._marks[name] = marks_shown(texts) | ({"grouped"} if grouped else set())
         shown = self._marks[column] or set().union(*self._marks.values())
         if shown - {"grouped"} == {own} or (not shown and own == "." and self._delimiter != ";"):

@@ -59,8 +59,8 @@ def tell(lab: Lab, record: Record, source: Source, *, correct: bool) -> Told:
                            f"{describe(new.settings)}.")  # fmt: skip
         changed.append(run.revised(new))
     table.raise_faults()
-    if changed and (absent := [name for name in lab.inputs if name not in table.columns]):
-        remarks.append(f"There is no column for {', '.join(absent)}, so the plan's values stand.")
+    if changed and (absent := [n for n in lab.inputs if any(table.is_blank(r, n) for r in runs)]):
+        remarks.append(f"Where the sheet gives no {' or '.join(absent)}, the recorded one stands.")
     return Told(table.name, changed, len(table) - len(changed), remarks)
 
 

@@ -38,9 +38,8 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 
 def new_config(folder_name: str, sections: Mapping[str, Any]) -> str:
     """The text of study.toml. Inputs without settings are left for the user to fill in."""
-    name = re.sub(r"\W+", "-", folder_name).strip("-")[:40] or "study"
     content: dict[str, Any] = {key: {} for key in EXAMPLE}
-    content |= {"format": FORMAT, "name": name, "seed": 0} | plain(sections)
+    content |= {"format": FORMAT, "name": config.slug(folder_name), "seed": 0} | plain(sections)
     if not content["model"] or list(content["model"]) == ["response"]:
         content = _over_example(content)
     recipe = {key: content[key] for key in config.Recipe.model_fields}
