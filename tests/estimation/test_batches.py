@@ -71,6 +71,16 @@ def test_each_replicate_has_its_own_ridge():
         torch.testing.assert_close(ridged.parameters, alone.parameters, rtol=1e-4, atol=0)
 
 
+def test_errors_can_be_taken_at_other_weights():
+    x, y, weights = uniform(2, 20, 1), uniform(2, 20, 1, seed=1), uniform(2, 20, seed=2)
+    data = Observations(x, y, weights, error_weights=weights.square())
+    model, _, fits = fit_all(tal.Model(tal.Polynomial(1), tal.Gaussian(1.0)), data)
+    expected = covariance(model, Observations(x, y, weights.square()), fits).root
+    torch.testing.assert_close(
+        covariance(model, data[:1], fits.select(slice(1))).root, expected[:1]
+    )
+
+
 def test_only_the_separated_replicate_is_marked():
     x = torch.linspace(-1, 1, 20).double().expand(3, 20)[..., None]
     y = (uniform(3, 20, 1) < 0.5).double()
@@ -87,6 +97,13 @@ def test_repeated_inputs_get_the_pure_error_f_test():
     statistic = (fit.deviance - pure) / 4 / (pure / 12)
     expected = statistic, 4, 12, scipy.stats.f.sf(statistic, 4, 12), True
     assert fit.lack_of_fit() == pytest.approx(expected)
+
+
+def test_inputs_a_hair_apart_are_no_third_level():
+    x = np.repeat([0, 1e-8, 1], [10, 2, 10])
+    assert (
+        tal.fit(tal.Model(tal.Polynomial(1), tal.Gaussian()), x, uniform(22)).lack_of_fit() is None
+    )
 
 
 def test_grouped_counts_get_pearsons_test():

@@ -6,6 +6,7 @@ import scipy.optimize
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchdiffeq import odeint
 
 import torchal as tal
 from experiments.nist import Regression
@@ -128,7 +129,7 @@ def test_bounds_agree_with_scipy():
     assert (interval.high[1], interval.low[2]) == (1.25, 0.6)
     assert (interval.stderr > 0).all()
     for draws in (fit.starts, fit.sample(200)["b"]):
-        assert ((draws >= torch.tensor(low)) & (draws <= torch.tensor(high))).all()
+        assert ((draws.numpy() >= low) & (draws.numpy() <= high)).all()
 
 
 def test_a_positive_parameter_that_the_data_push_below_zero():
@@ -246,19 +247,51 @@ def test_many_rows_never_make_a_whole_jacobian():
     assert_fit(fit, *by_scipy(x, y))
 
 
-def test_a_large_network_fits_without_a_fisher_matrix():
+def test_a_large_network_fits_like_stock_lbfgs_without_a_fisher_matrix():
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        network = nn.Sequential(
-            nn.Linear(1, 150), nn.Tanh(), nn.Linear(150, 150), nn.Linear(150, 1)
-        )
-    with LargestTensor() as largest, pytest.warns(tal.ConvergenceWarning, match="still improving"):
-        fit = tal.fit(tal.Model(network, tal.Gaussian()), X, np.sin(2 * X), max_iterations=200)
+        network = nn.Sequential(nn.Linear(1, 70), nn.Tanh(), nn.Linear(70, 70), nn.Linear(70, 1))
+    model, x = tal.Model(network.double(), tal.Gaussian()), torch.tensor(X)[:, None]
+    y = (2 * x).sin()
+    with LargestTensor() as largest, pytest.warns(tal.ConvergenceWarning):
+        tal.fit(model, x, y, max_iterations=15)
+    with pytest.warns(tal.ConvergenceWarning, match="still improving"):
+        fit = tal.fit(model, x, y, max_iterations=300)
     assert largest.size < 20 * len(fit.names)
-    assert (fit.predict(X).numpy() - np.sin(2 * X)).std() < 0.02
     assert "too many" in fit.summary()
     with pytest.raises(ValueError, match="limited to 4,000"):
         _ = fit.stderr
+
+    def closure():
+        network.zero_grad()
+        loss = (network(x) - y).square().sum()
+        loss.backward()
+        return loss
+
+    options = {"max_eval": 300, "history_size": 10, "line_search_fn": "strong_wolfe"}
+    torch.optim.LBFGS(network.parameters(), max_iter=300, **options).step(closure)
+    assert fit.deviance < 2 * closure().item() < 0.05 * y.square().sum()
+
+
+@pytest.mark.parametrize("restarts", [None, 1])
+def test_a_differential_equation_fits_like_its_solution(restarts):
+    def solved(b, time):
+        def rate(_, size):
+            return time * b[0] * size * (1 - size / b[1])
+
+        ends = time.new_tensor([0, 1])
+        return odeint(rate, torch.full_like(time, 0.1), ends, rtol=1e-6, atol=1e-8)[-1]
+
+    def exact(b, time):
+        return b[1] / (1 + (b[1] / 0.1 - 1) * (-b[0] * time).exp())
+
+    y = exact([1.3, 2], torch.tensor(X)) + 0.05 * torch.tensor(NOISE)
+    found, expected = (
+        tal.fit(tal.Model(Regression(curve, np.ones(2)), tal.Gaussian()), X, y, restarts=restarts)
+        for curve in (solved, exact)
+    )
+    assert_fit(found, expected.parameters["b"], expected.stderr["b"], rtol=1e-4)
+    assert (found.starts > 0).all()
 
 
 def test_a_fit_survives_pickling():

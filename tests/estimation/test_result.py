@@ -8,7 +8,7 @@ import torchal as tal
 
 X = np.linspace(0.1, 4, 30)
 NOISE = np.random.default_rng(1).normal(size=30)
-Y = 1 + 2 * X + 0.3 * NOISE
+Y = 1 + 2 * X + 0.3 * NOISE.clip(-2, 2)
 DESIGN = np.vander(X, 2, increasing=True)
 
 
@@ -150,6 +150,7 @@ def test_residuals_are_studentised_and_flag_an_outlier():
     np.testing.assert_allclose(fit.residuals, (y - hat @ y) / fit.sd / (1 - np.diag(hat)) ** 0.5)
     assert (fit.outliers(), fit_line().outliers()) == ([11], [])
     assert "counting rows from 0: 11." in fit.summary()
+    assert "Possible outliers: well 12." in fit.summary(rows=[f"well {i + 1}" for i in range(30)])
 
 
 def test_the_outlier_test_is_bonferronis_on_the_deleted_residual():

@@ -17,6 +17,7 @@ from torchal.estimation.noise import (
 from torchal.estimation.objective import Observations
 from torchal.estimation.search import affords_fisher, search
 from torchal.estimation.separation import separated
+from torchal.estimation.starts import random_starts, with_data_start
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.likelihoods.counts import Counts
@@ -62,8 +63,10 @@ class Estimate(NamedTuple):
         return self.dispersion.nan_to_num()[:, None] * (model.prior_precision + self.ridge)
 
     def weighed(self, model: BoundModel, data: Observations) -> Observations:
-        """The data as these fits weighed them, in the same units."""
+        """The data as they count in these fits' errors, in the same units."""
         data = data.filled()
+        if data.error_weights is not None:
+            data = replace(data, weights=data.error_weights)
         return data.sharpened(1 / self.spread[:, None]) if differs_by_output(model) else data
 
     def select(self, index: Tensor | slice) -> "Estimate":
@@ -86,10 +89,7 @@ def draw_starts(
     if model.function.is_linear:
         return own
     normal = streams.normal(purpose, restarts, len(model.start))
-    scattered = model.function.scatter(normal)
-    if model.is_bounded:
-        scattered = torch.where(model.positive, model.start * normal.exp(), scattered)
-        scattered = _reflected(scattered, normal, model.lower, model.upper)
+    scattered = random_starts(model, normal)
     return torch.cat([own, scattered] if warm is None else [warm[:, None], own, scattered], dim=1)
 
 
@@ -106,7 +106,7 @@ def estimate(
     `ridge`, (R, P), is added to the precision of the model's prior.
     """
     data = data.filled()
-    starts = _with_data_start(model, data, starts)
+    starts = with_data_start(model, data, starts)
     has_prior = model.has_prior or ridge is not None
     ridge = torch.zeros_like(starts[:, 0]) if ridge is None else ridge.expand_as(starts[:, 0])
     prior = model.prior_precision + ridge if has_prior else None
@@ -173,19 +173,3 @@ def _with_unknown_noise(
 def _with_noise_at(model: BoundModel, data: Observations, means: Tensor) -> Observations:
     assert isinstance(model.likelihood, Gaussian)
     return data.sharpened(1 / model.likelihood.variance(means))
-
-
-def _with_data_start(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
-    """Put first the start that the module finds for itself, if it finds one."""
-    if not hasattr(model.function.module, "starting_values"):
-        return starts
-    outputs = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
-    found = model.data_start(data.x, outputs, None if data.scale is None else data.scale.amax(2))
-    return starts if found is None else torch.cat([found[:, None], starts], dim=1)
-
-
-def _reflected(theta: Tensor, normal: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-    """Draws mirrored at a bound that they cross, and uniform ones where that is not enough."""
-    theta = 2 * theta.clamp(lower, upper) - theta
-    inside = (theta >= lower) & (theta <= upper)
-    return torch.where(inside, theta, lower + (upper - lower) * torch.special.ndtr(normal))

@@ -9,6 +9,7 @@ from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.result import ConvergenceWarning, Fit
 from torchal.estimation.search import MANY_ROWS, affords_fisher
+from torchal.estimation.starts import is_looped, with_amplitudes_solved
 from torchal.models.data import Array, as_columns, as_tensor, require_count, require_finite
 from torchal.models.likelihoods import Binomial, Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
@@ -40,7 +41,8 @@ def fit(
     """Maximise the likelihood, times the prior if the model has one.
 
     The search runs from the module's parameters and from `restarts` random points around them:
-    by default 3, or none for a large network. With several outputs, NaN in `y` means missing.
+    by default 3, or none for a large network or a module that `vmap` cannot run, such as an ODE
+    solver. With several outputs, NaN in `y` means missing.
 
     `weights` multiply each row's log-likelihood, and `trials` are each row's binomial tries.
     Weighted fits get sandwich errors, which hold whatever the weights mean; `errors="model"`
@@ -63,11 +65,12 @@ def fit(
 
     small = affords_fisher(bound)
     if restarts is None:
-        restarts = DEFAULT_RESTARTS if small else 0
+        restarts = DEFAULT_RESTARTS if small and not is_looped(bound) else 0
     starts = draw_starts(bound, streams, require_count(restarts, "restarts", minimum=0), "starts")
     if small and len(rows) < MANY_ROWS and not hasattr(model.module, "starting_values"):
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(bound, rows, bound.start[None])
+    starts = with_amplitudes_solved(bound, data, starts)
     return Fit(bound, data, estimate(bound, data, starts, solver=solver)).checked()
 
 

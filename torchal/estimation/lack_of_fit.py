@@ -72,7 +72,7 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate) -> Tests:
     pure_error = torch.zeros_like(exact)
     unknown = model.likelihood.estimates_dispersion and not robust
     if not robust and not isinstance(model.likelihood, Categorical):
-        slopes, sizes = _sums_by_input(data.x, slope, information)
+        slopes, sizes = _sums_by_input(data.x, outputs, slope, information)
         between, groups = _ratios(slopes, sizes).sum((1, 2)), (sizes > 0).sum((1, 2))
         repeated = 4 * (count - groups) >= count
         if not unknown:  # known noise needs no repeats, but many free means dilute the test
@@ -134,7 +134,8 @@ def _smooth_departures(
                 scatter[tile.group] += rows.mT @ rows
 
     followed, raw = gram[:, :width, width:], gram[:, width:, width:]
-    sizes, shapes = _leading(raw - followed.mT @ followed, wanted * outputs.shape[2])
+    independent = outputs.shape[2] - isinstance(model.likelihood, Categorical)
+    sizes, shapes = _leading(raw - followed.mT @ followed, wanted * independent)
     trace = raw.diagonal(dim1=1, dim2=2).sum(1, keepdim=True)
     order = torch.arange(sizes.shape[1], device=theta.device)
     kept = (sizes > 1e-11 * trace) & (order < most[:, None])
@@ -183,13 +184,16 @@ def _leading(matrices: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values.flip(1)[:, :count], vectors.flip(2)[..., :count]
 
 
-def _sums_by_input(x: Tensor, *terms: Tensor) -> list[Tensor]:
+def _sums_by_input(x: Tensor, outputs: Tensor, *terms: Tensor) -> list[Tensor]:
     """Each of the `terms`, (R, n, c), summed over rows with equal inputs, and padded with 0."""
-    inputs = x.flatten(2)
+    # Inputs a hair apart are one, unless the model tells them apart, as in a long dilution series.
+    inputs = torch.cat([x.flatten(2), outputs], dim=2)
+    low, high = inputs.aminmax(dim=1, keepdim=True)
+    inputs = (inputs - low) / (high - low + 1e-6 * high.abs()).clamp(min=1e-300)
     mixture = Streams(0, range(1), x.device).uniform("mixture", inputs.shape[2]) + 1
-    order = (inputs / inputs.abs().amax(1, True).clamp(min=1e-300) * mixture).sum(2).argsort(1)
+    order = (inputs * mixture).sum(2).argsort(1)
     ordered = inputs.take_along_dim(order[..., None], 1)
-    changes = (ordered != ordered.roll(1, 1)).any(2)
+    changes = ((ordered - ordered.roll(1, 1)).abs() > 1e-6).any(2)
     changes[:, 0] = False
     group = torch.empty_like(order).scatter_(1, order, changes.cumsum(1))[..., None]
     return [torch.zeros_like(term).scatter_add_(1, group.expand_as(term), term) for term in terms]

@@ -16,6 +16,9 @@ from torchal.numerics.linalg import gram_root, join_roots
 
 Index = Tensor | slice
 
+_NARROW = 64
+"""With so few parameters, a gradient is no cheaper than a Jacobian, and takes the same tiles."""
+
 
 @dataclass(frozen=True)
 class Observations:
@@ -29,11 +32,13 @@ class Observations:
     """How much each row matters, (R, n), which says nothing about its noise."""
     precision: Tensor | None = None
     """How many observations each response is worth, (R, n, 1) or (R, n, c)."""
+    error_weights: Tensor | None = None
+    """Weights at which to take the errors, where `weights` were chosen by looking at y."""
 
     def __getitem__(self, index: tuple[Index, Index] | Index) -> "Observations":
-        weights = None if self.weights is None else self.weights[index]
-        precision = None if self.precision is None else self.precision[index]
-        return Observations(self.x[index], self.y[index], weights, precision)
+        optional = self.weights, self.precision, self.error_weights
+        rest = (None if field is None else field[index] for field in optional)
+        return Observations(self.x[index], self.y[index], *rest)
 
     @cached_property
     def scale(self) -> Tensor | None:
@@ -85,7 +90,8 @@ class Objective:
         owners = self.owners[rows]
         precision = None if self.precision is None else self.precision[owners]
         count, length, _ = self.data.y.shape
-        groups, parts = self.model.tiles(len(point), length, jacobian=with_root)
+        narrow = point.shape[1] <= _NARROW
+        groups, parts = self.model.tiles(len(point), length, jacobian=with_root or narrow)
 
         def tile(group: slice, part: slice) -> Evaluation:
             ridge = precision[group] if precision is not None and part.start == 0 else None

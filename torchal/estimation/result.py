@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -51,6 +52,7 @@ _MESSAGES = {
         "smaller model, or measure where the outcomes overlap."
     ),
 }
+_REGULARISED = " A weak prior was added, because the data alone could not settle the parameters."
 
 
 class ConvergenceWarning(UserWarning):
@@ -72,7 +74,7 @@ class Fit:
         self.separated = self._status == Status.UNBOUNDED
         self.regularised = bool(best.ridge.any())
         """Whether a strategy added a prior of its own, because the data needed one."""
-        self.sandwich = data.weights is not None
+        self.sandwich = data.weights is not None or data.error_weights is not None
         """Whether the errors come from the residuals themselves, and not from the likelihood."""
         self.iterations = int(best.iterations)
         self.objective = float(best.objective)
@@ -107,7 +109,7 @@ class Fit:
     @property
     def message(self) -> str:
         names = listed(self.undetermined) if self.separated else ""
-        return _MESSAGES[self._status].format(names=names)
+        return _MESSAGES[self._status].format(names=names) + _REGULARISED * self.regularised
 
     @property
     def identified(self) -> bool:
@@ -241,9 +243,14 @@ class Fit:
             return None
         return float(pearson(self._model, data, self._best)[counted].square().sum()) / spare
 
-    def summary(self, level: float = 0.95) -> Summary:
-        """The estimates and every verdict on them, as text that a notebook shows as a table."""
-        return summarise(self, require_level(level))
+    def summary(self, level: float = 0.95, rows: Sequence[object] | None = None) -> Summary:
+        """The estimates and every verdict on them, as text that a notebook shows as a table.
+
+        `rows` are the names by which to call the rows, in place of their numbers.
+        """
+        if rows is not None and len(rows) != (count := self._data.y.shape[1]):
+            raise ValueError(f"rows has {len(rows)} names; give one for each of {count} rows.")
+        return summarise(self, require_level(level), None if rows is None else list(rows))
 
     def checked(self) -> "Fit":
         """This fit, after raising if it never began or warning if it stopped short."""
@@ -263,7 +270,7 @@ class Fit:
         if count <= 12:
             pairs = zip(self.names, self._best.theta[0].tolist(), strict=True)
             shown = ", ".join(f"{name}={value:.6g}" for name, value in pairs)
-        return f"Fit({shown}, converged={self.converged})"
+        return f"Fit({shown}, converged={self.converged}{', regularised=True' * self.regularised})"
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()

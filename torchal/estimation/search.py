@@ -38,14 +38,11 @@ def search(
     if count < MANY_ROWS or model.function.is_linear or not affords_fisher(model):
         return _compete(model, likelihood, data, starts, prior, solver)
 
-    # Even steps with an irrational jitter, so that no period in the rows' order goes unseen.
-    steps = torch.arange(_SAMPLE_ROWS, dtype=torch.float64, device=starts.device)
-    sample = ((steps + (steps * 5**0.5).frac()) * (count / _SAMPLE_ROWS)).long()
     rough = starts[:, 0]
     if starts.shape[1] > 1 or solver.damping > 0:
         share = None if prior is None else prior * (_SAMPLE_ROWS / count)
-        loose = replace(solver, tolerance=1e-8)
-        rough = _compete(model, likelihood, data[:, sample], starts, share, loose).point
+        loose = replace(solver, tolerance=1e-6)
+        rough = _compete(model, likelihood, sample_rows(data), starts, share, loose).point
     brief = replace(
         solver, damping=0, near=0.1, max_iterations=min(solver.max_iterations, _REFINING_ITERATIONS)
     )
@@ -57,6 +54,15 @@ def search(
     prior = None if prior is None else prior[misled]
     again = _compete(model, likelihood, data[misled], starts, prior, solver)
     return Minimum(*(own.index_copy(0, misled, new) for own, new in zip(best, again, strict=True)))
+
+
+def sample_rows(data: Observations) -> Observations:
+    """A few thousand rows, at even steps with an irrational jitter that no period can match."""
+    count = data.y.shape[1]
+    if count <= _SAMPLE_ROWS:
+        return data
+    steps = torch.arange(_SAMPLE_ROWS, dtype=torch.float64, device=data.y.device)
+    return data[:, ((steps + (steps * 5**0.5).frac()) * (count / _SAMPLE_ROWS)).long()]
 
 
 def _compete(
@@ -75,15 +81,15 @@ def _compete(
     elif model.function.is_linear:
         constant = isinstance(likelihood, Gaussian) and not likelihood.power
         solver = replace(solver, damping=0, near=torch.inf if constant else solver.near)
-    minimum = solver.minimize(
-        Objective(model, data, owners, prior, likelihood),
-        starts.flatten(0, 1),
-        box=Box(*model.limits) if model.is_bounded else None,
-        floor=_rounding_floor(likelihood, data)[owners],
-        rivals=rivals,
-    )
-    if rivals == 1:
-        return minimum
+    floor = _rounding_floor(likelihood, data)[owners]
+    with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
+        minimum = solver.minimize(
+            Objective(model, data, owners, prior, likelihood),
+            starts.flatten(0, 1),
+            box=Box(*model.limits) if model.is_bounded else None,
+            floor=floor,
+            rivals=rivals,
+        )
     failed = minimum.status == Status.NOT_FINITE
     values = minimum.value.masked_fill(failed, torch.inf).view(count, rivals)
     least, leader = values.min(1, keepdim=True)

@@ -35,7 +35,7 @@ def listed(names: Sequence[object], most: int = 8) -> str:
     return ", ".join(map(str, names[:most])) + more
 
 
-def summarise(fit: "Fit", level: float) -> Summary:
+def summarise(fit: "Fit", level: float, row_names: list[object] | None) -> Summary:
     model = fit.model
     name = getattr(model.module, "formula", type(model.module).__name__)
     title = f"{name}, {model.likelihood}, {fit.rows_used:,} rows"
@@ -43,7 +43,7 @@ def summarise(fit: "Fit", level: float) -> Summary:
     if len(fit.names) > MAX_PARAMETERS:
         notes = [fit.message, f"Its {len(fit.names):,} parameters are too many for errors."]
     else:
-        table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *_checks(fit)]
+        table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *_checks(fit, row_names)]
 
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
@@ -79,8 +79,6 @@ def _verdicts(fit: "Fit") -> Iterator[str]:
         yield f"Not identified: the data do not determine {listed(fit.undetermined)}."
     if fit.at_bounds:
         yield f"On a bound: {listed(fit.at_bounds)}. The errors take no account of that."
-    if fit.regularised:
-        yield "A weak prior was added, because the data alone could not settle the parameters."
     if fit.sandwich:
         yield "The errors are sandwich estimates (HC3)."
 
@@ -107,7 +105,7 @@ def _noise(fit: "Fit") -> Iterator[str]:
         yield f"Estimated sd {shown}, on {fit.freedom:.4g} degrees of freedom."
 
 
-def _checks(fit: "Fit") -> Iterator[str]:
+def _checks(fit: "Fit", row_names: list[object] | None) -> Iterator[str]:
     if (test := fit.lack_of_fit()) is not None:
         statistic = f"F({test.freedom}, {test.residual_freedom:g})"
         if test.residual_freedom == math.inf:
@@ -118,7 +116,9 @@ def _checks(fit: "Fit") -> Iterator[str]:
             f"Lack of fit, against {rival}: {statistic} = {test.statistic:.3g}, "
             f"p = {test.p_value:.2g}.{verdict}"
         )
-    if outliers := fit.outliers():
+    if (outliers := fit.outliers()) and row_names:
+        yield f"Possible outliers: {listed([row_names[row] for row in outliers])}."
+    elif outliers:
         yield f"Possible outliers, counting rows from 0: {listed(outliers)}."
 
 

@@ -27,7 +27,8 @@ from torchal.numerics.descent import Descent, Evaluation, Step
 _PHASE = 100
 """A row that is still crawling after this many iterations measures its steps in another way."""
 
-_LAP = 10
+_LAP = 5
+"""Iterations over which a row's pace is measured."""
 
 
 class Status(enum.IntEnum):
@@ -74,7 +75,7 @@ class LBFGS:
     damping: float = 1e-3
     """The first damping. With 0, a quadratic whose Hessian is the Fisher matrix takes one step."""
     patience: float = 100
-    """A rival is dropped if, at its present pace, it needs more iterations than this to lead."""
+    """A rival is dropped if, at its pace, it needs more iterations than this to get close."""
 
     def minimize(
         self,
@@ -139,7 +140,9 @@ class LBFGS:
         lead = reached.view(-1, rivals).amin(1)[rows.number // rivals]
         pace = (minimum.value[rows.number] - rows.value) / _LAP
         minimum.value[rows.number] = rows.value
-        return (rows.value - self.patience * pace > lead) & (rows.number % rivals > 0)
+        # Plateaus that are nearly as low as the lead often end in something lower.
+        behind = rows.value - self.patience * pace > lead + 0.05 * lead.abs()
+        return behind & (rows.number % rivals > 0)
 
 
 def _alternate_measures(rows: Descent, iteration: int) -> None:

@@ -1,0 +1,83 @@
+"""Starting points that take the data or the bounds into account."""
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.objective import Objective, Observations
+from torchal.estimation.search import affords_fisher, sample_rows
+from torchal.models.jacobians import Looped
+from torchal.models.likelihoods import Gaussian
+from torchal.models.model import BoundModel
+from torchal.numerics.curvature import Curvature
+
+_MOST_PARAMETERS = 50
+_PROBE_ROWS = 8
+
+
+def is_looped(model: BoundModel) -> bool:
+    """Whether each start costs a run of its own, as with a solver inside the module."""
+    return isinstance(model.function._fastest, Looped)
+
+
+def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
+    """Starts around the module's own and inside its bounds, from N(0, 1) draws, (..., P)."""
+    theta = model.function.scatter(normal)
+    if affords_fisher(model) and is_looped(model):
+        # A rate of the wrong sign can keep an adaptive solver busy for hours.
+        theta = model.start * (normal / 2).exp()
+    if not model.is_bounded:
+        return theta
+    lower, upper = model.lower, model.upper
+    theta = torch.where(model.positive, model.start * normal.exp(), theta)
+    mirrored = 2 * theta.clamp(lower, upper) - theta
+    uniform = lower + (upper - lower) * torch.special.ndtr(normal)
+    return torch.where((mirrored >= lower) & (mirrored <= upper), mirrored, uniform)
+
+
+def with_data_start(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
+    """Put first the start that the module finds for itself, if it finds one."""
+    if not hasattr(model.function.module, "starting_values"):
+        return starts
+    outputs = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
+    found = model.data_start(data.x, outputs, None if data.scale is None else data.scale.amax(2))
+    return starts if found is None else torch.cat([found[:, None], starts], dim=1)
+
+
+def with_amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
+    """The first of one data set's `starts`, then all of them with their linear parameters solved.
+
+    Amplitudes and baselines then suit the data, whatever the units of y.
+    """
+    count = starts.shape[1]
+    if count == 1 or len(model.start) > _MOST_PARAMETERS or is_looped(model):
+        return starts
+    data = sample_rows(data).filled()
+    linear = _linear_parameters(model, data.x, starts[0, -1])
+    if not linear.any():
+        return starts
+    rough = Observations(
+        data.x, model.likelihood.rough_output(data.y), data.weights, data.precision
+    )
+    owners = torch.zeros(count, dtype=torch.long, device=starts.device)
+    _, gradient, root = Objective(model, rough, owners, None, Gaussian(1.0))(
+        starts[0], owners, True
+    )
+    assert root is not None
+    diagonal = root.square().sum(1)
+    curvature = Curvature(root, diagonal, 1e-10 * diagonal)
+    solved = starts + curvature.newton_step(gradient, linear.expand_as(gradient))
+    solved = torch.where(solved.isfinite() & model.limits.contain(solved), solved, starts)
+    return torch.cat([starts[:, :1], solved], dim=1)
+
+
+def _linear_parameters(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
+    """A set of parameters, (P,), in which the output is jointly linear near `theta`."""
+    nudged = torch.cat([theta[None], theta + (0.01 * theta).diag()])
+    _, jacobians = model.function.jacobian(nudged, x[:, :: -(-x.shape[1] // _PROBE_ROWS)])
+    sizes = jacobians[0].abs().amax((0, 1))
+    apart = ((jacobians[1:] - jacobians[0]).abs().amax((1, 2)) <= 1e-10 * sizes) & (sizes > 0)
+    chosen: list[int] = []
+    for index, row in enumerate(apart.tolist()):
+        if all(row[other] for other in (index, *chosen)):
+            chosen.append(index)
+    return torch.tensor([index in chosen for index in range(len(theta))], device=theta.device)
