@@ -72,9 +72,9 @@ def test_drafts_are_kept_only_where_plain_greedy_agrees(monkeypatch, kind, rank,
 def test_a_long_list_is_read_far_less_than_once_a_pick(monkeypatch):
     factors, project, reads = normal(1, 20_000, 1, 128).float(), core._State.project, []
 
-    def counted(state, rows):
+    def counted(state, *arguments):
         reads.append(state.factors.shape[1] == 20_000)
-        return project(state, rows)
+        return project(state, *arguments)
 
     monkeypatch.setattr(core._State, "project", counted)
     greedy(factors, DeterminantCriterion(), 100, fixed=normal(1, 1000, 128), repeats=False)

@@ -89,10 +89,10 @@ def _product_dtype(factors: Tensor) -> torch.dtype:
 class _Step(NamedTuple):
     pick: Tensor
     """(R, 1)"""
-    basis: Tensor
-    """W after the pick."""
     directions: Tensor
     """(S, R, c or 2c, P): rows u, with A falling by each uu', then as many rows d for the trace."""
+    shrinks: list[Tensor]
+    """For each u, the row w, (S, R, 1, P), with W falling by uw'."""
 
 
 @dataclass
@@ -150,20 +150,26 @@ class _State:
         target = target if trace else None
         return cls(factors, torch.stack(bases), target, blind_above, closed, repeats)
 
-    def project(self, rows: Tensor) -> Iterator[Tensor]:
-        """The products of `rows`, (S, R, m, P), with tiles of candidates: (S, R, m, c, tile)."""
+    def project(self, rows: Tensor, finish: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        """`finish` of the candidates' products, (S, R, m, c, K), with `rows`, (S, R, m, P)."""
         _, count, rank, size = self.factors.shape
-        dtype = _product_dtype(self.factors)
-        rows = rows.to(dtype)
+        rows = rows.to(_product_dtype(self.factors))
         for part in slices(count, tile_size(rows.device) // (rank * size)):
-            tile = self.factors[:, part].flatten(1, 2).to(dtype).squeeze(0)
-            yield (rows @ tile.mT).unflatten(-1, (-1, rank)).mT.contiguous()
+            tile = self.factors[:, part].flatten(1, 2).to(rows.dtype).squeeze(0)
+            result = finish((rows @ tile.mT).unflatten(-1, (-1, rank)).mT.contiguous())
+            if result.shape[-1] == count:
+                return result
+            if part.start == 0:
+                # Small results kept among the large tiles would fragment the heap by gigabytes.
+                results = result.new_empty(*result.shape[:-1], count)
+            results[..., part] = result
+        return results
 
     def fresh_moments(self) -> list[Tensor]:
         maps = [self.basis.mT]
         if self.target is not None:
             maps.append(self.target @ self.basis @ self.basis.mT)
-        return [_join(map(squares, self.project(rows))) for rows in maps]
+        return [self.project(rows, squares) for rows in maps]
 
     def refresh(self) -> None:
         self.moments = self.fresh_moments()
@@ -210,34 +216,45 @@ class _State:
 
     def step(self, index: Tensor) -> _Step:
         """Potter's square-root update, one row of the pick at a time: A stays positive."""
-        basis, falls, partners = self.basis, [], []
+        basis = self.basis
+        falls: list[Tensor] = []
+        partners: list[Tensor] = []
+        shrinks: list[Tensor] = []
         for row in _gather(self.factors, index)[:, 0].double().split(1, 1):
+            if falls:
+                basis = basis.addcmul(falls[-1].mT, shrinks[-1], value=-1)
             whitened = row @ basis
             length = (whitened.square().sum(-1, keepdim=True) + 1).sqrt()
             fall = whitened @ basis.mT / length
             falls.append(fall)
+            shrinks.append(whitened / (1 + length))
             if self.target is not None:
                 seen = fall @ self.target.mT
                 half = 0.5 * seen.square().sum(-1, keepdim=True)
                 partners.append(seen @ self.target @ basis @ basis.mT - half * fall)
-            basis = torch.addcmul(basis, fall.mT, whitened / (1 + length), value=-1)
-        return _Step(index, basis, torch.cat(falls + partners, -2))
+        return _Step(index, torch.cat(falls + partners, -2), shrinks)
 
     def apply(self, step: _Step, products: Tensor) -> None:
         """Make the pick, given its directions' products with the candidates."""
         rank = self.factors.shape[2]
-        for row in range(rank):
+        for row, shrink in enumerate(step.shrinks):
+            self.basis.addcmul_(step.directions[:, :, row, :, None], shrink, value=-1)
             fall = products[:, :, row]
             subtract_outer(self.moments[0], fall, fall)
             if self.target is not None:
                 subtract_symmetric(self.moments[1], fall, products[:, :, rank + row])
-        self.basis = step.basis
         if self.closed is not None and not self.repeats:
             self.closed.scatter_(1, step.pick, True)
             for floor in self.floors:
                 floor.scatter_(-1, step.pick[:, None].expand(*floor.shape[:-1], 1), -math.inf)
 
-    def draft(self, scores: Tensor, best: Tensor, length: int) -> list[_Step]:
+    def draft(self, scores: Tensor, best: Tensor, length: int) -> Iterator[tuple[_Step, Tensor]]:
+        """Likely next steps, from `best` on, and their products with all the candidates."""
+        steps = self.rehearse(scores, best, length)
+        products = self.project(torch.cat([step.directions for step in steps], -2))
+        return zip(steps, products.chunk(length, 2), strict=True)
+
+    def rehearse(self, scores: Tensor, best: Tensor, length: int) -> list[_Step]:
         """The step for `best`, and those that would follow if only the leaders could be picked."""
         steps = [self.step(best)]
         if length == 1:
@@ -247,13 +264,14 @@ class _State:
         short = replace(
             self,
             factors=_gather(self.factors, kept),
+            basis=self.basis.clone(),
             closed=None if self.closed is None else self.closed.gather(1, kept),
             moments=[moment.take_along_dim(along, -1) for moment in self.moments],
             floors=[],
         )
         step = steps[0]._replace(pick=(kept - best).abs().argmin(-1, keepdim=True))
         while len(steps) < length:
-            short.apply(step, _join(short.project(step.directions)))
+            short.apply(step, short.project(step.directions))
             step = short.step(short.best()[1])
             steps.append(step._replace(pick=kept.gather(1, step.pick)))
         return steps
@@ -275,9 +293,9 @@ def _verified_picks(state: _State, n: int) -> Iterator[tuple[Tensor, Tensor]]:
         if left == 1:
             return
         if not drafted or not drafted[0][0].pick.equal(best):
-            steps = state.draft(scores, best, min(max(longest, 1), 2 * streak, left - 1))
-            products = _join(state.project(torch.cat([step.directions for step in steps], -2)))
-            drafted, streak = list(zip(steps, products.chunk(len(steps), 2), strict=True)), 0
+            drafted.clear()  # before the next draft takes as much memory again
+            drafted += state.draft(scores, best, min(max(longest, 1), 2 * streak, left - 1))
+            streak = 0
         state.apply(*drafted.pop(0))
         streak += 1
 
@@ -288,11 +306,6 @@ def _diagonal(moments: Tensor) -> Tensor:
 
 def _trace(target: Tensor, basis: Tensor) -> Tensor:
     return (target @ basis).square().sum((-2, -1))
-
-
-def _join(tiles: Iterator[Tensor]) -> Tensor:
-    first, *rest = tiles
-    return torch.cat([first, *rest], -1) if rest else first
 
 
 def _take(batch: Tensor, group: slice) -> Tensor:

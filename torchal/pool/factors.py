@@ -168,7 +168,9 @@ class Sketched(Factors):
         return torch.stack([*map(self._sketch, self._network.gradients(rows, self._weigh))], 1)
 
     def default_ridge(self, factors: Tensor) -> Tensor:
-        total = torch.stack([tile.double().norm() ** 2 for tile in self.tiles(factors)]).sum()
+        total = factors.new_zeros((), dtype=torch.float64)
+        for tile in self.tiles(factors):
+            total += tile.double().norm() ** 2
         return _SKETCH_RIDGE * total.expand(self.width) / len(factors)
 
 

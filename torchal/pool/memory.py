@@ -14,9 +14,9 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def require_memory(count: int, factors: Factors) -> None:
     rank, width = factors.rank, factors.width
-    # Beside the factors, greedy holds drafted products, moments, and a basis for each drafted pick.
+    # Beside the factors, greedy holds drafted products, moments, and some square matrices.
     per_row = 1.3 * rank * width * factors.dtype.itemsize + 8 * (8 * rank**2 + 8)
-    needed, free = count * per_row + 8 * 48 * width**2, free_bytes(factors.device)
+    needed, free = count * per_row + 8 * 16 * width**2, free_bytes(factors.device)
     if needed > free:
         raise MemoryError(
             f"Selecting from {count:,} rows at width={width} and rank={rank} needs about "
