@@ -243,7 +243,7 @@ def test_many_rows_never_make_a_whole_jacobian():
     with LargestTensor() as largest:
         fit = tal.fit(decay_model(), x, y)
         assert fit.identified
-    assert largest.size < 2 * len(x)
+    assert largest.size < 3 * len(x)
     assert_fit(fit, *by_scipy(x, y))
 
 

@@ -16,7 +16,7 @@ from torchal.numerics.linalg import gram_root, join_roots
 
 Index = Tensor | slice
 
-_NARROW = 64
+NARROW = 64
 """With so few parameters, a gradient is no cheaper than a Jacobian, and takes the same tiles."""
 
 
@@ -90,7 +90,7 @@ class Objective:
         owners = self.owners[rows]
         precision = None if self.precision is None else self.precision[owners]
         count, length, _ = self.data.y.shape
-        narrow = point.shape[1] <= _NARROW
+        narrow = point.shape[1] <= NARROW
         groups, parts = self.model.tiles(len(point), length, jacobian=with_root or narrow)
 
         def tile(group: slice, part: slice) -> Evaluation:

@@ -43,9 +43,9 @@ def search(
         share = None if prior is None else prior * (_SAMPLE_ROWS / count)
         loose = replace(solver, tolerance=1e-6)
         rough = _compete(model, likelihood, sample_rows(data), starts, share, loose).point
-    brief = replace(
-        solver, damping=0, near=0.1, max_iterations=min(solver.max_iterations, _REFINING_ITERATIONS)
-    )
+    # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.
+    most = min(solver.max_iterations, _REFINING_ITERATIONS)
+    brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1)
     best = _compete(model, likelihood, data, rough[:, None], prior, brief)
     (misled,) = torch.where(best.status != Status.CONVERGED)
     if len(misled) == 0:

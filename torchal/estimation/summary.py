@@ -10,7 +10,7 @@ import scipy.special
 import torch
 
 from torchal.estimation.covariance import MAX_PARAMETERS
-from torchal.models.likelihoods import Bernoulli, Categorical
+from torchal.models.likelihoods import Binomial, Categorical
 
 if TYPE_CHECKING:
     from torchal.estimation.result import Fit
@@ -77,6 +77,8 @@ def _verdicts(fit: "Fit") -> Iterator[str]:
         yield "Every parameter is identified."
     else:
         yield f"Not identified: the data do not determine {listed(fit.undetermined)}."
+        if isinstance(fit.model.likelihood, Categorical) and not fit.separated:
+            yield "No data can fix a shift of all the logits; derive differences between classes."
     if fit.at_bounds:
         yield f"On a bound: {listed(fit.at_bounds)}. The errors take no account of that."
     if fit.sandwich:
@@ -88,7 +90,8 @@ def _noise(fit: "Fit") -> Iterator[str]:
         yield f"Deviance {fit.deviance:.6g}."
         ratio, likelihood = fit.overdispersion, fit.model.likelihood
         # A single trial's scatter follows from its mean, and cannot be too large.
-        single = isinstance(likelihood, Bernoulli | Categorical) and not fit.y.double().frac().any()
+        binary = isinstance(likelihood, Binomial) and likelihood.trials == 1
+        single = isinstance(likelihood, Categorical) or (binary and not fit.y.frac().any())
         if ratio is not None and ratio > 1.5 and not single and not fit.sandwich:
             spare = max(fit.rows_used - len(fit.names), 1)
             if scipy.special.chdtrc(spare, ratio * spare) < 0.01:

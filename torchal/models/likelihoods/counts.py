@@ -27,7 +27,7 @@ class Counts(Likelihood):
         return isinstance(other, type(self))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Binomial(Counts):
     """y counts the successes in `trials` tries, and the module returns their chance's `link`.
 
@@ -87,15 +87,19 @@ class Binomial(Counts):
         yield (y < 0) | (y > self.trials), remedy
         yield is_fractional(y), f"{self} takes whole counts, so give those and trials=, not shares"
 
+    def __repr__(self) -> str:
+        trials = f"trials={self.trials}, " if self.trials > 1 else ""
+        return f"{type(self).__name__}({trials}link={self.link!r})"
+
     def _shares_family(self, other: Likelihood) -> bool:
         return isinstance(other, Binomial) and other.trials == self.trials
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Bernoulli(Binomial):
     """y is 0 or 1, and the module returns the `link` of the chance of a 1: by default a logit."""
 
-    trials: int = field(default=1, init=False, repr=False)
+    trials: int = field(default=1, init=False)
 
 
 @dataclass(frozen=True)
