@@ -223,6 +223,6 @@ def test_a_request_past_the_free_memory_is_refused_before_the_pool_is_run(monkey
     monkeypatch.setattr(memory, "free_bytes", lambda device: 10**9)
     seen = []
     module = Wired(lambda m, x: seen.append(len(x)) or m.body(x), body=perceptron(2, 64, 64, 1))
-    with pytest.raises(MemoryError, match=r"1,000,000 rows.* 2.9 GB.* 1.0 GB are free"):
+    with pytest.raises(MemoryError, match=r"1,000,000 rows.* 2.8 GB.* 1.0 GB are free"):
         select(tal.Model(module, tal.Gaussian()), torch.zeros(10**6, 2), 5)
     assert len(seen) < 30
