@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint figures
+.PHONY: demo test lint figures benchmarks cuda
 
 demo: .venv/installed
 	$(BIN)/python -m torchal.demo
@@ -17,6 +17,11 @@ lint: .venv/installed-test .venv/installed-lint
 
 figures: .venv/installed
 	$(BIN)/python -m experiments.paper
+
+# Uses the caller's own Python, which must have a CUDA build of torch.
+cuda:
+	$(PYTHON) -m pytest -k cuda
+	$(PYTHON) -m experiments.benchmarks.cuda
 
 # The pin is for this environment only; the package itself takes any torch from 2.11.
 .venv/installed: setup.cfg

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import scipy.stats
@@ -16,7 +17,8 @@ from experiments.paper.problems import CUBIC, UNIT_BINS, cubic
 LARGE = 20_000
 LARGE_PILOTS = (100, 200, 400, 747, 1500, 3000, 6000)
 SMALL_PILOTS = (10, 14, 20, 28, 48, 75, 100, 125, 150)
-COVARIANCE_PILOT = 20_000
+# Beta(6, 5) leaves its middle bin empty by a slim margin, which smaller pilots sometimes cross.
+COVARIANCE_PILOT = 100_000
 
 # The narrow bins lie where the population is already dense, so they cannot help.
 REGIMES = {
@@ -53,8 +55,9 @@ def expansions(points: sweep.Sweep) -> Iterator[common.Row]:
 
 
 def adaptivity(points: sweep.Sweep) -> Iterator[common.Row]:
-    t1, t2 = round(2 * LARGE**0.5), round(2 * LARGE**0.6)
-    for regime, (_, space) in REGIMES.items():
+    """With the paper's constant of 2, and with 5, which is about sqrt(A / B) for Beta(2, 3)."""
+    for constant, (regime, (_, space)) in product((2, 5), REGIMES.items()):
+        t1, t2 = round(constant * LARGE**0.5), round(constant * LARGE**0.6)
         strategies = {
             f"ALA({t1})": tal.ALA(space, t1),
             f"ALA({t2})": tal.ALA(space, t2),
@@ -103,6 +106,8 @@ def draw_expansion(axes: Axes, rows: list[common.Row], regime: str, budget: int)
         axes.axvline(
             theory.optimal_pilot(budget), color=common.GREY, ls=":", label="$t_{op}$ (3.9)"
         )
+    if theory.share == 1:  # on the scale of the other panels, since nothing varies here
+        axes.set_ylim(theory.trace - 0.03, theory.trace + 0.03)
     axes.set(xscale="log", xlabel="Pilot size $t$", ylabel="$2T \\times$ risk")
 
 

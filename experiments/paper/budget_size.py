@@ -49,6 +49,7 @@ def draw(rows: list[common.Row], shape: tuple[int, int]) -> Figure:
     axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
     axes.axhline(limits.trace, color="black", ls="--", lw=0.9, label="Active limit (3.5)")
     axes.set(xlabel="Labels $T$", ylabel="$2T \\times$ risk")
+    axes.set_ylim(bottom=limits.trace - 0.1)
     axes.set_title(f"Beta{shape}, $w^* = {limits.share:.3g}$")
     figure.legend(loc="outside right center")
     return figure

@@ -13,7 +13,7 @@ STRATEGIES = {
     "ala": lambda: tal.ALA(UNIT_BINS, 8),
     "ala-on-points": lambda: tal.ALA(tal.Points([i / 99 for i in range(100)]), 8),
     "ala2": lambda: tal.ALA2(UNIT_BINS, 6, 12),
-    "sequential": lambda: tal.Sequential(tal.Box([0.0], [1.0]), tal.IOptimal(), batch=3),
+    "sequential": lambda: tal.Sequential(tal.Box([0.0], [1.0]), tal.DOptimal(), batch=3),
     "auto": lambda: tal.Auto(),
     "auto-on-a-box": lambda: tal.Auto(tal.Box([0.0], [1.0])),
 }

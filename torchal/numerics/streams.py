@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,11 +29,15 @@ class Streams:
 
     def draw(self, purpose: str, sampler: Sampler) -> Tensor:
         first, stop = self.replicates.start, self.replicates.stop
-        parts = []
-        for block in self._blocks():
+
+        def of_block(block: range) -> np.ndarray:
             generator = np.random.default_rng([zlib.crc32(purpose.encode()), block[0], self.seed])
-            draws = sampler(generator, len(block))
-            parts.append(draws[max(first - block[0], 0) : stop - block[0]])
+            return sampler(generator, len(block))[max(first - block[0], 0) : stop - block[0]]
+
+        # One thread's draws would keep a GPU waiting. NumPy releases the GIL while it makes them.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
+            each = threads.map if self.device.type == "cuda" and stop - first > _BLOCK else map
+            parts = list(each(of_block, self._blocks()))
         return torch.from_numpy(np.concatenate(parts)).to(self.device)
 
     def uniform(self, purpose: str, *shape: int) -> Tensor:
