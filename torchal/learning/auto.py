@@ -31,6 +31,7 @@ _PILOT_SHARE = 0.2
 """The pilot follows the population, so no weight is much above the inverse of this share."""
 _PROBE_SHARE = 1 / 8
 """Of the labels that the sampling density is forecast to save."""
+_TRUST_IN_ERRORS = 0.1
 
 
 @dataclass(frozen=True)
@@ -101,13 +102,15 @@ class Auto(Strategy):
         fits = regularised_estimate(setting, data, setting.starts(batch))
         factors, scores = _factors_and_scores(model, data, fits)
         t = trust(factors, scores, weights, fits.prior_precision(model), fits.dispersion)
-        data = replace(data, weights=weights.lerp(torch.ones_like(weights), t[:, None]))
+        blended = weights.lerp(torch.ones_like(weights), t[:, None])
+        data = replace(data, weights=blended)
         (moved,) = torch.where(t > 0)
         if len(moved):
             start = fits.select(moved)
             refits = estimate(model, data[moved], start.theta[:, None], ridge=start.ridge)
             fits = fits.replace(moved, refits)
-        return data, fits
+        # Errors at weights that were chosen for looking good would be too small.
+        return replace(data, error_weights=weights.lerp(blended, _TRUST_IN_ERRORS)), fits
 
     def _candidates(self, setting: Setting) -> Candidates:
         space = None if self.space is None else setting.bind(self.space)

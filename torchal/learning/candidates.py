@@ -13,6 +13,8 @@ from torchal.numerics.streams import Streams
 _PER_LABEL = 4
 """Candidates for each label of the budget."""
 _FEWEST = 1024
+_QUANTILES = 256
+"""In each stratum of a subsample."""
 _UNHEARD_OF = 1e-6
 """The population's rarest inputs, with this much probability in all, are not used as probes."""
 
@@ -62,7 +64,11 @@ class Candidates:
             return self
         probes = self.probes.to(self.mass)
         pull = self.population + self.mass + 0.25 * probes / probes.sum()
-        kept = stratified(pull, streams.uniform("candidates", count), count)
+        # A table of fine quantiles serves all the replicates, and is far quicker than searching.
+        edges = (_unit(pull)[0].cumsum(0) * (count * _QUANTILES)).round().long()
+        table = torch.repeat_interleave(edges.diff(prepend=edges.new_zeros(1)))
+        places = torch.arange(count, device=pull.device) + streams.uniform("candidates", count)
+        kept = table[(places * _QUANTILES).long().clamp_(max=len(table) - 1)]
         share, mass = ((part / pull)[0, kept] for part in (self.population, self.mass))
         return Candidates(self.rows[0, kept], _unit(share), _unit(mass), self.probes[0, kept])
 

@@ -62,8 +62,10 @@ def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tenso
     (blind,) = torch.where(null.flatten(1).any(1) & ~loose)
     if len(blind) and model.function.is_linear:
         # Redundancy that no input can see, such as a softmax's shift, is harmless.
-        nodes, weights = setting.population.quadrature(model.device)
-        target = model.information_root(fits.theta[blind], nodes[None], weights[None])
+        nodes, weights = (part[None] for part in setting.population.quadrature(model.device))
+        target = setting.once(
+            "visible", lambda: model.information_root(model.start[None], nodes, weights)
+        )
         blind = blind[~estimable(target, root[blind], null[blind])]
     return loose.index_fill(0, blind, True) & (fits.status != Status.NOT_FINITE)
 

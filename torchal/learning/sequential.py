@@ -40,8 +40,8 @@ class Sequential(Strategy):
     largest prediction variance. With `repeats=False` no input is asked for twice.
 
     The picks of a linear Gaussian model depend on no label, so it is fitted only at the end. Other
-    models first get two random inputs for each parameter. The model is trusted throughout: if it
-    may be wrong, use `Auto`.
+    models first get two random inputs for each parameter, unless they are linear and have a prior.
+    The model is trusted throughout: if it may be wrong, use `Auto`.
     """
 
     space: Space
@@ -76,7 +76,7 @@ class Sequential(Strategy):
         count = min(self.batch, setting.budget - batch.labels)
         if self._is_blind(setting):
             return Plan(self._without_labels(setting, batch, count))
-        pilot = min(_PILOT_PER_PARAMETER * len(setting.model.start), -(-setting.budget // 2))
+        pilot = _pilot(setting)
         if batch.labels < pilot:
             drawn = self._at_random(setting, batch, min(count, pilot - batch.labels))
             rest = self._picks(setting, torch.cat([batch.data.x, drawn], 1), count - drawn.shape[1])
@@ -165,6 +165,14 @@ class Sequential(Strategy):
             available=available if self.repeats else available & _unused(nodes, x),
         )
         return nodes[picks.indices]
+
+
+def _pilot(setting: Setting) -> int:
+    """How many random inputs come before the first fit."""
+    model = setting.model
+    if model.has_prior and model.function.is_linear:  # one optimum, which the prior keeps finite
+        return 1
+    return min(_PILOT_PER_PARAMETER * len(model.start), -(-setting.budget // 2))
 
 
 def _unused(nodes: Tensor, x: Tensor) -> Tensor:
