@@ -93,6 +93,22 @@ def test_float32_gives_the_float64_fit_of_the_rounded_numbers():
     assert torch.equal(model.module.b, torch.ones(3))
 
 
+@pytest.mark.parametrize(("unit", "origin"), [(1e-9, 0), (1e9, 0), (1, 2000)])
+@pytest.mark.parametrize("likelihood", [tal.Bernoulli(), tal.Bernoulli("cloglog"), tal.Poisson()])
+def test_a_start_that_predicts_with_certainty_does_not_trap_a_linear_model(
+    likelihood, unit, origin
+):
+    module, y = tal.Formula("y ~ a + b*x", {"a": 0.3, "b": 0.8}), X + NOISE > 2
+    plain, odd = (tal.fit(tal.Model(module, likelihood), x, y) for x in (X, unit * X + origin))
+    np.testing.assert_allclose(np.array(odd.derive("b")) * unit, plain.derive("b"), rtol=1e-6)
+
+
+def test_such_a_start_is_never_called_an_optimum():
+    module = tal.Formula("y ~ b*(x - m)", {"b": 1, "m": -2000})
+    with pytest.warns(tal.ConvergenceWarning, match="certainty"):
+        tal.fit(tal.Model(module, tal.Bernoulli()), X, X + NOISE > 2, restarts=0)
+
+
 def test_a_linear_model_takes_one_step_from_one_start():
     fit = tal.fit(tal.Model(tal.Polynomial(3), tal.Gaussian()), X, Y, restarts=5)
     assert (fit.iterations, len(fit.starts)) == (1, 1)

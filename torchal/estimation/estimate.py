@@ -17,7 +17,7 @@ from torchal.estimation.noise import (
 from torchal.estimation.objective import Observations
 from torchal.estimation.search import affords_fisher, search
 from torchal.estimation.separation import separated
-from torchal.estimation.starts import random_starts, with_data_start
+from torchal.estimation.starts import random_starts, unsaturated, with_data_start
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.likelihoods.counts import Counts
@@ -107,6 +107,8 @@ def estimate(
     """
     data = data.filled()
     starts = with_data_start(model, data, starts)
+    if model.function.is_linear and not isinstance(model.likelihood, Gaussian):
+        starts = unsaturated(model, data, starts)
     has_prior = model.has_prior or ridge is not None
     ridge = torch.zeros_like(starts[:, 0]) if ridge is None else ridge.expand_as(starts[:, 0])
     prior = model.prior_precision + ridge if has_prior else None

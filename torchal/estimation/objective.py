@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchal.models.function import transposed_product
-from torchal.models.likelihoods import Likelihood
+from torchal.models.likelihoods import Categorical, Likelihood
 from torchal.models.likelihoods.base import missing_outputs
 from torchal.models.model import BoundModel
 from torchal.numerics.curvature import PRECONDITIONER_PIVOT
@@ -118,7 +118,11 @@ class Objective:
         if not with_root:
             return Evaluation(value, pull_back(slope), None)
         factors = data.scaled_factors(likelihood.factors(outputs, jacobian))
-        root = gram_root(factors.flatten(1, 2), ridge, min_pivot=PRECONDITIONER_PIVOT)
+        # A softmax is always singular, and for a wide one further passes would only confirm it.
+        passes = 1 if isinstance(likelihood, Categorical) and theta.shape[1] > NARROW else 4
+        root = gram_root(
+            factors.flatten(1, 2), ridge, min_pivot=PRECONDITIONER_PIVOT, passes=passes
+        )
         return Evaluation(value, transposed_product(jacobian, slope), root)
 
 

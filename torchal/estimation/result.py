@@ -40,8 +40,8 @@ _MESSAGES = {
         "to infinity; set prior_sd, use a smaller model, start nearer or raise max_iterations."
     ),
     Status.STALLED: (
-        "The fit stopped where its gradient is not zero, at a kink or at the edge of the module's "
-        "domain; start elsewhere or raise restarts."
+        "The fit stopped where its gradient is not zero, at a kink, at the edge of the module's "
+        "domain, or where it predicts with certainty; start elsewhere or raise restarts."
     ),
     Status.NOT_FINITE: (
         "The module's output or gradient is NaN or infinite at every start; give it starting "

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchal.estimation.objective import Objective, Observations
 from torchal.estimation.search import affords_fisher, sample_rows
+from torchal.estimation.tiles import fitted_outputs
 from torchal.models.jacobians import Looped
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
@@ -41,6 +42,24 @@ def with_data_start(model: BoundModel, data: Observations, starts: Tensor) -> Te
     outputs = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
     found = model.data_start(data.x, outputs, None if data.scale is None else data.scale.amax(2))
     return starts if found is None else torch.cat([found[:, None], starts], dim=1)
+
+
+def unsaturated(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
+    """A linear model's start, or 0 if that fits better.
+
+    Default weights on inputs such as years predict every count with certainty, which leaves no
+    information to steer by. The optimum is the same from anywhere.
+    """
+    zero = torch.zeros_like(model.start).clamp(model.lower, model.upper)
+    zero = torch.where(model.positive, model.start, zero).expand_as(starts[:, 0])
+
+    def loss(theta: Tensor) -> Tensor:
+        outputs = fitted_outputs(model, data.x, theta)
+        return data.scaled(model.likelihood.loss(outputs, data.y)).sum((1, 2), keepdim=True)
+
+    return torch.where(
+        loss(starts[:, 0]) <= loss(zero).nan_to_num(torch.inf), starts, zero[:, None]
+    )
 
 
 def with_amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:

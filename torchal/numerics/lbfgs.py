@@ -167,12 +167,13 @@ def _record(
 ) -> None:
     (index,) = torch.where(~going)
     # Heavy damping also makes a step negligible, so it counts only if an undamped one failed.
-    # That is a minimum where F misses the curvature, unless the gradient says otherwise.
+    # Either way F may have missed a direction, so the gradient has the last word.
     stuck, undamped = negligible & rows.tried_undamped, negligible & (rows.damping == 0)
     slope = ((rows.gradient * step.free).square() / rows.scale).nan_to_num_().amax(1)
     level = slope <= 1e-8 * rows.value.abs() + 1e4 * step.floor
-    status = torch.full_like(rows.number, unfinished).masked_fill_(stuck, Status.STALLED)
-    status.masked_fill_(undamped | (stuck & level), Status.CONVERGED)
+    ended = stuck | undamped
+    status = torch.full_like(rows.number, unfinished).masked_fill_(ended, Status.STALLED)
+    status.masked_fill_(ended & level, Status.CONVERGED)
     status.masked_fill_(~(step.promised + rows.value).isfinite(), Status.NOT_FINITE)
     # The last step costs nothing, and needs no test if it is short as well as negligible.
     short = undamped & (step.length <= 1e-12 * vecdot(rows.scale, rows.point.square()))
