@@ -29,11 +29,14 @@ def test_nist_nonlinear(reference_data, name, start):
     assert correct_digits(fit.stderr["b"], problem.errors) >= (2 if name == "Lanczos1" else 4)
 
 
+@pytest.mark.parametrize("start", [0, 0.3])
 @pytest.mark.parametrize("name", LINEAR)
-def test_nist_linear_is_within_a_digit_of_qr(reference_data, name):
+def test_nist_linear_is_within_a_digit_of_qr(reference_data, name, start):
     problem = read_problem(reference_data / "nist", name)
     rows, width = problem.x.shape
-    fit = tal.fit(tal.Model(nn.Linear(width, 1, bias=False), tal.Gaussian()), problem.x, problem.y)
+    module = nn.Linear(width, 1, bias=False)
+    nn.init.constant_(module.weight, start)
+    fit = tal.fit(tal.Model(module, tal.Gaussian()), problem.x, problem.y)
     q, r = np.linalg.qr(problem.x)
     estimates = scipy.linalg.solve_triangular(r, q.T @ problem.y)
     sd = np.linalg.norm(problem.y - problem.x @ estimates) / (rows - width) ** 0.5

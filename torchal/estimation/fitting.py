@@ -7,6 +7,7 @@ from torch import Tensor
 from torchal.estimation.diagnosis import require_differentiable
 from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
 from torchal.estimation.objective import Observations
+from torchal.estimation.refinement import refined
 from torchal.estimation.result import ConvergenceWarning, Fit
 from torchal.estimation.search import MANY_ROWS, affords_fisher
 from torchal.estimation.starts import is_looped, with_amplitudes_solved
@@ -71,7 +72,8 @@ def fit(
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(bound, rows, bound.start[None])
     starts = with_amplitudes_solved(bound, data, starts)
-    return Fit(bound, data, estimate(bound, data, starts, solver=solver)).checked()
+    best = refined(bound, data, estimate(bound, data, starts, solver=solver))
+    return Fit(bound, data, best).checked()
 
 
 def _with_trials(
