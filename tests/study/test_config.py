@@ -24,9 +24,9 @@ def build():
 
 def edit(study, old, new):
     path = study.folder / "study.toml"
-    text, count = re.subn(f"(?m)^{re.escape(old)}.*", lambda _: new, path.read_text())
+    text, count = re.subn(f"(?m)^{re.escape(old)}.*", lambda _: new, path.read_text("utf-8"))
     assert count == 1
-    path.write_text(text)
+    path.write_text(text, "utf-8")
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,16 @@ def test_a_fault_is_named_and_books_nothing(tmp_path, old, new, cause):
 def test_the_file_may_be_saved_by_notepad(study, encoding):
     edit(study, "# response", 'response = "viabilité"')
     path = study.folder / "study.toml"
-    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    path.write_text(path.read_text("utf-8"), encoding=encoding, newline="\r\n")
     assert len(study.tell({"id": [study.runs[0].id], "viabilité": [1]}).changed) == 1
+
+
+def test_what_cannot_be_seen_in_the_file_does_not_matter(study):
+    edit(study, "# response", 'response\N{NO-BREAK SPACE}= "e\N{COMBINING ACUTE ACCENT}"')
+    edit(study, "name", 'name = "=My drug"')
+    path = study.folder / "study.toml"
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
+    assert study.add({"dose": [1], "é": [2]}).changed[0].id == "My-drug-D1-01"
 
 
 def test_the_new_file_offers_every_key_and_keeps_every_value(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.stats
+import torch
 
 from tests.study.bench import contents, measured, read_csv, viability, write_csv
 from torchal.study import Study
@@ -246,6 +247,15 @@ def test_a_flat_response_never_meets_the_goal_and_the_study_goes_on(study, ic50)
     study.tell(measured(study.runs, ic50=ic50))
     assert (study.status().goal_met, study.status().runs_needed) == (False, None)
     assert len(set(column(study.suggest(16).runs))) > 2
+
+
+def test_a_round_leaves_the_default_device_and_the_global_generator_alone(study):
+    state = torch.get_rng_state()
+    with torch.device("meta"):
+        study.tell(measured(study.runs))
+        assert study.status().runs_needed > 0
+        assert len(study.suggest(8).runs) == 8
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def test_a_plan_is_scored_in_place_of_a_round_that_has_not_begun(tmp_path):

@@ -216,6 +216,12 @@ def test_rounding_by_a_spreadsheet_is_told_from_a_changed_setting(shown, expecte
     assert rounded_copies(pairs, digits=3) == expected
 
 
+def test_a_whole_number_is_a_rounded_copy_only_if_it_is_long():
+    pairs = [("1563", 1562.5), ("1.56E+03", 1562.5), ("156", 156.25), ("0e999", 1.0)]
+    found = [rounded_copies([(Decimal(shown), known)], digits=3) for shown, known in pairs]
+    assert found == [[True], [True], [False], [False]]
+
+
 @pytest.mark.parametrize("name", ["sheet.csv", "sheet.xlsx"])
 def test_text_never_becomes_a_formula_and_comes_back_as_it_was(saved, tmp_path, name):
     texts = ["=1+1", "+S9", "-S9", "@SUM(A1)", "'=quoted", "it's"]

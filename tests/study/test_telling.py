@@ -55,8 +55,9 @@ def test_the_setting_that_was_applied_is_fitted_and_the_plan_is_kept(study, tmp_
 def test_settings_that_excel_rounded_are_the_planned_ones(study, tmp_path, form):
     planned = [run.settings for run in study.runs]
     rows = [row | {"dose": form.format(float(row["dose"]))} for row in filled(study)]
-    study.tell(write_csv(tmp_path / "filled.csv", rows))
+    told = study.tell(write_csv(tmp_path / "filled.csv", rows))
     assert [run.settings for run in study.runs] == planned
+    assert ("looks rounded" in str(told)) == (form == "{:.2f}")
 
 
 def test_a_result_that_excel_saved_with_fewer_digits_is_no_conflict(study):
@@ -93,7 +94,8 @@ def test_only_numbers_are_fitted_and_the_rest_are_recorded_as_what_they_are(stud
 
 
 @pytest.mark.parametrize(
-    "change", [{"response": 51}, {"dose": 3}, {"response": "<LOD"}, {"status": "excluded"}]
+    "change",
+    [{"response": 51}, {"dose": 3, "response": ""}, {"response": "<LOD"}, {"status": "excluded"}],
 )
 def test_a_conflict_needs_a_correction_which_keeps_the_old_result(study, change):
     run = study.runs[0]

@@ -11,7 +11,7 @@ from torchal.estimation.summary import listed
 from torchal.models import Binomial, Model, ResponseSurface
 from torchal.study.config import Recipe, validated
 from torchal.study.files import write_whole
-from torchal.study.findings import fit_json, picture, summary
+from torchal.study.findings import fit_json, picture
 from torchal.study.modelling import (
     UserModule,
     build_model,
@@ -48,13 +48,11 @@ class TableFit:
         write_whole(path, picture(self.fit, self.layout, kind))
 
     def __str__(self) -> str:
-        lines = [summary(self.fit)]
+        lines = [str(self.fit.summary(rows=[f"row {number}" for number in self.rows]))]
         lines += [
             f"Left out {counted(len(rows), 'row')} as {reason}: {listed(rows)}."
             for reason, rows in self.left_out.items()
         ]
-        if outliers := self.as_json()["outlier_rows"]:
-            lines.append(f"Possible outliers, which were kept, by row: {listed(outliers)}.")
         return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""A fit as JSON, as text and as a picture."""
+"""A fit as JSON and as a picture."""
 
 import io
 import math
@@ -31,11 +31,6 @@ def fit_json(fit: Fit, level: float = 0.95) -> dict[str, Any]:
         "lack_of_fit_p": test and test.p_value,
         "message": fit.message,
     }
-
-
-def summary(fit: Fit, level: float = 0.95) -> str:
-    """The fit's own summary, less its outliers, which callers name as the user's sheet does."""
-    return fit.summary(level).partition("\nPossible outliers")[0]
 
 
 def picture(fit: Fit, layout: Layout, kind: str, level: float = 0.95) -> bytes:

@@ -19,8 +19,9 @@ def add(lab: Lab, record: Record, source: Source, *, again: bool) -> Told:
     known = {folded(run.id) for run in record.runs}
     if any(folded(table.text(row, "id")) in known for row in range(len(table))):
         raise ValueError(f"{table.name} holds this study's ids; record it with `torchal tell`.")
+    trials = lab.config.likelihood.trials
     results = {
-        row: read_result(lab, table, row, lab.layout.settings(table, row), strict=False)
+        row: read_result(lab, table, row, lab.layout.settings(table, row), trials, strict=False)
         for row in range(len(table))
         if not table.is_blank(row, lab.layout.response)
     }

@@ -71,7 +71,7 @@ class Lab:
                 allowed &= (rows != row).any(1)
             return allowed
 
-        factors = {n: [held[n]] if n in held else self._factor(n) for n in self.inputs}
+        factors = {n: [held[n]] if n in held else self.config.settings[n] for n in self.inputs}
         is_free = self._allowed is None and not avoided
         grid = Grid(factors, constraint=None if is_free else constraint)
         return grid.bind(self.model)
@@ -111,14 +111,11 @@ class Lab:
             return factor.low, factor.high
         return None if name in self._labels or not factor else (float(factor[0]), float(factor[-1]))
 
-    def _factor(self, name: str) -> Continuous | Sequence[float | str]:
-        return self.config.settings[name]
-
     def _rounded(self, row: list[float]) -> list[float]:
         """The closest row of short numbers that is still allowed."""
         choices = [
             _short_neighbours(value, factor) if isinstance(factor, Continuous) else [value]
-            for value, factor in zip(row, map(self._factor, self.inputs), strict=True)
+            for value, factor in zip(row, map(self.config.settings.get, self.inputs), strict=True)
         ]
         if self._allowed is None:
             return [each[0] for each in choices]
@@ -149,9 +146,9 @@ def _short_neighbours(value: float, factor: Continuous) -> list[float]:
     # A range that stays on one side of 0 may hold doses of very different sizes.
     if factor.low * factor.high >= 0 and abs(value) > 1e-9 * step:
         step = min(step, abs(value) / 100)
+    if value in (factor.low, factor.high):
+        return [value]
     decimals = -math.floor(math.log10(step))
     nearest = round(value, decimals)
     other = round(nearest + math.copysign(10.0**-decimals, value - nearest), decimals)
-    if value in (factor.low, factor.high):
-        return [value]
     return [min(max(each, factor.low), factor.high) + 0.0 for each in (nearest, other)]

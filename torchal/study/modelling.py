@@ -59,14 +59,15 @@ def build_model(
     section = recipe.model
     if own is not None and section.module is None:
         raise ValueError("A module was named, but the model is not one; leave the module out.")
-    if section.formula is not None:
-        module: nn.Module = Formula(section.formula, dict.fromkeys(given, 1.0) | starts)
-    elif section.curve is not None:
-        module = _curve(section.curve, list(inputs), section.dose, starts)
-    elif section.surface is not None:
-        module = _starting_at(ResponseSurface(section.surface, levels=labels), starts)
-    else:
-        module = _starting_at(float64_copy(_trusted(own, str(section.module)), _CPU)[0], starts)
+    with _CPU:
+        if section.formula is not None:
+            module: nn.Module = Formula(section.formula, dict.fromkeys(given, 1.0) | starts)
+        elif section.curve is not None:
+            module = _curve(section.curve, list(inputs), section.dose, starts)
+        elif section.surface is not None:
+            module = _starting_at(ResponseSurface(section.surface, levels=labels), starts)
+        else:
+            module = _starting_at(float64_copy(_trusted(own, str(section.module)), _CPU)[0], starts)
     if undeclared := [name for name in labels if name not in getattr(module, "input_levels", {})]:
         raise ValueError(
             f"{undeclared[0]} holds text, {list(labels[undeclared[0]])[:5]}, which needs a surface "

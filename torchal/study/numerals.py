@@ -49,24 +49,29 @@ def rounded_copies(pairs: Sequence[tuple[Decimal, float]], digits: int) -> list[
     One cell is so only if it keeps `digits` digits. Fewer will do where a number format has cut
     several values at the same decimal place and no cell of the column goes further.
     """
-    places = [-int(shown.as_tuple().exponent) for shown, _ in pairs]
-    equal = [math.isclose(shown, known, rel_tol=1e-12) for shown, known in pairs]
-    near = [
-        place > 0 and abs(float(shown) - known) <= 0.5000001 * 10.0**-place
-        for (shown, known), place in zip(pairs, places, strict=True)
-    ]
-    last = max(places, default=0)
-    cut = {
-        known
-        for (_, known), place, same, close in zip(pairs, places, equal, near, strict=True)
-        if place == last and close and not same
-    }
-    return [
-        same
-        or (close and len(shown.as_tuple().digits) >= digits)
-        or (len(cut) > 1 and abs(float(shown) - known) <= 0.5000001 * 10.0**-last)
-        for (shown, known), same, close in zip(pairs, equal, near, strict=True)
-    ]
+    last = max((_places(shown) for shown, _ in pairs), default=0)
+    cut = {k for shown, k in pairs if float(shown) != k and _agree(shown, k, last)}
+    is_formatted = last > 0 and len(cut) > 1
+
+    def is_copy(shown: Decimal, known: float) -> bool:
+        places = _places(shown)
+        # A whole number is more often typed than rounded, so it needs one digit more.
+        is_long = len(shown.as_tuple().digits) >= digits + (places == 0)
+        return (
+            math.isclose(shown, known, rel_tol=1e-12)
+            or (is_long and _agree(shown, known, places))
+            or (is_formatted and _agree(shown, known, last))
+        )
+
+    return [is_copy(*pair) for pair in pairs]
+
+
+def _places(number: Decimal) -> int:
+    return -int(number.as_tuple().exponent)
+
+
+def _agree(shown: Decimal, known: float, places: int) -> bool:
+    return abs(shown - Decimal(known)) <= Decimal("0.5000001").scaleb(-places)
 
 
 def spell(value: float | str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchal.study.booking import versions
-from torchal.study.findings import picture, summary
+from torchal.study.findings import picture
 from torchal.study.numerals import spell
 from torchal.study.outlook import Outlook
 from torchal.study.record import FORMAT, Record, Round, Run, now
@@ -46,13 +46,12 @@ def page(outlook: Outlook, record: Record, config_text: str) -> str:
     status, section = status_of(outlook, record), lab.config.model
     formula = getattr(lab.model.module, "formula", section.module)
     residuals = [] if fit is None else fit.residuals.flatten().tolist()
-    by_id = dict(zip((run.id for run in outlook.done), residuals, strict=False))
+    by_id = dict(zip(status.fitted, residuals, strict=False))
     drawn = fit and picture(fit, lab.layout, "svg", status.confidence)
     values = {
         "status": status,
         "model": f"{formula}, {lab.model.likelihood}",
         "picture": drawn and base64.b64encode(drawn).decode(),
-        "summary": fit and summary(fit, status.confidence),
         "history": list(_history(outlook, record)),
         "layout": lab.layout,
         "lines": [

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchal.estimation import Fit
 from torchal.estimation.summary import listed
-from torchal.study.findings import finite, fit_json, summary
+from torchal.study.findings import finite, fit_json
 from torchal.study.numerals import counted
 from torchal.study.outlook import Outlook
 from torchal.study.phrases import Aim
@@ -41,6 +41,8 @@ class Status:
     counts: dict[str, int]
     """The number of runs that have each status."""
     fit: Fit | None
+    fitted: list[str]
+    """The id of each of the fit's rows."""
     aims: list[Aim]
     confidence: float
     progress: list[Progress]
@@ -55,6 +57,10 @@ class Status:
     def tally(self) -> str:
         runs = ", ".join(f"{count} {status}" for status, count in self.counts.items())
         return f"{counted(self.rounds, 'round')}; {f'runs: {runs}' if runs else 'no runs yet'}."
+
+    @property
+    def summary(self) -> str:
+        return "" if self.fit is None else self.fit.summary(self.confidence, rows=self.fitted)
 
     @property
     def verdict(self) -> list[str]:
@@ -99,9 +105,8 @@ class Status:
         }
 
     def __str__(self) -> str:
-        fitted = [] if self.fit is None else [summary(self.fit, self.confidence)]
         verdict = "\n".join([*self.verdict, *self.cautions])
-        return "\n\n".join([f"{self.name}: {self.tally}", *fitted, verdict])
+        return "\n\n".join(filter(None, [f"{self.name}: {self.tally}", self.summary, verdict]))
 
 
 def progress_of(outlook: Outlook) -> list[Progress]:
@@ -116,12 +121,14 @@ def status_of(outlook: Outlook, record: Record) -> Status:
     goal, fit = outlook.goal, outlook.fit
     progress = progress_of(outlook) if goal.is_set else []
     is_met = outlook.estimate is not None and all(each.is_met for each in progress)
-    outliers = [] if fit is None else [outlook.done[place].id for place in fit.outliers()]
+    fitted = [run.id for run in outlook.done]
+    outliers = [] if fit is None else [fitted[place] for place in fit.outliers()]
     return Status(
         name=outlook.lab.config.name,
         rounds=len(record.rounds),
         counts=dict(Counter(run.status for run in record.runs)),
         fit=fit,
+        fitted=fitted,
         aims=goal.aims if goal.is_set else [],
         confidence=goal.confidence,
         progress=progress,

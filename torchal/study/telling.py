@@ -1,10 +1,12 @@
 """What a filled-in sheet changes in the record."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import compress
 
 from torchal.study.lab import Lab
 from torchal.study.modelling import check_responses, check_settings
@@ -40,12 +42,15 @@ def tell(lab: Lab, record: Record, source: Source, *, correct: bool) -> Told:
     hint = " Data without ids goes in with `torchal import`."
     table = lab.layout.table(source, "id", lab.layout.response, hint=hint)
     runs = _identify(table, record)
-    applied = _applied(lab, table, runs)
-    results = {row: read_result(lab, table, row, applied[row], strict=True) for row in runs}
+    settings, remarks = _applied(lab, table, runs)
+    results = {
+        row: read_result(lab, table, row, settings[row], run.trials, strict=True)
+        for row, run in runs.items()
+    }
     _restore_digits(lab, table, runs, results)
     check_results(lab, table, results)
 
-    changed, remarks = [], []
+    changed = []
     for row, run in runs.items():
         new = results[row].model_copy(update=_kept(run, results[row]))
         if not (differences := _differences(run, new)) and new.note == run.note:
@@ -55,13 +60,11 @@ def tell(lab: Lab, record: Record, source: Source, *, correct: bool) -> Told:
                 table.fault(row, None, f"{run.id}: {differences}; to change it, add --correct")
             remarks.append(f"{run.id} is corrected: {differences}.")
         elif new.settings != run.settings:
-            remarks.append(f"{run.id} was planned at {describe(run.settings)}, and is recorded at "
-                           f"{describe(new.settings)}.")  # fmt: skip
+            planned, applied = describe(run.settings), describe(new.settings)
+            remarks.append(f"{run.id} was planned at {planned}, and is recorded at {applied}.")
         changed.append(run.revised(new))
     table.raise_faults()
-    if changed and (absent := [n for n in lab.inputs if any(table.is_blank(r, n) for r in runs)]):
-        remarks.append(f"Where the sheet gives no {' or '.join(absent)}, the recorded one stands.")
-    return Told(table.name, changed, len(table) - len(changed), remarks)
+    return Told(table.name, changed, len(table) - len(changed), remarks if changed else [])
 
 
 def describe(settings: Settings) -> str:
@@ -90,40 +93,52 @@ def _identify(table: Table, record: Record) -> dict[int, Run]:
     return runs
 
 
-def _applied(lab: Lab, table: Table, runs: Mapping[int, Run]) -> dict[int, Settings]:
-    """Each row's settings: the sheet's, unless they are absent or only a rounded copy."""
+def _applied(
+    lab: Lab, table: Table, runs: Mapping[int, Run]
+) -> tuple[dict[int, Settings], list[str]]:
+    """Each row's settings, and remarks on any cell that was not taken at its word."""
     applied = {row: dict(run.settings) for row, run in runs.items()}
+    remarks = []
     for name in lab.inputs:
-        shown = {
-            row: lab.layout.setting(table, row, name)
-            for row in runs
-            if table.text(row, name) in lab.layout.labels.get(name, ())
-            or not table.is_blank(row, name)
+        labels = lab.layout.labels.get(name, ())  # one of them may be "NA"
+        given = [r for r in runs if table.text(r, name) in labels or not table.is_blank(r, name)]
+        if len(given) < len(runs):
+            remarks.append(f"Where the sheet gives no {name}, the recorded one stands.")
+        shown = {row: lab.layout.setting(table, row, name) for row in given}
+        pairs = {
+            row: (cell, float(applied[row][name]))
+            for row, cell in shown.items()
+            if isinstance(cell, Decimal)
         }
-        numbers = {row: value for row, value in shown.items() if isinstance(value, Decimal)}
-        pairs = [(value, float(runs[row].settings[name])) for row, value in numbers.items()]
-        for row, copy in zip(numbers, rounded_copies(pairs, _SETTING_DIGITS), strict=True):
-            shown[row] = None if copy else shown[row]
-        low, high = lab.span(name) or (0.0, 0.0)
-        for row, cell in shown.items():
-            if cell is None:
-                continue
-            applied[row][name] = value = cell if isinstance(cell, str) else float(cell)
-            reach = _FAR * (high - low)
-            if isinstance(value, float) and reach and not low - reach <= value <= high + reach:
-                problem = f"{spell(value)} is far outside the lab's {low:g} to {high:g}"
-                table.fault(row, name, f"{problem}; check its decimal mark, or widen [settings]")
-    return applied
+        copies = list(compress(pairs, rounded_copies(list(pairs.values()), _SETTING_DIGITS)))
+        if rough := [pairs[row] for row in copies if not math.isclose(*pairs[row], rel_tol=0.01)]:
+            example = f"{rough[0][0]} for {spell(rough[0][1])}"
+            remarks.append(f"The {name} column looks rounded ({example}), so the plan stands.")
+        for row in shown.keys() - copies:
+            if (cell := shown[row]) is not None:
+                applied[row][name] = cell if isinstance(cell, str) else float(cell)
+                _check_reach(lab, table, row, name, applied[row][name])
+    return applied, remarks
 
 
-def read_result(lab: Lab, table: Table, row: int, settings: Settings, *, strict: bool) -> Result:
+def _check_reach(lab: Lab, table: Table, row: int, name: str, value: float | str) -> None:
+    low, high = lab.span(name) or (0.0, 0.0)
+    reach = _FAR * (high - low)
+    if isinstance(value, float) and reach and not low - reach <= value <= high + reach:
+        problem = f"{spell(value)} is far outside the lab's {low:g} to {high:g}"
+        table.fault(row, name, f"{problem}; check its decimal mark, or widen [settings]")
+
+
+def read_result(
+    lab: Lab, table: Table, row: int, settings: Settings, trials: int | None, *, strict: bool
+) -> Result:
+    """`trials` stands where the row gives no number of its own."""
     status, value, reported = lab.layout.outcome(table, row, strict=strict)
-    planned = lab.config.likelihood.trials
     return Result(
         settings=settings,
         status=status,
         value=None if value is None else float(value),
-        trials=lab.layout.trial_count(table, row) or (None if strict else planned),
+        trials=lab.layout.trial_count(table, row) or trials,
         reported=reported,
         note=table.text(row, "note"),
         source=table.name,
@@ -144,8 +159,6 @@ def _restore_digits(
     for row, copy in zip(pairs, copies, strict=True):
         update = {"value": runs[row].value} if copy else {}
         results[row] = results[row].model_copy(update=update)
-    for row, run in runs.items():
-        results[row] = results[row].model_copy(update={"trials": results[row].trials or run.trials})
 
 
 def check_results(lab: Lab, table: Table, results: Mapping[int, Result]) -> None:
@@ -166,7 +179,8 @@ def _kept(run: Run, new: Result) -> dict[str, object]:
     """What the run holds that a row's blank cells leave as it is."""
     fields = [] if new.note else ["note"]
     if new.status == "pending" and run.status != "pending":
-        fields += ["settings", "status", "value", "trials", "reported"]
+        fields += ["status", "value", "trials", "reported"]
+        fields += ["settings"] if new.settings == run.planned else []  # the sheet as it went out
     elif new.value is None and not new.reported and new.status in ("failed", "excluded"):
         fields += ["value", "reported"]
     return {name: getattr(run, name) for name in fields}
