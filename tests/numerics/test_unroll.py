@@ -13,7 +13,17 @@ def in_place(v):
     return result.relu_()
 
 
+def stored_masks(v):
+    flags, whole = torch.zeros(3, dtype=v.dtype), torch.zeros(3, dtype=torch.long)
+    flags[:], whole[:] = v > -1, 3 * v
+    signs = v.clone().gt_(-1)
+    return (flags + flags + whole + (signs + signs)) * v
+
+
 FUNCTIONS = {
+    "counted masks": lambda v: (v > -1).sum() * v,
+    "joined masks": lambda v: torch.cat([v > -1, v]).sum(),
+    "stored masks": stored_masks,
     "linear layer": lambda v: torch.nn.functional.linear(v[None], MATRIX, v[:2]).sigmoid(),
     "products": lambda v: (MATRIX @ v) * (v @ v),
     "sums": lambda v: (v[:, None] * v).sum(0, keepdim=True) + v.sum(),
@@ -48,6 +58,7 @@ def test_unused_and_trivial_work_is_dropped():
         lambda v: v if v[0] > 0 else -v,
         lambda v: v * v[0].item(),
         lambda v: v.sort().values,
+        lambda v: v.view(torch.int32),
         lambda v: v.repeat(1000).exp(),
     ],
 )

@@ -115,6 +115,10 @@ class _Recorder(TorchDispatchMode):
         result = operation(*args, **options)
         for tensor in _tensors([result]):
             _require_small(tensor)
+        if name in _MOVES or name == "sum":  # these convert first: True + True is 2 in a sum
+            shadows = [self.cast(item, result.dtype) for item in shadows]
+        if operation is aten.view.dtype:
+            raise NotImplementedError("bits are reinterpreted")
         if operation.is_view or name in _MOVES:
             moved = operation(*shadows, **options)
             pairs = (
@@ -129,7 +133,7 @@ class _Recorder(TorchDispatchMode):
             if name.endswith("_"):
                 shadows[0].copy_(self.attach(result.clone()))
         elif name.endswith("_"):
-            shadows[0].copy_(registers)
+            shadows[0].copy_(self.cast(registers, result.dtype))
         else:
             self.attach(result, registers.flatten().tolist())
         return result
@@ -155,6 +159,16 @@ class _Recorder(TorchDispatchMode):
         if torch.Tag.pointwise in operation.tags or name == "_to_copy":
             return self.elementwise(operation, args, options)
         return None
+
+    def cast(self, item: Any, dtype: torch.dtype) -> Any:
+        """Registers, or lists of them, that hold the same values as `dtype`."""
+        if isinstance(item, list):
+            return [self.cast(entry, dtype) for entry in item]
+        if not isinstance(item, Tensor) or all(
+            self.values[register].dtype == dtype for register in item.flatten().tolist()
+        ):
+            return item
+        return self.elementwise(aten._to_copy.default, [item], {"dtype": dtype})
 
     def total(self, terms: Tensor, axes: list[int]) -> Tensor:
         terms = terms.movedim(axes, list(range(len(axes)))).flatten(0, max(len(axes) - 1, 0))
