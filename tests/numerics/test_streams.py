@@ -19,3 +19,9 @@ def test_seeds_purposes_and_replicates_share_no_draws():
     draws = torch.cat([uniform(many), uniform(many, seed=1), uniform(many, purpose="design")])
     assert len(draws.unique()) == draws.numel()
     assert scipy.stats.kstest(draws.flatten(), "uniform").pvalue > 0.01
+
+
+def test_skipping_other_replicates_changes_no_number():
+    streams = Streams(5, range(40, 150), torch.device("cpu"))
+    whole_blocks = streams.draw("noise", lambda generator, count: generator.random((count, 7, 2)))
+    assert torch.equal(streams.uniform("noise", 7, 2), whole_blocks)

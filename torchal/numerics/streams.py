@@ -1,9 +1,11 @@
 """Random draws that depend only on the seed, their purpose and the replicate's number."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -28,23 +30,35 @@ class Streams:
     device: torch.device
 
     def draw(self, purpose: str, sampler: Sampler) -> Tensor:
+        return self._join(purpose, lambda generator, count, kept: sampler(generator, count)[kept])
+
+    def uniform(self, purpose: str, *shape: int) -> Tensor:
+        def only_kept(generator: np.random.Generator, count: int, kept: slice) -> np.ndarray:
+            # Each number takes one step of the generator, so other replicates' can be skipped.
+            cast(np.random.PCG64, generator.bit_generator).advance(kept.start * math.prod(shape))
+            return generator.random((kept.stop - kept.start, *shape))
+
+        return self._join(purpose, only_kept)
+
+    def normal(self, purpose: str, *shape: int) -> Tensor:
+        return torch.special.ndtri(self.uniform(purpose, *shape))
+
+    def _join(
+        self, purpose: str, part: Callable[[np.random.Generator, int, slice], np.ndarray]
+    ) -> Tensor:
+        """`part` gets each block's generator, its size, and the slice of it that is wanted."""
         first, stop = self.replicates.start, self.replicates.stop
 
         def of_block(block: range) -> np.ndarray:
             generator = np.random.default_rng([zlib.crc32(purpose.encode()), block[0], self.seed])
-            return sampler(generator, len(block))[max(first - block[0], 0) : stop - block[0]]
+            kept = slice(max(first, block.start) - block.start, min(stop, block.stop) - block.start)
+            return part(generator, len(block), kept)
 
         # One thread's draws would keep a GPU waiting. NumPy releases the GIL while it makes them.
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
             each = threads.map if self.device.type == "cuda" and stop - first > _BLOCK else map
             parts = list(each(of_block, self._blocks()))
         return torch.from_numpy(np.concatenate(parts)).to(self.device)
-
-    def uniform(self, purpose: str, *shape: int) -> Tensor:
-        return self.draw(purpose, lambda generator, count: generator.random((count, *shape)))
-
-    def normal(self, purpose: str, *shape: int) -> Tensor:
-        return torch.special.ndtri(self.uniform(purpose, *shape))
 
     def _blocks(self) -> Iterator[range]:
         """Replicate 0 is a block by itself, so that a single run draws only what it uses."""
