@@ -6,12 +6,17 @@ import torch
 
 from torchal.models.population import as_population
 
+LEVELS = np.arange(513) / 512
+LISTED = scipy.stats.rv_discrete(values=(LEVELS, np.ones(513) / 513))
+
 # Each population, its mean, its variance, and how closely the quadrature should find them.
 CASES = {
     "beta": (scipy.stats.beta(2, 3), [0.4], [0.04], 1e-10),
     "normal": (scipy.stats.norm(0.2, 0.4), [0.2], [0.16], 1e-9),
     "arcsine": (scipy.stats.beta(0.5, 0.5), [0.5], [0.125], 1e-10),
     "binomial": (scipy.stats.binom(10, 0.3), [3], [2.1], 1e-10),
+    "listed values": (LISTED, [0.5], [LEVELS.var()], 1e-12),
+    "listed values, shifted": (LISTED(loc=1), [1.5], [LEVELS.var()], 1e-3),
     "torch": (torch.distributions.Beta(2.0, 3.0), [0.4], [0.04], 3e-3),
     "torch, two inputs": (torch.distributions.Normal(torch.ones(2), 2.0), [1, 1], [4, 4], 0.05),
     "multivariate": (scipy.stats.multivariate_normal([1, 2], [4, 1]), [1, 2], [4, 1], 0.05),
@@ -46,4 +51,18 @@ def test_draws_and_quadrature_have_the_right_moments(source, mean, variance, tol
 )
 def test_bad_populations_are_refused(source, message):
     with pytest.raises(ValueError, match=message):
+        as_population(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (scipy.stats.beta, r"pass beta\(a, b\)"),
+        (torch.distributions.Normal, "pass a SciPy or torch distribution"),
+        ([torch.distributions.Normal(0.0, 1.0)] * 2, "a list of SciPy ones"),
+        (np.random.default_rng(0).normal, "an array of unlabelled inputs"),
+    ],
+)
+def test_what_is_no_population_is_refused(source, message):
+    with pytest.raises(TypeError, match=message):
         as_population(source)

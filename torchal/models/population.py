@@ -1,7 +1,7 @@
 """The distribution of inputs that matters to the user: q in Kanamori's paper."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -78,14 +78,26 @@ def as_population(population: Any, model: Model | None = None) -> Population:
         return _Scipy(population)
     if isinstance(population, list | tuple) and population and all(map(_is_scipy, population)):
         return _Independent(population)
+    listed = population if isinstance(population, list | tuple) else []
+    if not isinstance(population, Sized) or any(map(_is_distribution, listed[:100])):
+        raise TypeError(
+            f"population={population!r:.80} is not valid; pass a SciPy or torch distribution such "
+            "as scipy.stats.beta(2, 3), a list of SciPy ones, or an array of unlabelled inputs."
+        )
     rows = (
         as_rows(population, "population") if model is None else model.rows(population, "population")
     )
     return _Recorded(rows.cpu().numpy())
 
 
+def _is_distribution(candidate: Any) -> bool:
+    has_methods = hasattr(candidate, "rvs") or hasattr(candidate, "icdf")
+    return has_methods and not isinstance(candidate, type)
+
+
 def _is_scipy(candidate: Any) -> bool:
-    return hasattr(candidate, "rvs") or hasattr(candidate, "icdf")
+    from_torch = isinstance(candidate, torch.distributions.Distribution)
+    return _is_distribution(candidate) and not from_torch
 
 
 def _quantile(distribution: Any, probability: np.ndarray) -> np.ndarray:
@@ -108,6 +120,11 @@ class _Scipy(Population):
     def __init__(self, distribution: Any) -> None:
         self.distribution = distribution
         self.univariate = hasattr(distribution, "median")
+        if getattr(distribution, "shapes", None):
+            raise TypeError(
+                f"population={distribution.name} lacks its parameters; pass "
+                f"{distribution.name}({distribution.shapes}) with their values."
+            )
         if self.univariate and np.ndim(median := distribution.median()):
             raise ValueError(
                 f"population holds {np.size(median)} distributions in one object; for several "
@@ -129,10 +146,13 @@ class _Scipy(Population):
         scores = torch.linspace(-7, 7, count, dtype=torch.float64, device="cpu")
         nodes = _quantile(self.distribution, torch.special.ndtr(scores).numpy())
         discrete = hasattr(self.distribution, "pmf") and self.distribution.pmf(nodes).any()
-        if discrete and nodes[-1] - nodes[0] < _MAX_ATOMS:
-            atoms = np.union1d(nodes, np.arange(nodes[0], nodes[-1]))
+        if discrete:
+            listed = getattr(self.distribution, "xk", ())  # rv_discrete(values=...)
+            whole = np.arange(nodes[0], min(nodes[-1], nodes[0] + _MAX_ATOMS))
+            atoms = np.unique(np.concatenate([nodes, listed, whole]))
             masses = self.distribution.pmf(atoms)
-            return atoms[masses > 0], masses[masses > 0]
+            if masses.sum() > 1 - 1e-9:
+                return atoms[masses > 0], masses[masses > 0]
         return nodes, np.exp(-0.5 * scores.numpy() ** 2)
 
 
