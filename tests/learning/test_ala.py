@@ -143,3 +143,9 @@ def test_default_pilots(strategy, looks):
 def test_bad_settings_name_the_value(build, message):
     with pytest.raises(ValueError, match=message):
         tal.Trainer(CUBIC, build(), scipy.stats.beta(2, 3), 200)
+
+
+def test_a_module_too_wide_to_plan_for_is_refused_before_the_pilot():
+    wide = tal.Model(tal.SigmoidPerceptron(2000), tal.Gaussian(sd=1))
+    with pytest.raises(ValueError, match=r"6,000 trainable parameters.*select"):
+        tal.Trainer(wide, tal.ALA(UNIT_BINS), scipy.stats.beta(2, 3), 200)

@@ -41,9 +41,10 @@ def test_labels_may_be_told_in_parts_and_in_any_order(trainer):
 def test_the_setting_really_applied_replaces_the_one_asked(trainer):
     state = trainer.start()
     asked = trainer.ask(state)
-    state = trainer.tell(state, [0.25], [1.0])
-    assert state.x.tolist() == [[0.25]]
-    assert torch.equal(trainer.ask(state), asked[1:])
+    applied = torch.stack([asked[7].round(decimals=3), asked[4], asked[2].float().double()])
+    state = trainer.tell(state, applied, cubic(applied))
+    assert torch.equal(state.x, applied)
+    assert torch.equal(trainer.ask(state), asked[[0, 1, 3, 5, 6, 8, 9]])
 
 
 def test_an_oracle_that_edits_its_inputs_cannot_corrupt_the_run(trainer):
@@ -137,6 +138,15 @@ def test_a_state_belongs_to_its_budget(trainer):
     other = tal.Trainer(CUBIC, tal.Passive(), scipy.stats.beta(2, 3), 31)
     with pytest.raises(ValueError, match="budget=30"):
         other.ask(trainer.start())
+
+
+def test_a_state_with_another_models_estimates_is_refused_before_any_label_is_bought(trainer):
+    state = trainer.start()
+    state = trainer.tell(state, trainer.ask(state), cubic(trainer.ask(state)))
+    line = tal.Model(tal.Polynomial(1), tal.Gaussian())
+    other = tal.Trainer(line, tal.Passive(), scipy.stats.beta(2, 3), 30)
+    with pytest.raises(ValueError, match=r"parameters=4.*parameters=2.*state\.x, state\.y"):
+        other.run(lambda x: 1 / 0, state=state)
 
 
 def test_a_run_leaves_the_module_and_the_global_random_state_alone():

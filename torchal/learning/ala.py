@@ -94,11 +94,16 @@ class _TwoStage(Strategy):
             name: size for name, size in vars(self).items() if name != "space" and size is not None
         }
 
+    @property
+    def least_budget(self) -> int:
+        return max(self._sizes_given.values(), default=1)
+
     @abstractmethod
     def pilots(self, setting: Setting) -> list[int]:
         """The number of labels at each look."""
 
     def prepare(self, setting: Setting) -> None:
+        setting.require_dense(type(self).__name__)
         setting.bind(self.space)
         budget = setting.budget
         for name, labels in self._sizes_given.items():
@@ -144,19 +149,19 @@ class _TwoStage(Strategy):
         share = optimum.weights[:, -1]
         closed = (share < labels / budget) | is_last
         switch = torch.where(closed, (share * budget).round().clamp(min=labels), budget).long()
-        state = {
+        decided = {
             "theta": fits.theta,
             "failed": ~(optimum.value + fits.objective).isfinite(),
             "weights": optimum.weights[:, :-1],
             "switch": switch,
             "closed": closed,
         }
-        if earlier is not None:
-            state = {
+        if earlier is not None:  # replicates that closed then keep what they decided
+            decided = {
                 name: getattr(earlier, name).index_copy(0, still_open, new)
-                for name, new in state.items()
+                for name, new in decided.items()
             }
-        return _PilotLook(labels=labels, fits=fits, optimum=optimum, **state)
+        return _PilotLook(labels=labels, fits=fits, optimum=optimum, **decided)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchal.design.layouts import nearest_rows
 from torchal.estimation.covariance import MAX_PARAMETERS
 from torchal.estimation.estimate import DEFAULT_RESTARTS
 from torchal.estimation.result import Fit
@@ -131,7 +132,9 @@ class Trainer:
 
     def run(self, oracle: Oracle, seed: int = 0, *, state: State | None = None) -> Result:
         """Ask `oracle` for labels until the budget is spent, from the start or from `state`."""
-        state = self.start(seed) if state is None else state
+        if not callable(oracle):
+            raise TypeError(f"oracle is a {type(oracle).__name__}; pass a function of the inputs.")
+        state = self.start(seed) if state is None else self._accepted(state)
         likelihood = self.model.likelihood
         while not state.done:
             state = self._planned(state)
@@ -155,7 +158,7 @@ class Trainer:
 
     def ask(self, state: State) -> Tensor:
         """The inputs to label next, (n, k): all that can be chosen before seeing more labels."""
-        if state.done:
+        if self._accepted(state).done:
             raise ValueError(f"All {self.budget} labels are in; call result(state).")
         return self._planned(state).batch.queue[0].clone()
 
@@ -163,11 +166,11 @@ class Trainer:
         """Add labels for some or all of the inputs asked, in any order.
 
         A row that was not asked for, such as the setting really applied, takes the place of the
-        first unanswered one.
+        nearest unanswered one.
         """
         rows = self.loop.setting.model.rows(x, "x")
         labels = self.model.likelihood.encode(y, "y", self._label_shape(rows), rows.device)
-        state = self._planned(state)
+        state = self._planned(self._accepted(state))
         if len(rows) > (asked := state.batch.queue.shape[1]):
             raise ValueError(
                 f"x has {len(rows)} rows, but only {asked} await a label; tell at most that many, "
@@ -177,7 +180,7 @@ class Trainer:
 
     def result(self, state: State) -> Result:
         """Fit the labels in `state`, which need not be done."""
-        setting, batch = self.loop.setting, state.batch
+        setting, batch = self.loop.setting, self._accepted(state).batch
         if batch.labels == 0:
             raise ValueError("The state has no labels to fit; call tell(state, x, y) first.")
         with _keeping(state, "The final fit failed"):
@@ -190,12 +193,28 @@ class Trainer:
     def _label_shape(self, x: Tensor) -> tuple[int, int]:
         return len(x), self.loop.setting.model.function.output_count
 
+    def _accepted(self, state: State) -> State:
+        """`state`, which another Trainer may have started, if this one can go on with it."""
+        if not isinstance(state, State):
+            raise TypeError(f"state is a {type(state).__name__}; pass what start or tell returned.")
+        function, batch = self.loop.setting.model.function, state.batch
+        theta = batch.looks[-1].theta[0] if batch.looks else function.start
+        theirs_and_ours = {
+            "budget": (state.budget, self.budget),
+            "input shape": (tuple(batch.data.x.shape[2:]), function.row_shape),
+            "outputs": (batch.data.y.shape[2], function.output_count),
+            "parameters": (len(theta), len(function.start)),
+        }
+        for name, (theirs, ours) in theirs_and_ours.items():
+            if theirs != ours:
+                raise ValueError(
+                    f"The state is from a run with {name}={theirs}, but this Trainer has "
+                    f"{name}={ours}; resume it with a Trainer like the one that started it, or "
+                    "use its labels in fit(model, state.x, state.y)."
+                )
+        return state
+
     def _planned(self, state: State) -> State:
-        if state.budget != self.budget:
-            raise ValueError(
-                f"The state is from a run with budget={state.budget}, but this Trainer has "
-                f"budget={self.budget}; resume it with a Trainer like the one that started it."
-            )
         with _keeping(state, f"Planning failed after {state.batch.labels} labels"):
             batch = self.loop.plan(state.batch)
             if batch.looks and batch.looks[-1].failed.any():
@@ -211,16 +230,19 @@ class Trainer:
 
 
 def _answered_first(queue: Tensor, told: Tensor) -> Tensor:
-    """The queue, with one matching row moved to the front for each row that was told."""
-    if torch.equal(queue[: len(told)], told):
+    """The queue, with one row moved to the front for each row told: its equal, or its nearest."""
+    if len(told) == len(queue) or torch.equal(queue[: len(told)], told):
         return queue
     unmatched = Counter(map(tuple, told.flatten(1).tolist()))
-    front: list[int] = []
-    back: list[int] = []
-    for place, row in enumerate(map(tuple, queue.flatten(1).tolist())):
-        (front if unmatched[row] > 0 else back).append(place)
+    answered = []
+    for row in map(tuple, queue.flatten(1).tolist()):
+        answered.append(unmatched[row] > 0)
         unmatched[row] -= 1
-    return queue[front + back]
+    waiting = ~torch.tensor(answered, device=queue.device)
+    for row in unmatched.elements():
+        (places,) = torch.where(waiting)
+        waiting[places[nearest_rows(queue.new_tensor([row]), queue[places])]] = False
+    return torch.cat([queue[~waiting], queue[waiting]])
 
 
 @contextmanager
