@@ -49,8 +49,9 @@ def test_excess_removes_what_no_fit_could():
     assert risk.mean - risk.excess == pytest.approx(POPULATION.var() / (2 * 0.25), rel=1e-8)
 
 
-def test_a_float32_module_can_be_the_truth():
-    truth = torch.nn.Linear(1, 1)
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_float32_module_can_be_the_truth(trainable):
+    truth = torch.nn.Linear(1, 1).requires_grad_(trainable)
     by_module = tal.risk(passive(CUBIC), truth, 5).losses
     torch.testing.assert_close(by_module, tal.risk(passive(CUBIC), cubic, 5).losses)
 
@@ -64,6 +65,35 @@ def test_a_loss_may_use_numpy():
 
     first, second = (tal.risk(passive(CUBIC), cubic, 5, loss=f) for f in (with_torch, with_numpy))
     torch.testing.assert_close(first.losses, second.losses)
+
+
+def test_the_truth_gets_a_bounded_number_of_rows():
+    sizes = []
+    tal.risk(passive(CUBIC, 100), lambda x: sizes.append(len(x)) or cubic(x), 500)
+    assert sum(sizes) > 50_000 > 2 * max(sizes)
+
+
+def test_a_loss_over_many_rows_is_not_taken_for_many_replicates_at_once():
+    x, calls = torch.linspace(0, 1, 100_000), []
+    tal.risk(passive(CUBIC), cubic, 8, loss=lambda predict: calls.append(1) or predict(x).mean())
+    assert len(calls) >= 8
+
+
+def test_a_built_in_function_can_be_the_oracle():
+    risk = tal.risk(passive(CUBIC), oracle=torch.square, loss=lambda f: f([2.0]), replicates=2)
+    assert risk.mean == pytest.approx(4)
+
+
+def test_too_few_labels_have_infinite_conditional_risk():
+    risk = tal.conditional_risk(passive(CUBIC, 3), 5)
+    assert (risk.mean, risk.stderr, risk.failures) == (np.inf, np.inf, 5)
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    with pytest.raises(TypeError, match="trainer is a Model"):
+        tal.risk(CUBIC, cubic)
+    with pytest.raises(TypeError, match="truth is a Model"):
+        tal.risk(passive(CUBIC), CUBIC)
 
 
 def test_an_executor_gives_the_same_losses():

@@ -27,3 +27,9 @@ def test_the_risk_of_a_resampled_mean_is_known():
     risk = tal.risk(trainer, **world)
     assert risk.mean == pytest.approx(200 * (1 + 1 / 4), abs=4 * risk.stderr)
     torch.testing.assert_close(tal.risk(trainer, **world, chunk_size=700).losses, risk.losses)
+
+
+def test_counts_are_compared_with_the_fitted_rate_and_not_its_log():
+    replay = tal.Replay([0, 0, 1, 1], [10, 10, 30, 30])
+    trainer = tal.Trainer(tal.Model(tal.Polynomial(1), tal.Poisson()), tal.Passive(), replay.x, 30)
+    assert tal.risk(trainer, oracle=replay.oracle, loss=replay.loss, replicates=3).mean < 1e-6

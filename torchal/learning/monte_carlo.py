@@ -46,7 +46,9 @@ class Risk:
     @property
     def stderr(self) -> float:
         losses = self.losses[~self.losses.isnan()]
-        return float(losses.std() / len(losses) ** 0.5) if len(losses) > 1 else math.inf
+        if len(losses) < 2 or losses.isinf().any():
+            return math.inf
+        return float(losses.std() / len(losses) ** 0.5)
 
     @cached_property
     def excess(self) -> float:
@@ -85,7 +87,8 @@ def risk(
     task of `executor`.
     """
     world = partial(make_world, truth=truth, noise=noise, oracle=oracle, loss=loss)
-    return _Study.of(trainer, world, seed, device).run(replicates, executor, chunk_size, progress)
+    job = _Job.of(trainer, world, seed, device)
+    return job.run(replicates, executor, chunk_size, progress)
 
 
 def conditional_risk(
@@ -104,8 +107,8 @@ def conditional_risk(
     expected KL loss for a linear Gaussian model with no prior, where its standard error is about
     a tenth of `risk`'s. For other models it is a first-order approximation.
     """
-    study = _Study.of(trainer, NoiseAveraged, seed, device)
-    return study.run(replicates, executor, chunk_size, progress)
+    job = _Job.of(trainer, NoiseAveraged, seed, device)
+    return job.run(replicates, executor, chunk_size, progress)
 
 
 def simulate(
@@ -125,7 +128,7 @@ def simulate(
 
 
 @dataclass(frozen=True)
-class _Study:
+class _Job:
     """Plain data, from which any thread or process can build its own loop and world."""
 
     build_trainer: Callable[[], Trainer]
@@ -135,14 +138,16 @@ class _Study:
     @staticmethod
     def of(
         trainer: Trainer, world: Callable[[Setting], World], seed: int, device: Device
-    ) -> "_Study":
+    ) -> "_Job":
+        if not isinstance(trainer, Trainer):
+            raise TypeError(f"trainer is a {type(trainer).__name__}; pass Trainer(model, ...).")
         bound = trainer.loop.setting.model
         place = bound.device if device is None else as_device(device)
         model = bound.at(bound.start)
         model.module.to(place)
         settings = trainer.strategy, trainer.population, trainer.budget
         rebuild = partial(Trainer, model, *settings, restarts=trainer.restarts)
-        return _Study(rebuild, world, require_count(seed, "seed", minimum=0))
+        return _Job(rebuild, world, require_count(seed, "seed", minimum=0))
 
     def run(
         self, replicates: int, executor: Executor | None, chunk_size: int | None, progress: bool

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.data import Array, as_rows, as_tensor, is_table
+from torchal.models.data import Array, as_rows, as_tensor, is_table, require_row_shape
+from torchal.models.likelihoods import Gaussian, Likelihood
 
 
 class Replay:
@@ -32,16 +33,24 @@ class Replay:
     def oracle(self, x: Array, uniform: Tensor | None = None) -> Tensor:
         """For each row, one of the responses recorded there, picked by its U(0, 1) draw."""
         rows = as_rows(x, "x")
+        require_row_shape(rows.shape[1:], "x", self.x.shape[1:], "the recording")
         if uniform is None:
             uniform = as_tensor(self._generator.random(len(rows)), "uniform", rows.device)
         level, counts = self._level(rows), self._counts.to(rows.device)
         first = counts.cumsum(0) - counts
         return self._by_level.to(rows.device)[first[level] + (uniform * counts[level]).long()]
 
-    def loss(self, predict: Callable[[Array], Tensor]) -> Tensor:
-        """The mean squared error over all the recorded rows."""
-        predictions = predict(self.x)
-        return (predictions - self.y.to(predictions.device)).square().mean()
+    def loss(
+        self, predict: Callable[[Array], Tensor], likelihood: Likelihood | None = None
+    ) -> Tensor:
+        """The mean squared error over all the recorded rows.
+
+        `likelihood`, which `risk` supplies, turns logits or log rates into expected responses.
+        """
+        likelihood = Gaussian() if likelihood is None else likelihood
+        outputs = predict(self.x).reshape(len(self.x), -1)
+        y = likelihood.arrange(self.y, "y", (len(self.x), outputs.shape[1]), outputs.device)
+        return (likelihood.mean(outputs) - y).square().mean()
 
     def _level(self, rows: Tensor) -> Tensor:
         """Each row's place among the levels, narrowed down one column at a time."""

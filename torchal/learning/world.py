@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,43 +15,50 @@ from torchal.estimation.divergence import Divergence
 from torchal.estimation.estimate import Estimate
 from torchal.estimation.objective import Observations
 from torchal.learning.strategy import Setting
+from torchal.models.copies import float64_copy
 from torchal.models.data import Array, as_columns, as_tensor, require_finite
 from torchal.models.function import ModuleFunction
 from torchal.models.likelihoods import Likelihood
-from torchal.numerics.chunks import slices
+from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import gram_root, whiten
 
 Truth = Callable[[Tensor], Array]
 """Takes rows, (n, k), and returns the true module output for them."""
 
-Loss = Callable[[Callable[[Array], Tensor]], Any]
+Loss = Callable[..., Any]
 """Takes one replicate's `predict` function, and returns a number."""
-
-_LOSSES_AT_ONCE = 64
 
 
 class World(ABC):
     def __init__(self, setting: Setting, loss: Loss | None) -> None:
         self._setting, self._model, self._loss = setting, setting.model, loss
+        if loss is not None and _takes(loss, "likelihood"):
+            self._loss = partial(loss, likelihood=self._model.likelihood)
 
     @abstractmethod
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         """Responses, (n, c), to rows `x`, with U(0, 1) draws, (n, c), as the source of noise."""
 
     def losses(self, data: Observations, fits: Estimate) -> Tensor:
-        """(R,)."""
+        """The user's loss for each fit, (R,)."""
+        # One plain call raises the loss's own errors, and shows how many rows it predicts.
+        sizes = [1]
+        self._one_loss(fits.theta[0], sizes)
+        groups, _ = self._model.tiles(len(fits.theta), max(sizes))
         try:
-            groups = slices(len(fits.theta), _LOSSES_AT_ONCE)
             return torch.cat([vmap(self._one_loss)(fits.theta[group]) for group in groups])
-        except (RuntimeError, TypeError):  # a loss that leaves torch, say for NumPy
+        except Exception:  # a loss that leaves torch, say for NumPy, may raise anything
             return torch.stack([self._one_loss(theta) for theta in fits.theta])
 
     def least_loss(self) -> float:
         raise ValueError("excess needs the KL loss; pass truth, and leave loss= out.")
 
-    def _one_loss(self, theta: Tensor) -> Tensor:
+    def _one_loss(self, theta: Tensor, sizes: list[int] | None = None) -> Tensor:
         def predict(x: Array) -> Tensor:
-            return self._model.function.call(theta, self._model.rows(x, "x")).squeeze(1)
+            rows = self._model.rows(x, "x")
+            if sizes is not None:
+                sizes.append(len(rows))
+            return self._model.function.call(theta, rows).squeeze(1)
 
         assert self._loss is not None
         loss = as_tensor(self._loss(predict), "loss(predict)", theta.device)
@@ -76,11 +83,8 @@ class KnownTruth(World):
                 f"Labels cannot be simulated from {self._noise!r}; pass the true likelihood, such "
                 "as noise=Gaussian(sd=0.3)."
             )
-        self._truth = truth
         examples = setting.population.examples.to(self._model.device)
-        if isinstance(truth, nn.Module) and any(p.requires_grad for p in truth.parameters()):
-            snapshot = ModuleFunction(truth, examples)
-            self._truth = lambda x: snapshot.call(snapshot.start, x)
+        self._truth = _as_function(truth, examples) if isinstance(truth, nn.Module) else truth
         self._true_outputs(examples)
 
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
@@ -93,7 +97,12 @@ class KnownTruth(World):
         return super().least_loss() if self._loss else self._divergence.least()
 
     def _true_outputs(self, x: Tensor) -> Tensor:
-        return as_columns(self._truth(x.clone()), "truth(x)", self._label_shape(x), x.device)
+        return torch.cat(
+            [
+                as_columns(self._truth(rows.clone()), "truth(x)", self._label_shape(rows), x.device)
+                for rows in _pieces(x)
+            ]
+        )
 
     @cached_property
     def _divergence(self) -> Divergence:
@@ -108,6 +117,7 @@ class NoiseAveraged(World):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting, None)
+        setting.require_dense("conditional_risk")
         if self._model.likelihood.estimates_dispersion:
             raise ValueError(
                 "Labels cannot be simulated with an unknown sd; give the model its sd."
@@ -119,8 +129,8 @@ class NoiseAveraged(World):
         )
 
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
-        outputs = self._model.function.outputs(self._truth, x[None])[0]
-        return self._model.likelihood.sample(outputs, uniform)
+        outputs = [self._model.function.outputs(self._truth, rows[None])[0] for rows in _pieces(x)]
+        return self._model.likelihood.sample(torch.cat(outputs), uniform)
 
     def losses(self, data: Observations, fits: Estimate) -> Tensor:
         truths = self._truth.expand_as(fits.theta)
@@ -141,7 +151,7 @@ class UserOracle(World):
     def __init__(self, setting: Setting, oracle: Callable[..., Array], loss: Loss) -> None:
         super().__init__(setting, loss)
         self._oracle = oracle
-        self._seeded = "uniform" in inspect.signature(oracle).parameters
+        self._seeded = _takes(oracle, "uniform")
 
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         options = {"uniform": uniform[:, 0]} if self._seeded else {}
@@ -157,6 +167,11 @@ def make_world(
     oracle: Callable[..., Array] | None,
     loss: Loss | None,
 ) -> World:
+    for name, function in {"truth": truth, "oracle": oracle, "loss": loss}.items():
+        if function is not None and not callable(function):
+            raise TypeError(
+                f"{name} is a {type(function).__name__}; pass a function, or an nn.Module."
+            )
     if truth is not None and oracle is None:
         return KnownTruth(setting, truth, noise, loss)
     if truth is None and noise is None and oracle is not None and loss is not None:
@@ -164,3 +179,24 @@ def make_world(
     given = {"truth": truth, "noise": noise, "oracle": oracle, "loss": loss}
     names = [name for name, value in given.items() if value is not None]
     raise ValueError(f"Got {names}; pass either truth (and noise), or both oracle and loss.")
+
+
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    try:
+        return parameter in inspect.signature(function).parameters
+    except ValueError:  # built-ins such as torch.sin have no signature
+        return False
+
+
+def _pieces(x: Tensor) -> list[Tensor]:
+    """A chunk's rows, in groups small enough for a wide network's activations."""
+    return [x[part] for part in slices(len(x), tile_size(x.device) // 32)]
+
+
+def _as_function(module: nn.Module, examples: Tensor) -> Truth:
+    """A float64, eval-mode snapshot of `module`, frozen or not, on the device of `examples`."""
+    module, _ = float64_copy(module, examples.device)
+    if not any(parameter.is_floating_point() for parameter in module.parameters()):
+        return module
+    function = ModuleFunction(module.requires_grad_(), examples)
+    return partial(function.call, function.start)
