@@ -2,7 +2,7 @@ import pytest
 import scipy.stats
 
 import torchal as tal
-from experiments.paper.problems import CUBIC, UNIT_BINS
+from experiments.paper.problems import CUBIC, D_OPTIMAL, UNIT_BINS
 
 POPULATION = scipy.stats.beta(2, 3)
 
@@ -23,6 +23,32 @@ def test_a_huge_count_is_not_simulated():
     assert count.active == pytest.approx(2.814876 / 2e-9, rel=1e-6)
 
 
+def test_a_huge_count_is_for_the_strategy_named():
+    fixed = tal.Fixed(D_OPTIMAL)
+    count = tal.labels_needed(
+        CUBIC, UNIT_BINS, POPULATION, risk=1e-6, strategy=fixed, replicates=20
+    )
+    assert count.active == pytest.approx(3.542857 / 2e-6, rel=0.01)
+
+
+def test_the_count_is_never_below_the_pilot_named():
+    strategy = tal.ALA(UNIT_BINS, 60)
+    count = tal.labels_needed(CUBIC, UNIT_BINS, POPULATION, risk=0.1, strategy=strategy)
+    assert count.active == 60
+
+
+def test_a_design_that_cannot_reach_the_target_is_refused():
+    ends = tal.Fixed(tal.Design([0, 1]))
+    with pytest.raises(ValueError, match="infinite even at 5000 labels"):
+        tal.labels_needed(CUBIC, UNIT_BINS, POPULATION, risk=1e-6, strategy=ends, replicates=2)
+
+
+def test_rmse_needs_noise_that_does_not_grow():
+    model = tal.Model(tal.Polynomial(1), tal.Gaussian(sd=0.1, power=1, floor=1))
+    with pytest.raises(ValueError, match="one constant sd"):
+        tal.labels_needed(model, UNIT_BINS, POPULATION, rmse=0.01)
+
+
 def test_the_best_pilot_lies_in_the_known_valley():
     assert 28 <= tal.best_pilot(CUBIC, UNIT_BINS, POPULATION, 200, replicates=500) <= 80
 
@@ -39,5 +65,5 @@ def test_the_labels_for_a_slopes_precision():
     # The slope's variance per label is 1 / var(x): 3 for uniform inputs, and 1 at the two ends.
     line = tal.Model(tal.Formula("y ~ a + b * x", {"a": 0, "b": 1}), tal.Gaussian(sd=1))
     uniform = scipy.stats.uniform(-1, 2)
-    count = tal.labels_needed(line, tal.Box([-1], [1]), uniform, stderr=0.1001, of="b")
+    count = tal.labels_needed(line, tal.Box([-1], [1]), uniform, stderr=0.1, of="b")
     assert (count.passive, count.active) == (300, 100)

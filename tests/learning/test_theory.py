@@ -99,3 +99,27 @@ def test_each_constant_belongs_to_its_regime():
     useless = cubic_theory(2, 3, tal.Points([0.3]))
     assert (useless.share, useless.weights) == (1, None)
     assert useless.risk(100, pilot=10) == pytest.approx(4 / 200)
+
+
+class Decay(torch.nn.Module):
+    def __init__(self, checks_inputs):
+        super().__init__()
+        self.rate = torch.nn.Parameter(torch.tensor([1.0, 3.0]))
+        self.checks_inputs = checks_inputs
+
+    def forward(self, x):
+        if self.checks_inputs:  # which vmap cannot run
+            assert (x >= 0).all()
+        return self.rate[0] * torch.exp(-self.rate[1] * x)
+
+
+def test_the_constants_do_not_depend_on_how_autograd_is_set_up():
+    def constants(checks_inputs):
+        model = tal.Model(Decay(checks_inputs), tal.Gaussian(sd=0.3))
+        theory = tal.Asymptotics(model, tal.Bins(0, 1, 5), scipy.stats.beta(2, 3))
+        return theory.A, theory.B, float(theory.alpha.trace())
+
+    expected = pytest.approx(constants(checks_inputs=False), rel=1e-6)
+    assert constants(checks_inputs=True) == expected
+    with torch.inference_mode():
+        assert constants(checks_inputs=False) == expected

@@ -15,8 +15,8 @@ from torchal.design.approximate import optimal_design, score
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
 from torchal.design.spaces import Space
-from torchal.learning.ala import ALA
-from torchal.learning.baselines import Passive
+from torchal.learning.ala import ALA, ALA2
+from torchal.learning.baselines import Fixed, Passive
 from torchal.learning.monte_carlo import Risk, conditional_risk, risk
 from torchal.learning.strategy import Strategy
 from torchal.learning.theory import Asymptotics
@@ -24,7 +24,7 @@ from torchal.learning.trainer import Trainer
 from torchal.models.data import require_count, require_positive
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import Model
-from torchal.models.population import as_population
+from torchal.models.population import Population
 from torchal.models.quantities import Quantity
 
 _LARGEST_SIMULATED = 5000
@@ -64,31 +64,33 @@ def labels_needed(
     Or it is the `stderr` `of` a parameter or a function of them, which is not simulated: the count
     is then the asymptotic one, and the active one is for the c-optimal design.
     """
-    if sum(target is not None for target in (risk, rmse, stderr)) != 1 or (of is None) != (
-        stderr is None
-    ):
+    targets = sum(target is not None for target in (risk, rmse, stderr))
+    if targets != 1 or (of is None) != (stderr is None):
         raise ValueError(
             f"Got risk={risk}, rmse={rmse}, stderr={stderr} and of={of!r}; give exactly one "
             "target: risk, rmse, or stderr with of."
         )
-    if model.likelihood.estimates_dispersion:
-        raise ValueError("Planning needs the size of the noise; give the likelihood its sd.")
+    population = _checked_population(model, population)
     if of is not None:
         return _for_precision(model, space, population, of, require_positive(stderr, "stderr"))
     target = _risk_of_rmse(model, rmse) if risk is None else require_positive(risk, "risk")
     theory = Asymptotics(model, space, population)
 
-    def count(rule: Strategy, trace: float) -> tuple[int, int]:
-        limit = math.ceil(trace / (2 * target))
+    def count(rule: Strategy, limit: int, *, attains_limit: bool) -> int:
+        if attains_limit and limit > _LARGEST_SIMULATED:
+            return limit
 
-        def risk_at(budget: int) -> float:
+        def excess_at(budget: int) -> float:
             trainer = Trainer(model, rule, population, budget)
-            return _own_risk(trainer, replicates, seed).mean
+            return _own_risk(trainer, replicates, seed).mean / target
 
-        return _least_budget(risk_at, target, limit), limit
+        fewest = rule.least_budget if isinstance(rule, ALA | ALA2) else 1
+        return _least_budget(excess_at, limit, fewest)
 
-    passive, passive_limit = count(Passive(), theory.passive_trace)
-    active, active_limit = count(strategy or ALA(space), theory.trace)
+    passive_limit = _whole_labels(theory.passive_trace / (2 * target))
+    active_limit = _whole_labels(theory.trace / (2 * target))
+    passive = count(Passive(), passive_limit, attains_limit=True)
+    active = count(strategy or ALA(space), active_limit, attains_limit=strategy is None)
     return LabelCount(passive, active, passive_limit, active_limit)
 
 
@@ -107,6 +109,7 @@ def best_pilot(
     By default they are ten sizes from sqrt(T) / 2 to 0.6 T. Unlike t_op, this serves any w* and
     any budget.
     """
+    population = _checked_population(model, population)
     if pilots is None:
         sizes = np.geomspace(require_count(budget, "budget") ** 0.5 / 2, 0.6 * budget, 10)
         pilots = np.unique(np.ceil(sizes).astype(int)).tolist()
@@ -116,24 +119,43 @@ def best_pilot(
     return min(trainers, key=lambda pilot: _own_risk(trainers[pilot], replicates, seed).mean)
 
 
+def _checked_population(model: Model, population: Any) -> Population:
+    """One object for all the Trainers of a search, so that they share its quadrature."""
+    population = Trainer(model, Passive(), population, budget=1).population
+    if model.likelihood.estimates_dispersion:
+        raise ValueError("Planning needs the size of the noise; give the likelihood its sd.")
+    return population
+
+
+def _whole_labels(labels: float) -> int:
+    """Rounded up, but not for an error of quadrature: 300.0000001 is 300."""
+    return max(1, math.ceil(round(labels, 3)))
+
+
 def _for_precision(
-    model: Model, space: Space, population: Any, quantity: Quantity, stderr: float
+    model: Model, space: Space, population: Population, quantity: Quantity, stderr: float
 ) -> LabelCount:
     model, criterion = replace(model, prior_sd=None), COptimal(quantity)
-    random = Design(*as_population(population, model).quadrature(model.device))
+    random = Design(*population.quadrature(model.device))
     designs = score(model, random, space, criterion), optimal_design(model, space, criterion)
     if math.isinf(designs[0].value):
         raise ValueError(
             f"Draws from the population cannot estimate {quantity!r}; use optimal_design."
         )
-    passive, active = (math.ceil(design.value / stderr**2) for design in designs)
+    passive, active = (_whole_labels(design.value / stderr**2) for design in designs)
     return LabelCount(passive, active, passive, active)
 
 
 def _risk_of_rmse(model: Model, rmse: float | None) -> float:
     likelihood = model.likelihood
-    if not isinstance(likelihood, Gaussian) or not isinstance(likelihood.sd, float):
-        raise ValueError(f"rmse needs a Gaussian with one known sd, not {likelihood}; use risk=.")
+    if not (
+        isinstance(likelihood, Gaussian)
+        and isinstance(likelihood.sd, float)
+        and not likelihood.power
+    ):
+        raise ValueError(
+            f"rmse needs a Gaussian with one constant sd, not {likelihood}; use risk=."
+        )
     return (require_positive(rmse, "rmse") / likelihood.sd) ** 2 / 2
 
 
@@ -141,7 +163,7 @@ def _own_risk(trainer: Trainer, replicates: int, seed: int) -> Risk:
     """With the model as its own truth; the noise is integrated out where that is exact."""
     model = trainer.loop.setting.model
     exact = trainer.loop.setting.has_fixed_information and not model.has_prior
-    if exact and isinstance(trainer.strategy, ALA | Passive):
+    if exact and isinstance(trainer.strategy, ALA | ALA2 | Fixed | Passive):
         return conditional_risk(trainer, replicates, seed)
 
     def truth(x: Tensor) -> Tensor:
@@ -150,18 +172,27 @@ def _own_risk(trainer: Trainer, replicates: int, seed: int) -> Risk:
     return risk(trainer, truth, replicates, seed)
 
 
-def _least_budget(risk_at: Callable[[int], float], target: float, guess: int) -> int:
-    """Bracket the budget whose risk is `target`, to 1%, stepping as if risk fell as 1 / T."""
-    too_few, enough, budget = 0, None, guess
-    while budget <= _LARGEST_SIMULATED:
-        excess = risk_at(budget) / target
+def _least_budget(excess_at: Callable[[int], float], guess: int, fewest: int) -> int:
+    """Bracket, to 1%, the budget at which risk over its target falls to 1.
+
+    Each step, and the extrapolation past the largest simulated budget, takes risk to fall as 1 / T.
+    """
+    too_few, enough = fewest - 1, None
+    budget = max(fewest, min(guess, _LARGEST_SIMULATED))
+    while True:
+        excess = excess_at(budget)
         too_few, enough = (too_few, budget) if excess <= 1 else (budget, enough)
-        margin = max(1, budget // 100)
-        if enough is not None and enough - too_few <= margin:
-            return enough
-        proposal = round(budget * min(excess, 2))
-        if enough is None:
-            budget = max(proposal, too_few + margin)
-        else:
+        margin, proposal = max(1, budget // 100), round(budget * min(excess, 2))
+        if enough is not None:
+            if enough - too_few <= margin:
+                return enough
             budget = proposal if too_few < proposal < enough else (too_few + enough) // 2
-    return budget
+        elif budget < _LARGEST_SIMULATED:
+            budget = min(max(proposal, too_few + margin), _LARGEST_SIMULATED)
+        elif math.isfinite(excess):
+            return math.ceil(budget * excess)
+        else:
+            raise ValueError(
+                f"The strategy's risk is infinite even at {budget} labels; give it inputs that "
+                "determine the predictions across the population."
+            )

@@ -1,19 +1,22 @@
 """Kanamori's asymptotic theory (Lemma 2.1, Theorem 3.1, Corollary 3.1), for any model."""
 
 import math
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
-from torchal.design.spaces import Space, require_space
+from torchal.design.spaces import Space
 from torchal.design.whitening import estimable
-from torchal.learning.ala import optimal_mixture
-from torchal.models.data import Array, as_tensor, require_count, require_row_shape
-from torchal.models.model import BoundModel, Model
-from torchal.models.population import as_population
+from torchal.estimation.starts import is_looped
+from torchal.learning.ala import ALA, optimal_mixture
+from torchal.learning.trainer import Trainer
+from torchal.models.data import Array, as_tensor, require_count
+from torchal.models.model import Model
+from torchal.models.snapshot import recording
 from torchal.numerics.linalg import gram_root, whiten
 
 
@@ -24,18 +27,20 @@ class Asymptotics:
     A *trace* is tr G (wG + (1 - w) H)^-1, the limit of 2T times the risk.
     """
 
+    @recording()
     def __init__(self, model: Model, space: Space, population: Any) -> None:
-        inputs, space = as_population(population, model), require_space(space).bind(model)
-        require_row_shape(inputs.row_shape, "The population", space.row_shape, "the space")
-        self._nodes, self._node_weights = inputs.quadrature(model.device)
-        self._model = BoundModel(model, self._nodes)
-        cell_nodes, self._cell_weights = space.cells(model.device)
+        setting = Trainer(model, ALA(space), population, budget=1).loop.setting
+        self._model = setting.model
+        self._nodes, self._node_weights = setting.population.quadrature(model.device)
+        # Copies, since autograd refuses whatever the space made under inference_mode.
+        self._cell_nodes, self._cell_weights = map(
+            torch.clone, setting.bind(space).cells(model.device)
+        )
         theta = self._model.start[None]
         self._root = self._model.information_root(
             theta, self._nodes[None], self._node_weights[None]
         )
-        self._cell_nodes = cell_nodes
-        factors = self._model.factors(theta, cell_nodes.flatten(0, 1)[None])
+        factors = self._model.factors(theta, self._cell_nodes.flatten(0, 1)[None])
         optimum = optimal_mixture(self._root, factors, self._cell_weights, torch.zeros_like(theta))
         if not optimum.value.isfinite():
             raise ValueError(
@@ -81,17 +86,18 @@ class Asymptotics:
     def risk(self, budget: int, pilot: int | None = None) -> float:
         """The best plan's risk (2.1) or, given a `pilot`, ALA's expansion (3.6), (3.7) or (3.8)."""
         risk = self.trace / (2 * require_count(budget, "budget"))
+        if pilot is not None and require_count(pilot, "pilot") > budget:
+            raise ValueError(f"pilot={pilot} is above budget={budget}; lower it.")
         if pilot is None or self.share == 1:
             return risk
-        risk += self._estimation_cost / (budget * require_count(pilot, "pilot"))
+        risk += self._estimation_cost / (budget * pilot)
         return risk + self.B * pilot / budget**2 if self.share == 0 else risk
 
     def optimal_pilot(self, budget: int) -> int:
         """t_op (3.9). It needs a large budget: at 200 labels it can be three times too high."""
         self._require("optimal_pilot", self.share == 0 and self.B > 0, "w* = 0; use best_pilot()")
-        return max(
-            1, min(budget, round(math.sqrt(require_count(budget, "budget") * self.A / self.B)))
-        )
+        pilot = round(math.sqrt(require_count(budget, "budget") * self.A / self.B))
+        return max(1, min(budget, pilot))
 
     @property
     def A(self) -> float:
@@ -100,6 +106,7 @@ class Asymptotics:
         return self._estimation_cost
 
     @cached_property
+    @recording()
     def B(self) -> float:
         """The cost, Bt/T^2, of spending t labels on the pilot, where w* = 0."""
         self._require("B", self.share == 0, "w* = 0")
@@ -133,6 +140,7 @@ class Asymptotics:
     # The rest works on the face of the simplex where cells have mass, with the population last.
 
     @cached_property
+    @recording()
     def _face(self) -> Tensor:
         return torch.where(self._masses[:-1] > 0)[0]
 
@@ -169,10 +177,12 @@ class Asymptotics:
         return torch.linalg.solve(cells + masses[-1] * population, population).trace()
 
     @cached_property
+    @recording()
     def _curvature(self) -> Tensor:
         return hessian(self._trace, self._face_masses)
 
     @cached_property
+    @recording()
     def _mass_covariance(self) -> Tensor:
         """The delta method through the optimality conditions: (A.21) and (A.31)."""
         if self._model.likelihood.estimates_dispersion and not self._model.function.is_linear:
@@ -185,6 +195,8 @@ class Asymptotics:
             return jacobian(trace, self._face_masses, create_graph=True)
 
         by_node, by_parameter = jacobian(slopes, (self._node_weights, self._model.start))
+        if is_looped(self._model):  # its Jacobians carry no graph, so autograd found zeros
+            by_parameter = _differences(partial(slopes, self._node_weights), self._model.start)
         centred = by_node - (by_node @ self._node_weights)[:, None]
         # The pilot's inputs and its noise are independent sources of error (A.32).
         errors = torch.cat(
@@ -200,6 +212,7 @@ class Asymptotics:
     def _estimation_cost(self) -> float:
         return float((self._mass_covariance * self._curvature).sum()) / 4
 
+    @recording()
     def _plan_covariance(self) -> Tensor:
         def plan(masses: Tensor) -> Tensor:
             cells = torch.zeros_like(self._masses[:-1]).index_copy(0, self._face, masses[:-1])
@@ -207,3 +220,10 @@ class Asymptotics:
 
         change = jacobian(plan, self._face_masses)
         return change @ self._mass_covariance @ change.T
+
+
+def _differences(function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+    """The Jacobian of `function` by central differences."""
+    steps = 1e-5 * torch.where(point == 0, 1.0, point.abs())
+    changes = [function(point + move) - function(point - move) for move in steps.diag()]
+    return torch.stack(changes, 1).detach() / (2 * steps)
