@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from torchal.study.lab import Lab
-from torchal.study.numerals import counted
 from torchal.study.outlook import Outlook
 from torchal.study.planning import forecast, plan
 from torchal.study.record import Record, Round, Run, now
 from torchal.study.sheets import Cell
-from torchal.study.tables import Table, folded
+from torchal.study.tables import Table
+from torchal.study.text import counted, folded
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from torchal.models.expression import split_response
 from torchal.models.likelihoods.links import LinkName
 from torchal.study.phrases import Aim, Factor, as_number, read_factor, read_range
 from torchal.study.record import Settings, require_format
-from torchal.study.tables import clean, folded
+from torchal.study.text import clean, folded
 
 FILE = "study.toml"
 MAX_ROUND = 2000

@@ -9,20 +9,17 @@ from typing import Any
 from torchal.estimation import Fit
 from torchal.estimation.summary import listed
 from torchal.models import Binomial, Model, ResponseSurface
+from torchal.study.checks import check_responses, check_settings
 from torchal.study.config import Recipe, validated
 from torchal.study.files import write_whole
 from torchal.study.findings import fit_json, picture
-from torchal.study.modelling import (
-    UserModule,
-    build_model,
-    check_responses,
-    check_settings,
-    quiet_fit,
-)
-from torchal.study.numerals import counted, readings
+from torchal.study.modelling import build_model, quiet_fit
+from torchal.study.numerals import readings
+from torchal.study.own_code import UserModule
 from torchal.study.results import Layout
-from torchal.study.tables import Source, Table, folded
+from torchal.study.tables import Source, Table
 from torchal.study.templating import plain
+from torchal.study.text import counted, folded
 
 _PICTURES = ("png", "svg", "pdf")
 

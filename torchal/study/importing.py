@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from torchal.study.lab import Lab
-from torchal.study.numerals import counted
 from torchal.study.record import Record, Result, Run
-from torchal.study.tables import Source, folded
+from torchal.study.tables import Source
 from torchal.study.telling import Told, check_results, read_result
+from torchal.study.text import counted, folded
 
 Rows: TypeAlias = Counter[tuple[str, ...]]
 

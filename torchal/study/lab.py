@@ -14,7 +14,8 @@ from torchal.models.formula import Expression
 from torchal.models.model import BoundModel
 from torchal.models.tables import level_codes
 from torchal.study.config import FILE, Config
-from torchal.study.modelling import UserModule, build_model
+from torchal.study.modelling import build_model
+from torchal.study.own_code import UserModule
 from torchal.study.record import Run, Settings
 from torchal.study.results import Layout
 

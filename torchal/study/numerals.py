@@ -77,7 +77,3 @@ def _agree(shown: Decimal, known: float, places: int) -> bool:
 def spell(value: float | str) -> str:
     """A setting or a result in full, without a needless .0."""
     return value if isinstance(value, str) else repr(float(value) + 0.0).removesuffix(".0")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from torchal.design.grids import Continuous, Stepped
 from torchal.study.numerals import spell
-from torchal.study.tables import clean
+from torchal.study.text import clean
 
 MAX_LEVELS = 10_000
 

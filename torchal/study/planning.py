@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from torchal.design import Continuous, Grid, exact_design
-from torchal.study.numerals import counted
 from torchal.study.outlook import Outlook
 from torchal.study.record import Record, Settings
 from torchal.study.stances import Stance, stances
+from torchal.study.text import counted
 
 _SPARE_SETTINGS = 2
 """Settings beyond one for each parameter. Without any, every curve of the family fits."""

@@ -8,7 +8,8 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from torchal.study.record import Settings, State
-from torchal.study.tables import Source, Table, matches
+from torchal.study.tables import Source, Table
+from torchal.study.text import matches
 
 _STATUSES: dict[str, State | None] = {
     **dict.fromkeys(("", "ok", "done", "pending")),

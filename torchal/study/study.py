@@ -12,9 +12,8 @@ from torchal.study.booking import Suggestion, book, is_sheet_of, sheet_rows, unt
 from torchal.study.files import decodings, locked, read_bytes, require_unused, write_whole
 from torchal.study.goal import Goal
 from torchal.study.lab import Lab
-from torchal.study.modelling import UserModule
-from torchal.study.numerals import counted
 from torchal.study.outlook import Outlook
+from torchal.study.own_code import UserModule
 from torchal.study.record import Record, Run
 from torchal.study.scoring import Score, score_plan
 from torchal.study.sheets import sheet_bytes
@@ -22,6 +21,7 @@ from torchal.study.status import Status, status_of
 from torchal.study.tables import Source
 from torchal.study.telling import Told
 from torchal.study.templating import new_config
+from torchal.study.text import counted
 
 Where = str | os.PathLike[str]
 

@@ -4,26 +4,22 @@ import math
 import numbers
 import os
 import re
-import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from torchal.study.numerals import MARKS, counted, marks_shown, readings, spell
+from torchal.study.numerals import MARKS, marks_shown, readings, spell
 from torchal.study.sheets import Cell, Grid, read_grids
+from torchal.study.text import clean, counted, matches
 
 MAX_FAULTS_SHOWN = 200
 
 _MISSING = frozenset({"", "na", "n/a", "nan", "<na>", "#n/a"})
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|summe?|mean|average|gesamt|mittelwert):?", re.I)
 _SUMMARY_ROWS = 6
-_UNIT = re.compile(r" ?[(\[][^()\[\]]*[)\]]$")
-_UNPRINTABLE = re.compile(
-    r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f\u200b\ud800-\udfff\ufeff\ufffe\uffff]"
-)
 
 
 @dataclass(frozen=True)
@@ -201,27 +197,6 @@ class Table:
             is_summary = isinstance(label, str) and _SUMMARY.fullmatch(label)
             if is_summary and sum(cells[place : place + 1] == [label] for cells in rows) == 1:
                 self.fault(row, None, f"{label!r} looks like a summary, not a run; delete the row")
-
-
-def clean(text: str) -> str:
-    """Text on one line, without control characters or stray spaces."""
-    if text.isascii() and text.isprintable() and "  " not in text:
-        return text.strip()
-    return " ".join(_UNPRINTABLE.sub(" ", unicodedata.normalize("NFC", text)).split())
-
-
-def matches(name: str, texts: Collection[str]) -> list[int]:
-    """Where `texts` spell `name`: exactly, or else in any case, or else with a unit after it."""
-    wanted = folded(name)
-    return (
-        [i for i, text in enumerate(texts) if text == name]
-        or [i for i, text in enumerate(texts) if folded(text) == wanted]
-        or [i for i, text in enumerate(texts) if _UNIT.sub("", folded(text)) == wanted]
-    )
-
-
-def folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().replace("_", " ")
 
 
 def _cell(value: Any) -> Cell:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import compress
 
+from torchal.study.checks import check_responses, check_settings
 from torchal.study.lab import Lab
-from torchal.study.modelling import check_responses, check_settings
-from torchal.study.numerals import counted, rounded_copies, spell
+from torchal.study.numerals import rounded_copies, spell
 from torchal.study.record import Record, Result, Run, Settings, now
-from torchal.study.tables import Source, Table, folded
+from torchal.study.tables import Source, Table
+from torchal.study.text import counted, folded
 
 _SETTING_DIGITS = 3
 _RESPONSE_DIGITS = 6
