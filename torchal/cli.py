@@ -181,7 +181,7 @@ def tell(folder: Path, module: str | None, sheet: Path, correct: bool, **options
 @commands.command("import")
 @_study
 @click.argument("data", type=_FILE)
-@_flag("--again", help="These are new runs, though they look like imported ones.")
+@_flag("--again", help="These are new runs, though they look like earlier or pending ones.")
 @_reading
 def import_(folder: Path, module: str | None, data: Path, again: bool, **options: Any) -> None:
     """Add results of runs that were not suggested."""

@@ -39,6 +39,7 @@ def edit(study, old, new):
         ("100 to 11.2 in 3-fold steps", [11.1111111111, 33.3333333333, 100]),
         ("B, A, 2", ["B", "A", "2"]),
         (37, [37]),
+        ("-1,0,2.5", [-1, 0, 2.5]),
     ],
 )
 def test_settings_are_short_phrases(phrase, factor):
@@ -62,6 +63,9 @@ def test_settings_are_short_phrases(phrase, factor):
         ("IC50", 'IC50 = "-1 to 50"', "IC50 from -"),
         ("dose", 'dose = "100 to 1 by halves"', "write it like"),
         ("dose", 'dose = "0 to 1 in steps of 1e-12"', "limit of 10,000 levels"),
+        ("dose", 'dose = "0, 1,000, 10,000"', "commas .* are unclear"),
+        ("dose", 'dose = "0,5 to 10 in steps of 1"', "commas .* are unclear"),
+        ("dose", 'dose = "0,1,0,5,1,0"', "commas .* are unclear"),
         ("dose", "dose = []", "which values of dose"),
         ("dose", "dose = [0, 1]", "No design .* can estimate"),
         ("dose", "status = [0, 1]", "already have a column named 'status'"),

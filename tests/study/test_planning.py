@@ -265,6 +265,7 @@ def test_a_plan_is_scored_in_place_of_a_round_that_has_not_begun(tmp_path):
     assert score.efficiency == pytest.approx(0.25)
     assert "x within 0.98." in score.forecast
     assert score.suggested.efficiency > 0.85
+    assert study.score({"x": [-0.5, 0.5], "Replicates": [8, 8]}).forecast == score.forecast
     useless = study.score({"x": [1]})
     assert (useless.efficiency, useless.suggested) == (0, None)
     assert "not determined" in useless.forecast

@@ -207,7 +207,8 @@ def test_oversized_files_are_refused_before_they_are_parsed(saved, tmp_path):
         (["4.88E-02", "3.91E-01", "1.25E+01"], [True, True, True]),
         (["0.05", "0.39", "12.50"], [True, True, True]),
         (["0.05", "0.390625", "12.5"], [False, True, True]),
-        (["0", "0", "12"], [False, False, False]),
+        (["0", "0", "12"], [True, True, True]),
+        (["0", "0", "10"], [False, False, False]),
         (["0.05", "0.39", "12.40"], [True, True, False]),
     ],
 )

@@ -51,13 +51,13 @@ def test_the_setting_that_was_applied_is_fitted_and_the_plan_is_kept(study, tmp_
     assert study.fit().x[0, 0] == 7.5
 
 
-@pytest.mark.parametrize("form", ["{:.6g}", "{:.2E}", "{:.2f}"])
+@pytest.mark.parametrize("form", ["{:.6g}", "{:.2E}", "{:.2f}", "{:.0f}"])
 def test_settings_that_excel_rounded_are_the_planned_ones(study, tmp_path, form):
     planned = [run.settings for run in study.runs]
     rows = [row | {"dose": form.format(float(row["dose"]))} for row in filled(study)]
     told = study.tell(write_csv(tmp_path / "filled.csv", rows))
     assert [run.settings for run in study.runs] == planned
-    assert ("looks rounded" in str(told)) == (form == "{:.2f}")
+    assert ("looks rounded" in str(told)) == form.endswith("f}")
 
 
 def test_a_result_that_excel_saved_with_fewer_digits_is_no_conflict(study):
@@ -182,3 +182,36 @@ def test_an_edited_copy_of_an_import_is_not_counted_a_second_time(study):
 def test_a_rounds_sheet_cannot_be_imported_beside_its_own_runs(study):
     with pytest.raises(ValueError, match="torchal tell"):
         study.add(measured(study.runs))
+
+
+def test_results_that_were_told_are_not_imported_again_from_a_master_table(study):
+    study.tell(results := measured(study.runs))
+    master = pd.DataFrame(results).drop(columns="id")
+    assert study.add(master).changed == []
+    master["dose"] = [float(f"{dose:.3g}") for dose in master["dose"]]
+    master.loc[16] = [3, 11.5]
+    assert [run.value for run in study.add(master).changed] == [11.5]
+
+
+def test_a_round_without_its_ids_is_not_imported_beside_its_pending_runs(study):
+    results = pd.DataFrame(measured(study.runs)).drop(columns="id")
+    with pytest.raises(ValueError, match=r"settings of round 1.*torchal tell"):
+        study.add(results[2:])
+    assert len(study.add(results, again=True).changed) == 16
+
+
+def test_a_zero_beside_a_status_of_below_the_limit_is_no_zero(study):
+    study.tell(sheet := one(study.runs[0], response=0, status="<LOD"))
+    study.add({"dose": [70], "response": [0], "status": ["BLQ"]})
+    found = [(run.status, run.value, run.reported) for run in (study.runs[0], study.runs[-1])]
+    assert found == [("censored", None, "<LOD"), ("censored", None, "BLQ")]
+    assert study.tell(sheet).changed == []
+
+
+def test_a_column_of_actual_settings_overrules_the_plan(study):
+    first, second = (run.settings for run in study.runs[:2])
+    sheet = measured(study.runs[:2]) | {"Actual_dose": [7.5, ""]}
+    study.tell(sheet)
+    found = [(run.settings, run.planned) for run in study.runs[:2]]
+    assert found == [({"dose": 7.5}, first), (second, None)]
+    assert study.tell(sheet).changed == []

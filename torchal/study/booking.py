@@ -15,6 +15,11 @@ from torchal.study.sheets import Cell
 from torchal.study.tables import Table
 from torchal.study.text import counted, folded
 
+_AWAITED = (
+    "Nothing new was booked, because this round still awaits its results. "
+    "To plan it afresh, add --replace."
+)
+
 
 @dataclass(frozen=True)
 class Suggestion:
@@ -35,7 +40,7 @@ class Suggestion:
             f"Fill in {self.sheet}, and pass it to `torchal tell`.",
         ]
         if not self.is_new:
-            lines.insert(0, "Nothing new was booked, because this round still awaits its results.")
+            lines.insert(0, _AWAITED)
         return "\n".join(lines)
 
 

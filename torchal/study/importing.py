@@ -12,9 +12,11 @@ from torchal.study.text import counted, folded
 
 Rows: TypeAlias = Counter[tuple[str, ...]]
 
+_MOSTLY = 0.9
+
 
 def add(lab: Lab, record: Record, source: Source, *, again: bool) -> Told:
-    """A table that holds all the rows of an earlier import adds only its other rows."""
+    """A table that holds all the rows of an earlier import or round adds only its other rows."""
     table = lab.layout.table(source, *lab.inputs, lab.layout.response)
     known = {folded(run.id) for run in record.runs}
     if any(folded(table.text(row, "id")) in known for row in range(len(table))):
@@ -37,6 +39,8 @@ def add(lab: Lab, record: Record, source: Source, *, again: bool) -> Told:
         if seen[_key(result)] < 0:
             identifier = f"{lab.config.name}-D{batch}-{len(changed) + 1:02}"
             changed.append(Run(**dict(result), id=identifier, round=0, batch=batch))
+    if not again:
+        _require_unplanned(record, table.name, changed)
     remarks = []
     if repeats := len(results) - len(changed):
         remarks = [f"{counted(repeats, 'row')} came in before; if those are new runs, add --again."]
@@ -44,12 +48,15 @@ def add(lab: Lab, record: Record, source: Source, *, again: bool) -> Told:
 
 
 def _seen(record: Record, name: str, results: Sequence[Result], are_counts: bool) -> Rows:
-    """The rows of `results` that earlier imports brought. Where that is in doubt, it raises."""
-    batches: dict[int, tuple[str, Rows, Rows]] = {}
-    for run in record.of_round(0):
-        first = run.replaced[0] if run.replaced else run
-        _, imported, corrected = batches.setdefault(run.batch, (first.source, Rows(), Rows()))
-        imported[_key(first)] += 1
+    """The rows of `results` that earlier imports or rounds brought. In doubt, it raises."""
+    batches: dict[tuple[int, int], tuple[str, Rows, Rows]] = {}
+    for run in record.runs:
+        if run.round and run.value is None and not run.reported:
+            continue
+        first = next((old for old in run.replaced if old.status != "pending"), run)
+        fresh = first.source, Rows(), Rows()
+        _, original, corrected = batches.setdefault((run.round, run.batch), fresh)
+        original[_key(first)] += 1
         corrected[_key(run)] += 1
     offered = Rows(map(_key, results))
     if any(offered in versions for _, *versions in batches.values()):
@@ -63,14 +70,33 @@ def _seen(record: Record, name: str, results: Sequence[Result], are_counts: bool
             seen += shared
         elif 2 * shared.total() > min(size, offered.total()):
             raise ValueError(
-                f"{name} repeats {shared.total()} of the {size} rows that came from {source}. If "
-                "all its rows are new runs, add --again. To change earlier ones, edit the sheet "
-                "from `torchal export`, and use `torchal tell --correct`."
+                f"{name} repeats {shared.total()} of the {size} rows that came from {source}. "
+                "Import a table of the new rows alone, or add --again if all of these are new "
+                "runs. To change earlier ones, edit the sheet from `torchal export`, and use "
+                "`torchal tell --correct`."
             )
     return seen
 
 
+def _require_unplanned(record: Record, name: str, runs: Sequence[Run]) -> None:
+    """A round that came in without its ids would stay pending, and could be told as well."""
+    offered = Rows(map(_settings_key, runs))
+    for number in range(1, len(record.rounds) + 1):
+        pending = Rows(_settings_key(r) for r in record.of_round(number) if r.status == "pending")
+        shared = (offered & pending).total()
+        if shared >= _MOSTLY * len(runs) and 2 * shared > pending.total():
+            raise ValueError(
+                f"{name} has the settings of round {number}, which awaits its results. Put them "
+                "in that round's sheet, and use `torchal tell`. If these are other runs, add "
+                "--again."
+            )
+
+
 def _key(result: Result) -> tuple[str, ...]:
-    """Six digits, so that a table is recognised after a spreadsheet has saved it again."""
-    cells = [*(value for _, value in sorted(result.settings.items())), result.value]
-    return tuple(f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    """Short enough that a table is recognised after a spreadsheet has saved it again."""
+    return *_settings_key(result), "" if result.value is None else f"{result.value:.6g}"
+
+
+def _settings_key(result: Result) -> tuple[str, ...]:
+    cells = (value for _, value in sorted(result.settings.items()))
+    return tuple(cell if isinstance(cell, str) else f"{cell:.3g}" for cell in cells)

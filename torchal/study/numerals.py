@@ -50,8 +50,9 @@ def rounded_copies(pairs: Sequence[tuple[Decimal, float]], digits: int) -> list[
     several values at the same decimal place and no cell of the column goes further.
     """
     last = max((_places(shown) for shown, _ in pairs), default=0)
-    cut = {k for shown, k in pairs if float(shown) != k and _agree(shown, k, last)}
-    is_formatted = last > 0 and len(cut) > 1
+    cut = {k: shown for shown, k in pairs if float(shown) != k and _agree(shown, k, last)}
+    # People round to whole numbers too, but nobody pipettes a column's small values as 0.
+    is_formatted = len(cut) > 1 and (last > 0 or (any(cut.values()) and not all(cut.values())))
 
     def is_copy(shown: Decimal, known: float) -> bool:
         places = _places(shown)

@@ -42,7 +42,7 @@ def read_range(value: Any) -> tuple[float, float]:
 
 def read_factor(value: Any) -> Factor:
     """A range, or a list of numbers, series or labels. In one text, commas part the items."""
-    items = value.split(",") if isinstance(value, str) else value
+    items = _split(value) if isinstance(value, str) else value
     parts = [_item(item) for item in (items if isinstance(items, list | tuple) else [items])]
     if len(parts) == 1 and isinstance(parts[0], Continuous):
         return parts[0]
@@ -51,6 +51,18 @@ def read_factor(value: Any) -> Factor:
     levels = list(dict.fromkeys(x for part in parts if isinstance(part, list) for x in part))
     _require_few(len(levels))
     return list(map(spell, levels)) if any(isinstance(x, str) for x in levels) else sorted(levels)
+
+
+def _split(text: str) -> list[str]:
+    """A bare 1,2,4 is a list, but "0, 1,000" and "0,5 to 10" have a comma within a number."""
+    items = text.strip().split(",")
+    is_bare = len(set(items)) == len(items) and not re.search(r" |,0\d", text.strip())
+    if re.search(r"\d,\d", text) and not is_bare:
+        raise ValueError(
+            f"the commas in {text!r:.60} are unclear; write 0.5 and 1000, with no comma, and put "
+            "a space after each comma that parts two items"
+        )
+    return items
 
 
 def _item(item: Any) -> Continuous | list[Any]:

@@ -8,15 +8,18 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from torchal.study.record import Settings, State
+from torchal.study.sheets import MAX_ROWS
 from torchal.study.tables import Source, Table
 from torchal.study.text import matches
 
 _STATUSES: dict[str, State | None] = {
     **dict.fromkeys(("", "ok", "done", "pending")),
     **dict.fromkeys(("failed", "fail", "lost"), "failed"),
-    **dict.fromkeys(("excluded", "exclude"), "excluded"),
+    **dict.fromkeys(
+        ("excluded", "exclude", "omit", "omitted", "rejected", "discarded"), "excluded"
+    ),
     "censored": "censored",
-    "withdrawn": "withdrawn",
+    **dict.fromkeys(("withdrawn", "cancelled", "canceled"), "withdrawn"),
 }
 _CENSORED = re.compile(
     r"[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]=? ?"
@@ -24,6 +27,8 @@ _CENSORED = re.compile(
     r"|(below |above )?[blu]?lo[dq]|b(lq|ql|dl)",
     re.I,
 )
+_APPLIED = ("actual {}", "{} actual", "applied {}", "{} applied")
+_REPEATS = ("runs", "replicates")
 _RESPONSES = "write a number, failed, excluded or <LOD, or leave it blank"
 
 
@@ -44,17 +49,25 @@ class Layout:
 
     def table(self, source: Source, *required: str, hint: str = "") -> Table:
         known = [*self.inputs, self.response, "id", "status", "note"]
+        known += [form.format(name) for name in self.inputs for form in _APPLIED]
         known += [self.trials] if self.trials else []
         return Table(source, required, [n for n in dict.fromkeys(known) if n not in required], hint)
 
+    def column(self, table: Table, row: int, name: str) -> str:
+        """Where a row has a setting: under a heading such as "actual dose", or else its own."""
+        added = (form.format(name) for form in _APPLIED)
+        own = (*self.inputs, self.response)
+        return next((c for c in added if c not in own and not table.is_blank(row, c)), name)
+
     def setting(self, table: Table, row: int, name: str) -> Decimal | str | None:
         """None once the cell's fault has been noted."""
+        column = self.column(table, row, name)
         if name not in self.labels:
-            return table.number(row, name, "write the setting that was applied")
-        labels, text = self.labels[name], table.text(row, name)
+            return table.number(row, column, "write the setting that was applied")
+        labels, text = self.labels[name], table.text(row, column)
         if len(found := matches(text, labels)) == 1:
             return labels[found[0]]
-        table.fault(row, name, f"{text[:60]!r} is not one of {list(labels)[:20]}")
+        table.fault(row, column, f"{text[:60]!r} is not one of {list(labels)[:20]}")
         return None
 
     def settings(self, table: Table, row: int) -> Settings:
@@ -63,17 +76,25 @@ class Layout:
         return {n: v if isinstance(v, str) else float(v) for n, v in found if v is not None}
 
     def read_settings(self, source: Source) -> list[Settings]:
-        """The rows of a plan or a population."""
-        table = Table(source, self.inputs)
+        """The rows of a plan or a population, each as often as a column of replicates says."""
+        table = Table(source, self.inputs, [n for n in _REPEATS if n not in self.inputs])
+        column = next((name for name in table.columns if name not in self.inputs), None)
         rows = [self.settings(table, row) for row in range(len(table))]
+        counts = [_count(table, row, column) or 1 if column else 1 for row in range(len(table))]
         table.raise_faults()
-        return rows
+        if sum(counts) > MAX_ROWS:
+            raise ValueError(f"{table.name} asks for more runs than the limit of {MAX_ROWS:,}.")
+        return [each for each, count in zip(rows, counts, strict=True) for _ in range(count)]
 
     def outcome(self, table: Table, row: int, *, strict: bool = True) -> Outcome:
         """A table that is not `strict` may use its status column for something else."""
-        text, said = table.text(row, self.response), table.text(row, "status")
-        if strict and said.lower() not in _STATUSES and not table.is_blank(row, "status"):
-            table.fault(row, "status", f"{said[:60]!r} is not failed, excluded or blank")
+        text = table.text(row, self.response)
+        is_said = not table.is_blank(row, "status") and "status" not in self.inputs
+        said = table.text(row, "status") if is_said else ""
+        if _CENSORED.fullmatch(said):  # a number beside it is a stand-in, often 0
+            return Outcome("censored", reported=said)
+        if strict and said.lower() not in _STATUSES:
+            table.fault(row, "status", f"{said[:60]!r} is not failed, excluded, withdrawn or blank")
         status = _STATUSES.get(said.lower())
         if table.is_blank(row, self.response):
             if strict and said.lower() in ("done", "ok"):
@@ -93,8 +114,12 @@ class Layout:
     def trial_count(self, table: Table, row: int, *, required: bool = False) -> int | None:
         if self.trials is None or (table.is_blank(row, self.trials) and not required):
             return None
-        count = table.number(row, self.trials)
-        if count is not None and not (1 <= count <= 10**9 and count == math.floor(count)):
-            table.fault(row, self.trials, f"{count} is not a whole number of tries")
-            return None
-        return None if count is None else int(count)
+        return _count(table, row, self.trials)
+
+
+def _count(table: Table, row: int, column: str) -> int | None:
+    count = table.number(row, column)
+    if count is not None and not (1 <= count <= 10**9 and count == math.floor(count)):
+        table.fault(row, column, f"{count} is not a whole number from 1 up")
+        return None
+    return None if count is None else int(count)

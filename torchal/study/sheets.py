@@ -23,7 +23,7 @@ Cell: TypeAlias = str | float
 
 _TOO_LONG = f"past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells"
 _DELIMITERS = "\t;,|"
-_FORMULA = re.compile(r"'*[-=+@]")
+_FORMULA = re.compile(r"'*[-=+@\t\r]")
 
 
 class Grid(NamedTuple):

@@ -40,7 +40,7 @@ class Told:
 
 
 def tell(lab: Lab, record: Record, source: Source, *, correct: bool) -> Told:
-    hint = " Data without ids goes in with `torchal import`."
+    hint = " Keep the sheet's ids; only runs that were never suggested go in with `torchal import`."
     table = lab.layout.table(source, "id", lab.layout.response, hint=hint)
     runs = _identify(table, record)
     settings, remarks = _applied(lab, table, runs)
@@ -102,7 +102,12 @@ def _applied(
     remarks = []
     for name in lab.inputs:
         labels = lab.layout.labels.get(name, ())  # one of them may be "NA"
-        given = [r for r in runs if table.text(r, name) in labels or not table.is_blank(r, name)]
+        columns = {row: lab.layout.column(table, row, name) for row in runs}
+        given = [
+            row
+            for row, column in columns.items()
+            if table.text(row, column) in labels or not table.is_blank(row, column)
+        ]
         if len(given) < len(runs):
             remarks.append(f"Where the sheet gives no {name}, the recorded one stands.")
         shown = {row: lab.layout.setting(table, row, name) for row in given}
