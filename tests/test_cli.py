@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -160,6 +161,14 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
         ("suggest . -n 0", "-n"),
         ("init rates.csv/below", "Not a directory"),
         ('init new --goal "precise"', "IC50 within 1.15-fold"),
+        ("fit rates.csv --curve ic50 --input conc --response rate --trials 300", "the logit"),
+        ("init new --likelihood poisson", "formula for the log rate"),
+        ("fit rates.csv --curve emax --input conc --response conc", "predicts conc from conc"),
+        (FIT.replace("rate ~", ""), 'goes before "~"'),
+        (FIT.partition(" --start")[0], "--guess NAME=VALUE"),
+        (FIT.replace("K=0.1", "k=0.1"), "There is a guess for ['k']"),
+        (FIT.replace("K=0.1", "K=-0.02"), "row 2, column conc"),
+        (FIT.replace("--start", "--fix"), "Every parameter is fixed"),
         ("inti new", "No such command"),
     ],
 )
@@ -170,3 +179,34 @@ def test_a_mistake_gets_a_short_message_and_changes_nothing(torchal, line, cause
     assert "TRACEBACK" not in message.upper()
     assert len(message.splitlines()) <= 8
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("rates.csv", before)]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--curve ic50 --setting dose=1,10", "Add settings"),
+        ("--curve ic50 --setting dose=-9,-8,-7,-6,-5", "no value at dose -9"),
+        ('--goal "Einf within 10%"', "within a number"),
+    ],
+)
+def test_a_round_that_cannot_be_planned_is_explained_without_python(torchal, options, cause):
+    torchal(f"init new {options}")
+    message = torchal("suggest new", fails=True)
+    assert cause in message
+    assert not re.search(r"prior_sd|Optimal|module|space", message)
+
+
+@pytest.mark.parametrize(
+    ("counts", "family", "advice"),
+    [("0 0 1 1", "bernoulli", "fix a parameter"), ("1 90 2 80", "poisson", "--errors sandwich")],
+)
+def test_a_fits_advice_can_be_followed_from_the_terminal(torchal, counts, family, advice):
+    Path("y.csv").write_text("x,y\n" + "".join(f"{x},{y}\n" for x, y in enumerate(counts.split())))
+    printed = torchal(f'fit y.csv --surface "y ~ x" --likelihood {family}')
+    assert advice in printed
+    assert not re.search(r"prior_sd|errors=", printed)
+
+
+def test_the_examples_ic50s_are_not_kept_beside_other_doses(torchal):
+    torchal('init new --setting "dose=0, 1e6 to 1000 in 2-fold steps"')
+    assert "IC50" not in tomllib.loads(Path("new/study.toml").read_text())["parameters"]

@@ -74,8 +74,8 @@ _model = _together(
         type=click.Choice(["gaussian", "bernoulli", "binomial", "poisson"], case_sensitive=False),
         help="Gaussian by default. For the others, the model gives a logit or a log rate.",
     ),
-    click.option("--link", type=click.Choice(["logit", "probit", "cloglog"])),
-    click.option("--seed", type=int, default=0),
+    click.option("--link", type=click.Choice(["logit", "probit", "cloglog"]), help="For chances."),
+    click.option("--seed", type=int, default=0, help="For plans, run orders and restarts."),
 )
 
 
@@ -119,7 +119,7 @@ def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
 @_pairs("--setting", help='What the lab can make: "dose=0, 100 to 0.01 in 2-fold steps".')
 @click.option("--sd", type=float, help="A guess at the noise, for forecasts.")
 @click.option("--trials", type=int, help="The tries in one binomial run.")
-@click.option("--control", multiple=True, metavar="NAME=VALUE,...", help="A run for every round.")
+@click.option("--control", multiple=True, metavar="TEXT", help="In every round: dose=0,runs=2.")
 @click.option("--shared", multiple=True, metavar="NAME", help="A setting that a round must share.")
 @click.option("--goal", multiple=True, help='Such as "IC50 within 1.15-fold".')
 @click.option("--data", type=_FILE, help="Earlier results to import.")
@@ -201,7 +201,10 @@ def status(folder: Path, module: str | None, as_json: bool) -> None:
 @click.argument("plan", type=_FILE)
 @_reading
 def score(folder: Path, module: str | None, plan: Path, **options: Any) -> None:
-    """Compare your own plan with the suggested one."""
+    """Compare your own plan with the suggested one.
+
+    PLAN has a column for each setting, and a row for each run or else a "replicates" column.
+    """
     click.echo(str(_open(folder, module).score(_sheet(plan, options))))
 
 
@@ -248,7 +251,9 @@ def _explained(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     if isinstance(error, ValueError):
-        return str(error)
+        from torchal.study.wording import reworded
+
+        return reworded(str(error))
     return f"{type(error).__name__}: {error} (set TORCHAL_TRACEBACK=1 to see where)"
 
 

@@ -34,10 +34,13 @@ def check_settings(
     model: Model, x: Tensor, table: Table, rows: Sequence[int], inputs: Sequence[str]
 ) -> None:
     """Note each row at which the model has no value, as a Hill curve has none at dose -1."""
-    bound = BoundModel(model, x)
-    nearby = (1.001 * bound.start).clamp(bound.lower, bound.upper)  # slope 1 would hide it
-    defined = finite_rows(bound.function.call(nearby, x)).tolist()
-    for row, is_defined, values in zip(rows, defined, x.tolist(), strict=True):
-        if not is_defined:
-            where = ", ".join(f"{n} = {v:g}" for n, v in zip(inputs, values, strict=True))
-            table.fault(row, " or ".join(inputs), f"the model has no value at {where}")
+    for place in undefined(BoundModel(model, x), x):
+        where = ", ".join(f"{n} = {v:g}" for n, v in zip(inputs, x[place].tolist(), strict=True))
+        table.fault(rows[place], " or ".join(inputs), f"the model has no value at {where}")
+
+
+def undefined(bound: BoundModel, x: Tensor) -> list[int]:
+    """The rows of `x` at which the model has no value, at its start or close by."""
+    nearby = (1.001 * bound.start).clamp(bound.lower, bound.upper)  # slope 1 would hide dose -1
+    at_start, close = (finite_rows(bound.function.call(at, x)) for at in (bound.start, nearby))
+    return (~(at_start & close)).nonzero()[:, 0].tolist()

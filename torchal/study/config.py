@@ -115,7 +115,7 @@ class LikelihoodSection(_Section):
         if extra := sorted(self.model_fields_set - allowed - {"family"}):
             raise ValueError(f"{extra[0]} does not go with the {self.family} family; remove it")
         if self.family == "binomial" and self.trials is None:
-            raise ValueError("the binomial family needs trials, the number of tries in one run")
+            raise ValueError("the binomial family needs trials (--trials), the tries in one run")
         if self.sd_is_known and self.sd is None:
             raise ValueError("sd_is_known needs sd")
         return self
@@ -180,6 +180,21 @@ class Recipe(_Section):
     likelihood: LikelihoodSection = LikelihoodSection()
     parameters: dict[Name, Annotated[Parameter, BeforeValidator(_parameter)]] = {}
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+    @model_validator(mode="after")
+    def _curve_gives_the_mean(self) -> Self:
+        """Taken for a logit or a log rate, a curve's IC50 would not be where the effect is half."""
+        if self.model.curve is not None and (family := self.likelihood.family) != "gaussian":
+            example = (
+                'log rate, such as "count ~ log(top/(1 + (dose/IC50)^slope))"'
+                if family == "poisson"
+                else 'logit, such as "killed ~ slope*log(dose/LD50)" at doses above 0'
+            )
+            raise ValueError(
+                f"A named curve is for measurements; for {family} data, give a formula for the "
+                + example
+            )
+        return self
 
 
 class Config(Recipe):

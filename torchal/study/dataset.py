@@ -16,10 +16,12 @@ from torchal.study.findings import fit_json, picture
 from torchal.study.modelling import build_model, quiet_fit
 from torchal.study.numerals import readings
 from torchal.study.own_code import UserModule
+from torchal.study.record import describe
 from torchal.study.results import Layout
 from torchal.study.tables import Source, Table
 from torchal.study.templating import plain
 from torchal.study.text import counted, folded
+from torchal.study.wording import reworded
 
 _PICTURES = ("png", "svg", "pdf")
 
@@ -45,7 +47,7 @@ class TableFit:
         write_whole(path, picture(self.fit, self.layout, kind))
 
     def __str__(self) -> str:
-        lines = [str(self.fit.summary(rows=[f"row {number}" for number in self.rows]))]
+        lines = [reworded(self.fit.summary(rows=[f"row {number}" for number in self.rows]))]
         lines += [
             f"Left out {counted(len(rows), 'row')} as {reason}: {listed(rows)}."
             for reason, rows in self.left_out.items()
@@ -77,13 +79,20 @@ def fit_table(
     if not (names := list(names or inputs)):
         raise ValueError("Name the module's input columns, in order, with --input.")
 
-    hint = " A parameter needs --start NAME=VALUE." if recipe.model.formula else ""
-    hint = hint or ("" if surface else " Name the columns with --input and --response.")
+    if response in names or not set(inputs) <= set(names):
+        raise ValueError(
+            f"The model predicts {response} from {', '.join(names)}; check --input and --response."
+        )
+
+    hint = " Name the columns with --input and --response."
+    if surface or recipe.model.formula:
+        hint = ' The response\'s column goes before "~".' if response == "response" else ""
+        hint += "" if surface else " A parameter needs --start NAME=VALUE."
     required = dict.fromkeys([*names, response, *where, *([column] if column else [])])
     table = Layout(names, {}, response).table(source, *required, hint=hint)
     rows = [row for row in range(len(table)) if _is_chosen(table, row, where)]
     if not rows:
-        raise ValueError(f"No row of {table.name} has {where}; check the spelling.")
+        raise ValueError(f"No row of {table.name} has {describe(dict(where))}; check the spelling.")
     labels = _categories(table, rows, names) if surface else {}
     labels |= {
         n: list(map(str, v)) for n, v in getattr(model and model.module, "input_levels", {}).items()

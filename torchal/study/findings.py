@@ -7,6 +7,7 @@ from typing import Any
 
 from torchal.estimation import Fit
 from torchal.study.results import Layout
+from torchal.study.wording import reworded
 
 
 def finite(value: Any) -> Any:
@@ -29,7 +30,7 @@ def fit_json(fit: Fit, level: float = 0.95) -> dict[str, Any]:
         "intervals": {n: finite([each.low.tolist(), each.high.tolist()]) for n, each in intervals},
         "sd": finite(fit.sd),
         "lack_of_fit_p": test and test.p_value,
-        "message": fit.message,
+        "message": reworded(fit.message),
     }
 
 

@@ -13,10 +13,11 @@ from torchal.models.expression import names, parse
 from torchal.models.formula import Expression
 from torchal.models.model import BoundModel
 from torchal.models.tables import level_codes
+from torchal.study.checks import undefined
 from torchal.study.config import FILE, Config
 from torchal.study.modelling import build_model
 from torchal.study.own_code import UserModule
-from torchal.study.record import Run, Settings
+from torchal.study.record import Run, Settings, describe
 from torchal.study.results import Layout
 
 _MAX_ROUNDED_TOGETHER = 10
@@ -47,20 +48,30 @@ class Lab:
         if empty := [name for name, factor in self.config.settings.items() if factor == []]:
             raise ValueError(
                 f"{FILE} does not yet say which values of {empty[0]} the lab can make; fill them "
-                "in under [settings]."
+                "in under [settings]. If it is a parameter, move it to [parameters], with a guess."
             )
         return self.restricted({}, ())
 
     @cached_property
+    def candidates(self) -> Tensor:
+        """The space's rows, (K, inputs). A range is there as a fine grid."""
+        return self.space.cells(self.model.device)[0][:, 0]
+
+    @cached_property
     def bound(self) -> BoundModel:
         """The model at the guesses."""
-        bound = BoundModel(self.model, self.space.cells(self.model.device)[0][:, 0])
+        bound = BoundModel(self.model, self.candidates)
         if bound.function.output_count != 1:
             raise ValueError(
                 f"The module has {bound.function.output_count} outputs, and a study has one "
                 "response; for several, use Trainer."
             )
         return bound
+
+    def require_defined(self, rows: Tensor, remedy: str) -> None:
+        if places := undefined(self.bound, rows):
+            where = describe(self.settings(rows[places[:1]])[0])
+            raise ValueError(f"With its guesses, the model has no value at {where}; {remedy}.")
 
     def restricted(self, held: Settings, avoided: Collection[Settings]) -> Grid:
         """The space with some factors `held` at one value each, and without the `avoided` rows."""

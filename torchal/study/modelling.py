@@ -66,13 +66,16 @@ def build_model(
             f"{undeclared[0]} holds text, {list(labels[undeclared[0]])[:5]}, which needs a surface "
             "or a module with input_levels; if numbers were meant, check their spelling."
         )
+    frozen = [name for name, each in given.items() if each.fixed is not None]
+    if frozen and set(frozen) >= set(dict(module.named_parameters())):
+        raise ValueError("Every parameter is fixed; leave at least one to be estimated.")
     return Model(
         module,
         build_likelihood(recipe.likelihood),
         section.prior_sd,
         bounds={name: each.bounds for name, each in given.items() if each.bounds},
         positive=[name for name, each in given.items() if each.positive],
-        frozen=[name for name, each in given.items() if each.fixed is not None],
+        frozen=frozen,
     )
 
 

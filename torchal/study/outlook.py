@@ -85,7 +85,7 @@ class Outlook:
             if name in ranges and ranges[name][0] == 0:
                 ranges[name] = _DEPTH * ranges[name][1], ranges[name][1]
         if isinstance(module, Curve):
-            sizes = self.lab.space.cells(self._bound.device)[0][:, 0, 0].abs()
+            sizes = self.lab.candidates[:, 0].abs()
             high = sizes.max().view(1, 1)
             is_range = isinstance(self.lab.config.settings[self.lab.inputs[0]], Continuous)
             low = sizes.where(sizes > (_DEPTH * high if is_range else 0), high).min().view(1, 1)

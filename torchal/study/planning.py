@@ -29,6 +29,7 @@ def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stan
     """`n` runs, controls included, in a random order."""
     if n <= (controls := len(outlook.lab.config.controls())):
         raise ValueError(f"Each round has {counted(controls, 'control')}; ask for more runs.")
+    outlook.lab.require_defined(outlook.lab.candidates, "change [settings], or the guesses")
     seed = 10_000 * outlook.lab.config.seed + len(record.rounds)
     measured = [run.settings for run in outlook.done]
     censored = [run.settings for run in record.having("censored") if run.settings not in measured]
@@ -125,7 +126,7 @@ def _spread(
 def _ruler(outlook: Outlook) -> Callable[[Tensor], Tensor]:
     """Rows on scales from 0 to `_RESOLUTION`, along which a dilution series is evenly spaced."""
     lab = outlook.lab
-    levels = [column.unique() for column in lab.space.cells(lab.model.device)[0][:, 0].T]
+    levels = [column.unique() for column in lab.candidates.T]
 
     def along(name: str, grid: Tensor, column: Tensor) -> Tensor:
         factor = lab.config.settings[name]

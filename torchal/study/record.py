@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from torchal.study.files import decodings, read_bytes, write_whole
+from torchal.study.numerals import spell
 
 FORMAT = 1
 FILE = "record.json"
@@ -106,6 +107,10 @@ class Record(_Entry):
         if len(merged) > MAX_RUNS:
             raise ValueError(f"That makes {len(merged):,} runs, and the limit is {MAX_RUNS:,}.")
         return Record(rounds=(*self.rounds, *rounds), runs=tuple(merged.values()))
+
+
+def describe(settings: Settings) -> str:
+    return ", ".join(f"{name} {spell(value)}" for name, value in settings.items())
 
 
 def now() -> str:

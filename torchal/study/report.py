@@ -11,9 +11,9 @@ from torchal.study.booking import versions
 from torchal.study.findings import picture
 from torchal.study.numerals import spell
 from torchal.study.outlook import Outlook
-from torchal.study.record import FORMAT, Record, Round, Run, now
+from torchal.study.record import FORMAT, Record, Round, Run, describe, now
 from torchal.study.status import Progress, progress_of, status_of
-from torchal.study.telling import describe, outcome_text
+from torchal.study.telling import outcome_text
 from torchal.study.templating import render
 
 _MARK = b'<meta name="generator" content="torchal">'

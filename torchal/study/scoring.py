@@ -31,6 +31,7 @@ class Score:
 
 def score_plan(outlook: Outlook, record: Record, own: list[Settings]) -> Score:
     lab = outlook.lab
+    lab.require_defined(lab.rows(own), "leave that out of the plan")
     try:
         best, stance = plan(outlook, record, len(own))
     except ValueError:  # too few runs; any other cause is raised again by `score`

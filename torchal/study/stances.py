@@ -53,7 +53,7 @@ def _stance(
     outlook: Outlook, centre: Tensor, theta: Tensor, basis: str, *, is_blind: bool = False
 ) -> Stance:
     # Time goes as candidates times scenarios. A long list is in no order, so its head will do.
-    if len(outlook.lab.space.cells()[0]) > _MANY_CANDIDATES and len(theta) > 2 * _FEW_SCENARIOS:
+    if len(outlook.lab.candidates) > _MANY_CANDIDATES and len(theta) > 2 * _FEW_SCENARIOS:
         theta = theta[:_FEW_SCENARIOS]
     over = list(map(outlook.lab.bound.function.unflatten, theta))
     return Stance(outlook.model_at(centre), over, basis, is_blind)

@@ -12,6 +12,7 @@ from torchal.study.outlook import Outlook
 from torchal.study.phrases import Aim
 from torchal.study.record import MAX_RUNS, Record
 from torchal.study.text import counted
+from torchal.study.wording import reworded
 
 _POOR_FIT = 0.01
 
@@ -60,7 +61,7 @@ class Status:
 
     @property
     def summary(self) -> str:
-        return "" if self.fit is None else self.fit.summary(self.confidence, rows=self.fitted)
+        return "" if self.fit is None else reworded(self.fit.summary(self.confidence, self.fitted))
 
     @property
     def verdict(self) -> list[str]:

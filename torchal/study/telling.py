@@ -11,7 +11,7 @@ from itertools import compress
 from torchal.study.checks import check_responses, check_settings
 from torchal.study.lab import Lab
 from torchal.study.numerals import rounded_copies, spell
-from torchal.study.record import Record, Result, Run, Settings, now
+from torchal.study.record import Record, Result, Run, Settings, describe, now
 from torchal.study.tables import Source, Table
 from torchal.study.text import counted, folded
 
@@ -66,10 +66,6 @@ def tell(lab: Lab, record: Record, source: Source, *, correct: bool) -> Told:
         changed.append(run.revised(new))
     table.raise_faults()
     return Told(table.name, changed, len(table) - len(changed), remarks if changed else [])
-
-
-def describe(settings: Settings) -> str:
-    return ", ".join(f"{name} {spell(value)}" for name, value in settings.items())
 
 
 def _identify(table: Table, record: Record) -> dict[int, Run]:

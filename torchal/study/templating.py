@@ -51,8 +51,13 @@ def new_config(folder_name: str, sections: Mapping[str, Any]) -> str:
 
 
 def _over_example(content: dict[str, Any]) -> dict[str, Any]:
-    kept = set(EXAMPLE) - ({"settings", "round"} if content["settings"] else set())
-    return content | {key: EXAMPLE[key] | content[key] for key in kept}
+    example = EXAMPLE
+    if content["settings"]:  # the example's doses, and its range of IC50s, are in other units
+        heights = {name: EXAMPLE["parameters"][name] for name in ("E0", "Einf")}
+        example = EXAMPLE | {"settings": {}, "round": {}, "parameters": heights}
+    if content["likelihood"].get("family", "gaussian") != "gaussian":
+        example = example | {"likelihood": {}}
+    return content | {key: section | content[key] for key, section in example.items()}
 
 
 def _with_numbers(value: Any) -> Any:
