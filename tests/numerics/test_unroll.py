@@ -23,6 +23,8 @@ def stored_masks(v):
 FUNCTIONS = {
     "counted masks": lambda v: (v > -1).sum() * v,
     "joined masks": lambda v: torch.cat([v > -1, v]).sum(),
+    "equal scalars": lambda v: ((v > 0) + True) * v + ((v > 0) + 1) * v,
+    "negative zero": lambda v: torch.atan2(-torch.zeros_like(v), v),
     "stored masks": stored_masks,
     "linear layer": lambda v: torch.nn.functional.linear(v[None], MATRIX, v[:2]).sigmoid(),
     "products": lambda v: (MATRIX @ v) * (v @ v),

@@ -184,7 +184,8 @@ class _Recorder(TorchDispatchMode):
         return torch.tensor(results, device="cpu").view(operands[0].shape)
 
     def emit(self, instruction: _Instruction) -> int:
-        if instruction not in self.known:
+        key = (instruction, *map(type, instruction.arguments))  # True, 1 and 1.0 are equal
+        if key not in self.known:
             operation, arguments, options = instruction
             values = [self.values[a.number] if type(a) is _Register else a for a in arguments]
             value = operation(*values, **dict(options))
@@ -197,8 +198,8 @@ class _Recorder(TorchDispatchMode):
             else:
                 register = self.allocate(value)
                 self.instructions[register] = instruction
-            self.known[instruction] = register
-        return self.known[instruction]
+            self.known[key] = register
+        return self.known[key]
 
     def simplify(self, instruction: _Instruction) -> int | None:
         """The register that already holds x * 1, x * 0 or x + 0."""
@@ -236,10 +237,10 @@ class _Recorder(TorchDispatchMode):
         return tensor.detach().flatten().clone().unbind()
 
     def constant(self, value: Tensor) -> int:
-        key = (value.item(), value.dtype)
+        key = (repr(value.item()), value.dtype)  # as text, which tells -0.0 from 0.0
         if key not in self.known:
             self.known[key] = self.allocate(value)
-            self.constants[self.known[key]] = key[0]
+            self.constants[self.known[key]] = value.item()
         return self.known[key]
 
     def allocate(self, value: Tensor) -> int:
