@@ -123,3 +123,9 @@ def test_the_constants_do_not_depend_on_how_autograd_is_set_up():
     assert constants(checks_inputs=True) == expected
     with torch.inference_mode():
         assert constants(checks_inputs=False) == expected
+
+
+def test_a_box_has_the_constants_of_a_fine_grid():
+    box = cubic_theory(2, 3, tal.Box([0], [1]))
+    grid = cubic_theory(2, 3, tal.Points(np.linspace(0, 1, 1001)))
+    assert box.optimal_pilot(20_000) == pytest.approx(grid.optimal_pilot(20_000), rel=0.1)

@@ -205,7 +205,8 @@ class Asymptotics:
         free = (self._face_masses > 0).double()
         along_face = torch.diag(free) - torch.outer(free, free) / free.sum()
         on_face = along_face @ self._curvature @ along_face
-        shifts = torch.linalg.pinv(on_face, rtol=1e-12, hermitian=True) @ along_face @ errors
+        # Cells that all but coincide, as at the ends of a Box's grid, count as one.
+        shifts = torch.linalg.pinv(on_face, rtol=1e-9, hermitian=True) @ along_face @ errors
         return shifts @ shifts.T
 
     @property
