@@ -14,6 +14,10 @@ def test_the_oracle_picks_evenly_among_the_responses_at_a_level():
     assert set(tal.Replay(X, Y).oracle([[1, 5]] * 50).tolist()) == {10, 30, 50}
 
 
+def test_the_levels_are_the_distinct_inputs_in_order():
+    assert tal.Replay(X, Y).levels.tolist() == [[0, 5], [1, -2], [1, 5]]
+
+
 def test_an_unrecorded_level_is_refused():
     with pytest.raises(ValueError, match=r"x=\[0.0, -2.0\].*Points\(replay.levels\)"):
         tal.Replay(X, Y).oracle([[1, 5], [0, -2]])

@@ -23,11 +23,11 @@ class Replay:
         self.x, self.y = as_rows(x, "x", "cpu"), as_rows(y, "y", "cpu").squeeze(1)
         if len(self.x) != len(self.y):
             raise ValueError(f"x has {len(self.x)} rows and y has {len(self.y)}; give one y per x.")
-        self.levels, level_of_row, self._counts = self.x.unique(
-            dim=0, return_inverse=True, return_counts=True
-        )
+        level_of_row = _ranks(self.x)
+        order, self._counts = level_of_row.argsort(stable=True), level_of_row.bincount()
+        self._by_level = self.y[order]
+        self.levels = self.x[order[self._counts.cumsum(0) - 1]]
         """The distinct inputs, sorted."""
-        self._by_level = self.y[level_of_row.argsort(stable=True)]
         self._generator = np.random.default_rng(seed)
 
     def oracle(self, x: Array, uniform: Tensor | None = None) -> Tensor:
@@ -53,13 +53,9 @@ class Replay:
         return (likelihood.mean(outputs) - y).square().mean()
 
     def _level(self, rows: Tensor) -> Tensor:
-        """Each row's place among the levels, narrowed down one column at a time."""
+        """Each row's place among the levels."""
         levels = self.levels.to(rows.device)
-        together = torch.cat([levels, rows]).flatten(1)
-        rank = together.new_zeros(len(together), dtype=torch.long)
-        for column in together.T:
-            values, place = column.unique(return_inverse=True)
-            rank = (rank * len(values) + place).unique(return_inverse=True)[1]
+        rank = _ranks(torch.cat([levels, rows]))
         known, asked = rank[: len(levels)], rank[len(levels) :]
         if len(unknown := rows[~torch.isin(asked, known)]):
             raise ValueError(
@@ -67,3 +63,12 @@ class Replay:
                 "population, and Points(replay.levels) as the space."
             )
         return asked
+
+
+def _ranks(rows: Tensor) -> Tensor:
+    """Each row's place among the distinct rows, sorted. `unique(dim=0)` is far slower."""
+    rank = rows.new_zeros(len(rows), dtype=torch.long)
+    for column in rows.flatten(1).T:
+        values, place = column.unique(return_inverse=True)
+        rank = (rank * len(values) + place).unique(return_inverse=True)[1]
+    return rank

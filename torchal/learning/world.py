@@ -17,8 +17,8 @@ from torchal.estimation.objective import Observations
 from torchal.learning.strategy import Setting
 from torchal.models.copies import float64_copy
 from torchal.models.data import Array, as_columns, as_tensor, require_finite
-from torchal.models.function import ModuleFunction
 from torchal.models.likelihoods import Likelihood
+from torchal.models.snapshot import Snapshot
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import gram_root, whiten
 
@@ -97,12 +97,11 @@ class KnownTruth(World):
         return super().least_loss() if self._loss else self._divergence.least()
 
     def _true_outputs(self, x: Tensor) -> Tensor:
-        return torch.cat(
-            [
-                as_columns(self._truth(rows.clone()), "truth(x)", self._label_shape(rows), x.device)
-                for rows in _pieces(x)
-            ]
-        )
+        def at(rows: Tensor) -> Tensor:
+            outputs = self._truth(rows.clone())
+            return as_columns(outputs, "truth(x)", self._label_shape(rows), x.device)
+
+        return torch.cat([at(rows) for rows in _pieces(x)])
 
     @cached_property
     def _divergence(self) -> Divergence:
@@ -193,10 +192,13 @@ def _pieces(x: Tensor) -> list[Tensor]:
     return [x[part] for part in slices(len(x), tile_size(x.device) // 32)]
 
 
+@torch.inference_mode(False)
 def _as_function(module: nn.Module, examples: Tensor) -> Truth:
     """A float64, eval-mode snapshot of `module`, frozen or not, on the device of `examples`."""
     module, _ = float64_copy(module, examples.device)
-    if not any(parameter.is_floating_point() for parameter in module.parameters()):
+    numbers = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
+    if not numbers:
         return module
-    function = ModuleFunction(module.requires_grad_(), examples)
-    return partial(function.call, function.start)
+    numbers[0].requires_grad_()  # a snapshot needs one trainable parameter
+    snapshot = Snapshot(module, examples, frozen=())
+    return partial(snapshot, snapshot.start)
