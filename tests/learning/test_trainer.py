@@ -166,3 +166,10 @@ def test_the_default_strategy_is_auto():
     assert tal.Trainer(CUBIC, population=[0.1, 0.5], budget=5).strategy == tal.Auto()
     with pytest.raises(TypeError, match="population is missing"):
         tal.Trainer(CUBIC, budget=5)
+
+
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_an_exact_plan_is_run_as_it_stands(rounds):
+    plan = tal.exact_design(CUBIC, tal.Points(np.linspace(0, 1, 11)), n=6)
+    result = tal.Trainer(CUBIC, tal.Fixed(plan), scipy.stats.beta(2, 3), 6 * rounds).run(cubic)
+    assert sorted(result.x.tolist()) == sorted(plan.points.tolist() * rounds)

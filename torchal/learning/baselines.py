@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from torchal.design.design import Design
+from torchal.design.exact import ExactDesign
 from torchal.learning.strategy import Batch, Plan, Setting, Strategy
 from torchal.models.data import require_row_shape
 
@@ -17,7 +20,10 @@ class Passive(Strategy):
 
 @dataclass(frozen=True)
 class Fixed(Strategy):
-    """Draw every input independently from a design, as the paper's D-optimal baseline does."""
+    """Draw every input independently from a design, as the paper's D-optimal baseline does.
+
+    A plan from `exact_design` is run as it stands, in random order, and again while budget remains.
+    """
 
     design: Design
 
@@ -31,6 +37,10 @@ class Fixed(Strategy):
 
     def plan(self, setting: Setting, batch: Batch) -> Plan:
         design = self.design.bind(setting.model)
+        if isinstance(design, ExactDesign):
+            order = batch.streams.uniform("design", len(design.points)).argsort(1)
+            slots = torch.arange(batch.labels, setting.budget, device=order.device)
+            return Plan(design.points.to(order.device)[order[:, slots % len(design.points)]])
         uniform = batch.streams.uniform("design", setting.budget, design.space.uniforms_per_draw)
         weights = design.weights.to(uniform.device)
         return Plan(design.space.draw(weights[None], uniform[:, batch.labels :]))
