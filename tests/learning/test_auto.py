@@ -199,3 +199,18 @@ def test_bad_settings_are_named():
         tal.Trainer(CUBIC, tal.Auto(tal.Box([0, 0], [1, 1])), BETA, 50)
     with pytest.raises(ValueError, match="5,001 trainable parameters"):
         tal.Trainer(departures.plane(5000), tal.Auto(), np.ones((9, 5000)), 50)
+
+
+def test_every_tensor_names_its_device_with_counts_and_a_large_pool():
+    model, pool = (
+        departures.plane(2, tal.Bernoulli()),
+        np.random.default_rng(0).normal(size=(3000, 2)),
+    )
+
+    def losses():
+        trainer = tal.Trainer(model, tal.Auto(tal.Box([-2, -2], [2, 2])), pool, 40)
+        return tal.risk(trainer, lambda x: 9 * x[:, 0], 4).losses
+
+    expected = losses()
+    with torch.device("meta"):
+        assert torch.equal(losses(), expected)

@@ -19,7 +19,7 @@ from torchal.numerics.linalg import gram_root, whiten
 
 _GLANCE = LBFGS(max_iterations=30)
 _FIRST_WIDTH = 10.0
-_CAUTION = 2.0
+_CAUTION = 1.5
 """One width cannot suit every parameter, and too narrow a prior does more harm than too wide."""
 _WIDENING = 4.0
 _ROUNDS = 20
