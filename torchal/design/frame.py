@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchal.design.objectives import MatrixCriterion, squared_lengths, transform
+from torchal.design.objectives import MatrixCriterion, over_scenarios, squared_lengths, transform
 from torchal.numerics.linalg import gram_root, identity_like
 
 
@@ -54,11 +54,7 @@ class Frame(NamedTuple):
         focused = transform(self.cells, self.lens(criterion))
         sensitivity = squared_lengths(focused)
         curvature = criterion.curvature(self.cells, focused, sensitivity)
-        return over_scenarios(sensitivity), over_scenarios(curvature)
-
-
-def over_scenarios(values: Tensor) -> Tensor:
-    return values[:, 0] if values.shape[1] == 1 else values.mean(1)
+        return over_scenarios(sensitivity), curvature
 
 
 def inverse(root: Tensor) -> Tensor:

@@ -27,9 +27,9 @@ class TraceCriterion:
         return 2 * length.log(), target.mT / length[..., None, None]
 
     def curvature(self, cells: Tensor, focused: Tensor, sensitivity: Tensor) -> Tensor:
-        """The loss's Hessian in the weights, (..., K, K)."""
-        outer = sensitivity[..., None], sensitivity[..., None, :]
-        return cell_products(cells, focused).mul_(2).addcmul_(*outer, value=-1)
+        """The Hessian in the weights, (R, K, K), of the loss averaged over scenarios."""
+        products, share = cell_products(cells, focused), 1 / cells.shape[1]
+        return products.baddbmm_(sensitivity.mT, sensitivity, beta=2, alpha=-share)
 
     def value(self, loss: Tensor, rank: Tensor) -> Tensor:
         """The criterion in its usual form, from the scenarios' losses, (R, S)."""
@@ -62,16 +62,23 @@ MatrixCriterion: TypeAlias = TraceCriterion | DeterminantCriterion
 
 
 def cell_products(left: Tensor, right: Tensor) -> Tensor:
-    """Inner products, (..., K, K), between the matrices left_k' right_k of cells (..., K, m, P)."""
-    count, rank, size = left.shape[-3:]
-    if rank * rank >= size:
-        moments = (left.mT @ right).flatten(-2)
-        return moments @ moments.mT
+    """Inner products, (R, K, K), between the matrices left_k' right_k, averaged over scenarios.
+
+    Both are cells, (R, S, K, m, P). The matrices are formed only where that is less work.
+    """
+    scenarios, count, rank, size = left.shape[1:]
+    if rank * rank >= size or (scenarios > 1 and size <= 8 * rank):
+        moments = (left.mT @ right).transpose(1, 2).flatten(2)
+        return (moments @ moments.mT).div_(scenarios)
     left, right = left.flatten(-3, -2), right.flatten(-3, -2)
-    by_row = (left @ left.mT).mul_(right @ right.mT)
+    by_row = over_scenarios((left @ left.mT).mul_(right @ right.mT))
     if rank == 1:
         return by_row
     return by_row.unflatten(-1, (count, rank)).unflatten(-3, (count, rank)).sum((-3, -1))
+
+
+def over_scenarios(values: Tensor) -> Tensor:
+    return values[:, 0] if values.shape[1] == 1 else values.mean(1)
 
 
 def squared_lengths(cells: Tensor) -> Tensor:

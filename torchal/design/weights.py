@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchal.design.frame import Frame, inverse, over_scenarios
+from torchal.design.frame import Frame, inverse
 from torchal.design.interior import interior_point
-from torchal.design.objectives import MatrixCriterion, squared_lengths, transform
+from torchal.design.objectives import MatrixCriterion, over_scenarios, squared_lengths, transform
 from torchal.design.whitening import Information, compress
 from torchal.numerics.chunks import tile_size
 
 _MAX_ROUNDS = 100
 _SHORT_LIST = 40
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class OptimalWeights(NamedTuple):
@@ -141,16 +142,20 @@ def _generate_columns(
         chosen = torch.arange(count, device=rank.device).expand(replicates, -1)
         weights = rank.new_full(chosen.shape, 1 / count)
     elif start is None:
-        chosen = best_of_blocks(candidates.sensitivities(all_lens), 2 * entering)
+        # On a grid, the blocks' best cells can all lie on one face, so scattered ones join them.
+        turns = _GOLDEN_RATIO * torch.arange(entering, dtype=rank.dtype, device=rank.device)
+        scattered = (turns.frac() * count).long().expand(replicates, -1)
+        best = best_of_blocks(candidates.sensitivities(all_lens), entering)
+        chosen = torch.cat([best, scattered], 1)
         weights = rank.new_full(chosen.shape, 1 / chosen.shape[1])
     else:
         weights, chosen = _largest(start)
     gap = rank.new_full((replicates,), 0.0 if short else 1.0)
-    precision = torch.full_like(gap, 0.02)
+    precision = torch.full_like(gap, 0.05)
     for round_ in range(_MAX_ROUNDS):
         frame = candidates.working_set(chosen)
         # Loose solves may drop a cell that is needed, so each round is tighter than the last.
-        precision = torch.minimum(0.01 * gap, 0.7 * precision).clamp(min=0.25 * tolerance)
+        precision = torch.minimum(0.03 * gap, 0.7 * precision).clamp(min=0.25 * tolerance)
         weights, slack = interior_point(frame, criterion, weights, precision)
         basis = inverse(frame.root(weights))
         loss, whitened = frame.loss(criterion, basis), frame.times(basis)
@@ -165,7 +170,8 @@ def _generate_columns(
         # with their leverage intact: the bound needs those.
         leverage = weights * squared_lengths(whitened.cells).amax(1)
         fading = weights < slack
-        idle = fading & (leverage < 1e-3) & (2 * leverage * own < slack)
+        negligible = (10 * precision[:, None]).clamp(1e-3, 0.1)  # a loose solve leaves more behind
+        idle = fading & (leverage < negligible) & (2 * leverage * own < slack)
         inner_gap = (own * (weights > 0)).amax(-1) - level
         stalled = (inner_gap >= gap) & (precision < tolerance) | (round_ == _MAX_ROUNDS - 1)
         finished = ~(gap > 0.5 * tolerance) | stalled | short
