@@ -58,3 +58,23 @@ def test_categories_are_shown_by_their_labels():
     space = tal.Grid({"x": tal.Continuous(0, 1), "kind": ["A", "$B"]})
     drawn = sensitivity(tal.optimal_design(tal.Model(module, UNIT), space), axes())
     assert [label.get_text() for label in drawn.get_yticklabels()] == ["A", "$B"]
+
+
+def test_a_limited_mixture_names_its_own_corners():
+    model = tal.Model(tal.ResponseSurface("y ~ 0 + a + b + c"), UNIT)
+    drawn = sensitivity(tal.optimal_design(model, tal.Simplex(3, low=[0.1, 0.2, 0])), axes())
+    assert [text.get_text() for text in drawn.texts] == ["a = 0.8", "b = 0.9", "c = 0.7"]
+    assert all(drawn.viewLim.contains(*text.xy) for text in drawn.texts)
+
+
+def test_the_rows_of_a_pool_are_not_joined():
+    pool = tal.Points(np.random.default_rng(0).standard_normal((100, 3)))
+    design = tal.optimal_design(tal.Model(tal.ResponseSurface("y ~ a + b + c"), UNIT), pool)
+    assert sensitivity(design, axes()).lines[0].get_linestyle() == "None"
+
+
+def test_a_singular_design_is_shown_on_the_whole_space():
+    design = tal.optimal_design(
+        tal.Model(tal.Polynomial(2), UNIT), tal.Box(-1, 1), tal.IOptimal([0])
+    )
+    assert prediction_variance(design, axes()).get_xlim() == pytest.approx((-1.1, 1.1))

@@ -122,3 +122,22 @@ def test_names_and_labels_are_matched_to_the_module():
 def test_bad_input_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("space", "mean", "sd"),
+    [
+        (tal.Box([0] * 8, 1, constraint=lambda x: x.sum(1) <= 1), 1 / 9, (8 / 810) ** 0.5),
+        (tal.Simplex(6, high=0.18), 1 / 6, 0.08 * (5 / 252) ** 0.5),
+    ],
+)
+def test_a_small_share_of_a_box_is_still_covered_uniformly(space, mean, sd):
+    # Both are simplices, on which the uniform distribution is Dirichlet's.
+    nodes, _ = space.uniform()
+    assert nodes.mean(0).numpy() == pytest.approx(mean, abs=0.06 * sd)
+    assert nodes.std(0).numpy() == pytest.approx(sd, rel=0.08)
+
+
+def test_a_constraint_written_for_one_row_is_explained():
+    with pytest.raises(ValueError, match="many rows at once"):
+        tal.Box([0, 0], 1, constraint=lambda x: x[:, 0] < 1 and x[:, 1] < 1).cells()

@@ -5,8 +5,8 @@ from torchal.design.criteria import AOptimal, COptimal, Criterion, DOptimal, IOp
 from torchal.design.design import Design
 from torchal.design.exact import ExactDesign, exact_design
 from torchal.design.grids import Box, Continuous, Grid, Stepped
-from torchal.design.regions import Simplex
 from torchal.design.results import ScoredDesign
+from torchal.design.simplex import Simplex
 from torchal.design.spaces import Bins, Points, Space
 
 __all__ = [

@@ -154,6 +154,12 @@ class Grid(Region):
             rows[:, column] = levels[(unit[:, column] * len(levels)).long()]
         return rows
 
+    def _step(self, rows: Tensor, column: int, place: Tensor, scale: Tensor) -> Tensor:
+        if (levels := self._discrete.get(column)) is None:
+            return super()._step(rows, column, place, scale)
+        rows[:, column] = levels[(place * len(levels)).long()]
+        return rows
+
     def _exact_rule(self) -> Quadrature | None:
         if self.is_listed:
             return layouts.equally_weighted(self._grid)

@@ -1,17 +1,17 @@
 """Spaces described by their factors and a constraint, on which support points can move."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchal.design import layouts
 from torchal.design.spaces import Space
-from torchal.models.data import Array, Device, as_names, require_count
+from torchal.models.data import Array, Device
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
 
@@ -21,7 +21,8 @@ Constraint: TypeAlias = Callable[[Tensor], Array]
 GRID_SIZE = 5000
 """About how many points a starting grid has."""
 
-_SAMPLE_SIZE = 2**16
+SAMPLE_SIZE = 2**16
+_WALKERS = 4096
 
 
 class Region(Space):
@@ -66,13 +67,24 @@ class Region(Space):
         if self.constraint is None or rows.numel() == 0:
             return rows.new_ones(rows.shape[:-1], dtype=torch.bool)
         flat = rows.flatten(0, -2).to("cpu", copy=True)
-        answer = torch.as_tensor(self.constraint(flat), device=rows.device)
+        try:
+            answer = torch.as_tensor(self.constraint(flat), device=rows.device)
+        except (IndexError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"The constraint failed on a tensor of shape {tuple(flat.shape)}: {error}. It gets "
+                "many rows at once, so write it as (x[:, 0] <= 1) & (x[:, 1] <= x[:, 0]) is."
+            ) from error
         if answer.dtype != torch.bool or answer.shape not in ((len(flat),), (len(flat), 1)):
             raise ValueError(
                 f"The constraint returned {answer.dtype} of shape {tuple(answer.shape)} for "
                 f"{len(flat)} rows; it must return one boolean a row, as x[:, 0] <= x[:, 1] does."
             )
         return answer.reshape(rows.shape[:-1])
+
+    def sample(self, count: int) -> Tensor:
+        """Those of `count` evenly spread rows that meet the constraint, on the CPU."""
+        rows = self._sample(count)
+        return rows[self.allows(rows)]
 
     def project(self, rows: Tensor) -> Tensor:
         """The closest rows within the ends. Levels and the constraint are not looked at."""
@@ -107,11 +119,27 @@ class Region(Space):
         return self._require_rows(grid, len(layout))
 
     def _feasible_sample(self, fallback: Tensor | None = None) -> Tensor:
-        sample = self._sample(_SAMPLE_SIZE)
-        sample = sample[self.allows(sample)]
-        if len(sample):
-            return sample
-        return self._require_rows(self._grid if fallback is None else fallback, _SAMPLE_SIZE)
+        """Rows spread uniformly over what the constraint allows, however little that is."""
+        rows = self.sample(SAMPLE_SIZE)
+        if len(rows) >= _WALKERS / 2:
+            return rows
+        if len(rows) == 0:
+            rows = self._require_rows(self._grid if fallback is None else fallback, SAMPLE_SIZE)
+        # Metropolis walks from the few rows known, with steps of every scale.
+        generator, inputs = np.random.default_rng(0), len(self.low)
+        rows = rows.repeat(-(-_WALKERS // len(rows)), 1)
+        for step in range(min(100 * inputs, 2000)):
+            draws = torch.from_numpy(generator.random((2, len(rows))))
+            trial = self._step(rows.clone(), step % inputs, *draws)
+            inside = ((trial >= self.low) & (trial <= self.high)).all(1, keepdim=True)
+            trial = trial.where(inside, rows)
+            rows = trial.where(self.allows(trial)[:, None], rows)
+        return rows[:_WALKERS].unique(dim=0)
+
+    def _step(self, rows: Tensor, column: int, place: Tensor, scale: Tensor) -> Tensor:
+        """Change one input of `rows`, as likely one way as back, given two uniform draws each."""
+        rows[:, column] += (self.high - self.low)[column] * (2 * place - 1) * 1e-3 ** scale.square()
+        return rows
 
     def _require_rows(self, rows: Tensor, tried: int) -> Tensor:
         if len(rows) == 0:
@@ -120,85 +148,6 @@ class Region(Space):
                 f"points of {self!r}. Loosen it, or draw the ends in around what it allows."
             )
         return rows
-
-
-class Simplex(Region):
-    """Mixtures: proportions of `components` (a count, or their names) that sum to 1.
-
-    `low` and `high` limit each proportion, and are one number or one for each component.
-    """
-
-    def __init__(
-        self,
-        components: int | Sequence[str],
-        low: Array = 0.0,
-        high: Array = 1.0,
-        *,
-        constraint: Constraint | None = None,
-    ) -> None:
-        names = as_names(components, "components") if isinstance(components, Sequence) else None
-        count = require_count(components if names is None else len(names), "components", 2)
-        low, high, _ = layouts.per_input(low=low, high=high, components=range(count))
-        layouts.require_ordered(low, high, strict=False)
-        if low.min() < 0 or low.sum() > 1 + 1e-12 or high.sum() < 1 - 1e-12:
-            raise ValueError(
-                f"The region is empty or infeasible: no proportions from low={low.tolist()} to "
-                f"high={high.tolist()} are all 0 or more and sum to 1; widen the limits."
-            )
-        self._spare = max(1 - float(low.sum()), 0.0)
-        self._is_capped = bool((high < low + self._spare - 1e-12).any())
-        super().__init__(low, torch.minimum(high, low + self._spare), constraint)
-        self.names = names
-        # Multiples of 6 put the halves and thirds of the classical designs on the grid.
-        sizes = {p: math.comb(p + count - 1, p) for p in (1, 2, 3, 4, 6, 12, 24, 60, 240)}
-        self._parts = max(p for p, size in sizes.items() if size <= GRID_SIZE or p <= 2)
-        self.spacing = 1 / self._parts
-
-    def __repr__(self) -> str:
-        return f"Simplex({len(self.low)}, low={self.low.tolist()}, high={self.high.tolist()})"
-
-    def bind(self, model: Model | BoundModel) -> "Simplex":
-        order = input_order(self.names, model)
-        if self.names is None or order == sorted(order):
-            return self
-        back = [order.index(column) for column in range(len(order))]
-        own = self.constraint
-        constraint = None if own is None else lambda rows: own(rows[:, back])
-        names = [self.names[column] for column in order]
-        return Simplex(names, self.low[order], self.high[order], constraint=constraint)
-
-    def project(self, rows: Tensor) -> Tensor:
-        # The projection is clamp(rows - shift), whose sum falls piecewise linearly in the shift.
-        low, high = self.low.to(rows.device), self.high.to(rows.device)
-        knots = torch.cat([rows - high, rows - low], -1).sort().values
-        sums = (rows[..., None, :] - knots[..., None]).clamp(low, high).sum(-1)
-        after = (sums >= 1).sum(-1, keepdim=True).clamp(1, knots.shape[-1] - 1)
-        above, below = sums.gather(-1, after - 1), sums.gather(-1, after)
-        share = ((above - 1) / (above - below)).nan_to_num(0.0).clamp(0, 1)
-        shift = knots.gather(-1, after - 1).lerp(knots.gather(-1, after), share)
-        mixtures = (rows - shift).clamp(low, high)
-        return torch.where(mixtures < low + 1e-15, low, mixtures)
-
-    def _layout(self) -> Tensor:
-        count = len(self.low)
-        centre = self.low.new_full((1, count), 1 / count)
-        mixtures = self.low + self._spare * torch.cat([layouts.lattice(count, self._parts), centre])
-        mixtures = self.project(mixtures) if self._is_capped else mixtures
-        return torch.cat([mixtures, self._sample(256)]).unique(dim=0)
-
-    def _sample(self, count: int) -> Tensor:
-        unit = layouts.sobol(count, len(self.low) - 1)
-        left = layouts.evenly(len(self.low) - 1, 1, len(self.low) - 1)
-        mixtures = self.low + self._spare * layouts.break_stick(1 - unit ** (1 / left))
-        return mixtures[(mixtures <= self.high).all(1)]
-
-    def _exact_rule(self) -> Quadrature | None:
-        free = len(self.low) - 1
-        if self.constraint is not None or self._is_capped or 3**free > _SAMPLE_SIZE:
-            return None
-        rules = [layouts.gauss(gauss_nodes(free), power) for power in reversed(range(free))]
-        fractions, weights = layouts.product_rule(rules)
-        return Quadrature(self.low + self._spare * layouts.break_stick(fractions), weights)
 
 
 def gauss_nodes(inputs: int) -> int:

@@ -11,9 +11,10 @@ from matplotlib.axis import Axis
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.regions import Region, Simplex
+from torchal.design.regions import Region
 from torchal.design.results import ScoredDesign
-from torchal.design.spaces import Bins
+from torchal.design.simplex import Simplex
+from torchal.design.spaces import Bins, Points
 
 _CURVE, _RUNS = "#0072B2", "#D55E00"
 _TRIANGLE = np.array([[0.0, 0.0], [1.0, 0.0], [0.5, 0.75**0.5]])
@@ -87,15 +88,17 @@ def _draw(
         dots = axes.scatter(x, y, c=values[shown], s=_dot_size(len(rows)), marker="s", lw=0)
         axes.figure.colorbar(dots, ax=axes, label=label)
         axes.scatter(*place[: len(support)].T, edgecolors="white", **marks)
-        _label_map(axes, names, is_triangle)
+        _label_map(axes, names, rows.numpy() if is_triangle else None)
         _name_levels(axes.xaxis, design, 0)
         _name_levels(axes.yaxis, design, 1)
         return axes
     column = 0 if along is None else names.index(along)
-    across, tops = _profile(
-        place[:, column] if not is_triangle else rows[:, column].numpy(), values
-    )
-    axes.plot(across, tops, color=_CURVE, marker="." if len(across) < 40 else None)
+    across, tops = _profile(rows[:, column].numpy(), values)
+    # In a pool, rows that are neighbours in one input are unrelated, so no line joins them.
+    is_pool = isinstance(design.region, Points) and len(names) > 1 and 2 * len(across) > len(rows)
+    marker = "." if is_pool or len(across) < 40 else None
+    axes.plot(across, tops, color=_CURVE, marker=marker, linestyle="" if is_pool else "-")
+    axes.update_datalim([(across[0], 0), (across[-1], 0)])  # infinite values are not drawn
     axes.scatter(support[:, column], values[: len(support)], **marks)
     axes.set_xlabel(names[column], parse_math=False)
     axes.set_ylabel(label if len(names) == 1 else f"largest {label}")
@@ -146,17 +149,20 @@ def _dot_size(count: int) -> float:
     return float(np.clip(200_000 / count, 6, 120))
 
 
-def _label_map(axes: Axes, names: list[str], is_triangle: bool) -> None:
-    if not is_triangle:
+def _label_map(axes: Axes, names: list[str], mixtures: np.ndarray | None) -> None:
+    """Name two axes, or the corners of the smallest triangle that holds the `mixtures`."""
+    if mixtures is None:
         axes.set_xlabel(names[0], parse_math=False)
         axes.set_ylabel(names[1], parse_math=False)
         return
+    low = mixtures.min(0)
+    tips = low + (1 - low.sum()) * np.eye(3)
+    corners = tips @ _TRIANGLE
+    axes.fill(*corners.T, fill=False, edgecolor="grey", linewidth=0.8, zorder=0)
     axes.set_aspect("equal")
     axes.set_axis_off()
-    for name, corner, lift in zip(names, _TRIANGLE, (-18, -18, 10), strict=True):
-        options: dict[str, Any] = {
-            "textcoords": "offset points",
-            "ha": "center",
-            "parse_math": False,
-        }
-        axes.annotate(name, tuple(corner), (0, lift), **options)
+    for name, share, corner, lift in zip(names, tips.max(1), corners, (-18, -18, 10), strict=True):
+        text = f"{name} = {share:.3g}" if low.any() else name
+        axes.annotate(
+            text, corner, (0, lift), textcoords="offset points", ha="center", parse_math=False
+        )

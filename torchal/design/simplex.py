@@ -1,0 +1,105 @@
+"""Mixtures: proportions that sum to 1."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchal.design import layouts
+from torchal.design.regions import (
+    GRID_SIZE,
+    SAMPLE_SIZE,
+    Constraint,
+    Region,
+    gauss_nodes,
+    input_order,
+)
+from torchal.models.data import Array, as_names, require_count
+from torchal.models.model import BoundModel, Model
+from torchal.models.population import Quadrature
+
+
+class Simplex(Region):
+    """Mixtures: proportions of `components` (a count, or their names) that sum to 1.
+
+    `low` and `high` limit each proportion, and are one number or one for each component.
+    """
+
+    def __init__(
+        self,
+        components: int | Sequence[str],
+        low: Array = 0.0,
+        high: Array = 1.0,
+        *,
+        constraint: Constraint | None = None,
+    ) -> None:
+        names = as_names(components, "components") if isinstance(components, Sequence) else None
+        count = require_count(components if names is None else len(names), "components", 2)
+        low, high, _ = layouts.per_input(low=low, high=high, components=range(count))
+        layouts.require_ordered(low, high, strict=False)
+        if low.min() < 0 or low.sum() > 1 + 1e-12 or high.sum() < 1 - 1e-12:
+            raise ValueError(
+                f"The region is empty or infeasible: no proportions from low={low.tolist()} to "
+                f"high={high.tolist()} are all 0 or more and sum to 1; widen the limits."
+            )
+        self._spare = max(1 - float(low.sum()), 0.0)
+        self._is_capped = bool((high < low + self._spare - 1e-12).any())
+        super().__init__(low, torch.minimum(high, low + self._spare), constraint)
+        self.names = names
+        # Multiples of 6 put the halves and thirds of the classical designs on the grid.
+        sizes = {p: math.comb(p + count - 1, p) for p in (1, 2, 3, 4, 6, 12, 24, 60, 240)}
+        self._parts = max(p for p, size in sizes.items() if size <= GRID_SIZE or p <= 2)
+        self.spacing = 1 / self._parts
+
+    def __repr__(self) -> str:
+        return f"Simplex({len(self.low)}, low={self.low.tolist()}, high={self.high.tolist()})"
+
+    def bind(self, model: Model | BoundModel) -> "Simplex":
+        order = input_order(self.names, model)
+        if self.names is None or order == sorted(order):
+            return self
+        back = [order.index(column) for column in range(len(order))]
+        own = self.constraint
+        constraint = None if own is None else lambda rows: own(rows[:, back])
+        names = [self.names[column] for column in order]
+        return Simplex(names, self.low[order], self.high[order], constraint=constraint)
+
+    def project(self, rows: Tensor) -> Tensor:
+        # The projection is clamp(rows - shift), whose sum falls piecewise linearly in the shift.
+        low, high = self.low.to(rows.device), self.high.to(rows.device)
+        knots = torch.cat([rows - high, rows - low], -1).sort().values
+        sums = (rows[..., None, :] - knots[..., None]).clamp(low, high).sum(-1)
+        after = (sums >= 1).sum(-1, keepdim=True).clamp(1, knots.shape[-1] - 1)
+        above, below = sums.gather(-1, after - 1), sums.gather(-1, after)
+        share = ((above - 1) / (above - below)).nan_to_num(0.0).clamp(0, 1)
+        shift = knots.gather(-1, after - 1).lerp(knots.gather(-1, after), share)
+        mixtures = (rows - shift).clamp(low, high)
+        return torch.where(mixtures < low + 1e-15, low, mixtures)
+
+    def _layout(self) -> Tensor:
+        count = len(self.low)
+        centre = self.low.new_full((1, count), 1 / count)
+        mixtures = self.low + self._spare * torch.cat([layouts.lattice(count, self._parts), centre])
+        mixtures = self.project(mixtures) if self._is_capped else mixtures
+        return torch.cat([mixtures, self._sample(256)]).unique(dim=0)
+
+    def _sample(self, count: int) -> Tensor:
+        unit = layouts.sobol(count, len(self.low) - 1)
+        left = layouts.evenly(len(self.low) - 1, 1, len(self.low) - 1)
+        mixtures = self.low + self._spare * layouts.break_stick(1 - unit ** (1 / left))
+        return mixtures[(mixtures <= self.high).all(1)]
+
+    def _step(self, rows: Tensor, column: int, place: Tensor, scale: Tensor) -> Tensor:
+        # Another component makes up the difference. Late digits of a draw are a draw of their own.
+        rows = super()._step(rows, column, place, scale)
+        other = ((scale * 2**20).frac() * len(self.low)).long()
+        return rows.scatter_add_(1, other[:, None], 1 - rows.sum(1, keepdim=True))
+
+    def _exact_rule(self) -> Quadrature | None:
+        free = len(self.low) - 1
+        if self.constraint is not None or self._is_capped or 3**free > SAMPLE_SIZE:
+            return None
+        rules = [layouts.gauss(gauss_nodes(free), power) for power in reversed(range(free))]
+        fractions, weights = layouts.product_rule(rules)
+        return Quadrature(self.low + self._spare * layouts.break_stick(fractions), weights)
