@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
@@ -264,6 +265,13 @@ def test_support_finds_the_corners_of_a_constraint():
     )
 
 
+def test_a_region_that_is_a_speck_of_its_box():
+    speck = tal.Box([0, 0], 1, constraint=lambda x: (x - 0.4137).norm(dim=1) <= 0.004)
+    design = tal.optimal_design(surface(["a", "b"]), speck, tolerance=1e-5)
+    radii = (design.points - 0.4137).norm(dim=1)
+    assert design.weights[radii < 0.002].sum() == pytest.approx(1 / 6, abs=1e-3)
+
+
 def test_mixed_factors_give_the_product_of_their_own_optima():
     model = surface("y ~ x + I(x**2) + I(x**3) + t + kind", levels={"kind": ["A", "B", "C"]})
     factors = {"kind": ["B", "C", "A"], "t": tal.Stepped(20, 42, 5), "x": tal.Continuous(0, 1)}
@@ -285,6 +293,38 @@ def test_a_grid_too_large_to_list_is_searched():
     design = tal.optimal_design(linear(22, 1, UNIT), space, tolerance=1e-6)
     assert design.value == pytest.approx(0, abs=1e-4)
     assert "local searches" in design.checked_on
+
+
+def test_a_peak_between_the_grids_points_is_found():
+    space, width = tal.Box(0, 1000), 0.05
+    model = formula("y ~ b + a*exp(-(x - m)**2/(2*s**2))", b=1, a=1, m=502.5, s=width)
+    design = tal.optimal_design(model, space)
+    assert not design.redundant
+    assert design.sensitivity(np.linspace(502, 503, 1001)).max() < 1 + 1e-6
+    # The grid sees enough of this model to certify a design at the lower peak.
+    model = formula("y ~ b + a*(exp(-(x - 300)**2/5000) + 3*exp(-(x - 702.5)**2/0.1))", a=1, b=1)
+    assert tal.optimal_design(model, space).value == pytest.approx(math.log(3**2 / 4))
+
+
+def test_a_peak_that_the_grid_barely_sees_keeps_all_its_parameters():
+    model = formula("y ~ a*exp(-(x - m)**2/(2*s**2))", a=1, m=501.3, s=0.3)
+    design = tal.optimal_design(model, tal.Box(0, 1000))
+    known = 501.3 + 0.3 * 1.5**0.5 * np.array([-1, 0, 1])
+    assert design.points.flatten().tolist() == pytest.approx(known, abs=1e-5)
+    assert design.value == pytest.approx(tal.fisher(model, known).logdet().item())
+
+
+@pytest.mark.parametrize("options", [{}, {"cost": lambda x: 2 + x[:, 0], "budget": 300, "n": 170}])
+def test_of_many_optima_one_with_few_points_is_returned(options):
+    model = linear(7, 1, UNIT)
+    corners = torch.cartesian_prod(*[torch.tensor([-1.0, 1], dtype=torch.float64)] * 7)
+    design = tal.optimal_design(model, tal.Points(corners), **options)
+    assert len(design.points) <= 1 + 7 + math.comb(7, 2)  # the moments that can differ
+    assert design.efficiency > 1 - 1e-8
+    assert design.value == pytest.approx(information(model, design).logdet().item(), abs=1e-9)
+    if options:
+        assert design.n <= 170 + 1e-9
+        assert design.cost <= 300 + 1e-9
 
 
 def test_a_robust_design_averages_the_log_criterion():
@@ -352,6 +392,18 @@ def test_harmless_redundancy_is_projected_out_and_reported():
     assert tal.optimal_design(product, tal.Box(-1, 1), quantity).value == pytest.approx(1)
 
 
+def test_a_relu_networks_redundancy_is_harmless():
+    # Kinks closer to each other, or to an end, than the grid's step.
+    network = nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1)).double()
+    kinks = torch.tensor([-0.5, 0.203, 0.205, 1.0001], dtype=torch.float64)
+    network[0].weight.data.fill_(1)
+    network[0].bias.data = -kinks
+    network[2].weight.data.fill_(1)
+    design = tal.optimal_design(tal.Model(network, UNIT), tal.Box(-1, 1))
+    assert len(design.points) == 1 + 2 * 3  # a constant, and a step and a slope at each live kink
+    assert design.efficiency > 0.999999
+
+
 @pytest.mark.parametrize(
     ("model", "space", "criterion", "names"),
     [
@@ -361,6 +413,8 @@ def test_harmless_redundancy_is_projected_out_and_reported():
         (polynomial(1), tal.Points([2, 2, 2]), D, r"coefficients\[0\], coefficients\[1\]"),
         (formula("y ~ a*b*x", a=1, b=2), tal.Box(0, 1), tal.COptimal("a"), "a, b undetermined"),
         (formula("y ~ a*exp(-k*x)", a=0, k=1), tal.Box(0, 1), D, "k undetermined"),
+        (formula("y ~ exp(-j*x) + exp(-k*x)", j=1, k=1), tal.Box(0, 1), D, "j, k undetermined"),
+        (polynomial(9), tal.Points(np.linspace(0, 1, 9)), D, "only 9 combination"),
     ],
 )
 def test_a_target_that_cannot_be_estimated_names_the_parameters(model, space, criterion, names):
@@ -401,6 +455,14 @@ def test_an_undefined_input_is_named():
 def test_a_problem_past_the_limits_is_refused():
     with pytest.raises(ValueError, match=r"2,000 parameters.*select"):
         tal.optimal_design(linear(100, 50, UNIT), tal.Points(np.eye(100)))
+
+
+def test_a_copy_of_a_result_keeps_its_model():
+    design = tal.optimal_design(EMAX, tal.Box(0, 9))
+    twin = deepcopy(design)
+    design.points.zero_()
+    assert twin.sensitivity(twin.points).tolist() == pytest.approx([1, 1, 1])
+    assert twin.points.max() == 9
 
 
 def test_a_result_pickles_whatever_functions_made_it():

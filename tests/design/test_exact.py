@@ -142,6 +142,34 @@ def test_moving_settings_respect_a_constraint_and_a_budget():
     assert plan.efficiency > 0.9
 
 
+def test_moving_settings_do_not_overspend_by_rounding():
+    options = {"cost": lambda x: x[:, 0].exp(), "budget": 10, "effort": 0.3}
+    assert 9.99 < tal.exact_design(polynomial(1), tal.Box(0, 1), **options).cost <= 10
+
+
+@pytest.mark.parametrize("count", [5, 2])
+def test_a_plan_on_bins_predicts_over_the_whole_bins(count):
+    plan = tal.exact_design(polynomial(2), tal.Bins(0, 1, count), tal.IOptimal(), n=4)
+    rows = np.vander(plan.points.flatten(), 3, increasing=True)
+    moments = 1 / (1 + np.add.outer(range(3), range(3)))
+    assert plan.value == pytest.approx(np.linalg.solve(rows.T @ rows / 4, moments).trace())
+    # Two centres could not determine a quadratic.
+    expected = [0.1, 0.5, 0.5, 0.9] if count == 5 else [0, 0.5, 0.5, 1]
+    assert plan.points.flatten().tolist() == pytest.approx(expected)
+
+
+def test_too_few_runs_counts_every_output_of_a_run():
+    with pytest.raises(ValueError, match="Allow 2 more"):
+        tal.exact_design(tal.Model(nn.Linear(3, 2), UNIT), tal.Box([0] * 3, 1), n=2)
+
+
+@pytest.mark.parametrize("options", [{"distinct": 4}, {"repeats": False}])
+def test_different_settings_of_a_box_can_be_told_apart(options):
+    plan = tal.exact_design(polynomial(1), tal.Box(0, 1), n=4, effort=0.3, **options)
+    assert plan.points[[0, -1], 0].tolist() == [0, 1]
+    assert plan.points.flatten().diff().min() > 1e-3
+
+
 def test_a_hard_plan_matches_the_best_known():
     grid = list(product([-1, 0, 1], repeat=5))
     model = tal.Model(tal.ResponseSurface(list("abcde")), UNIT)

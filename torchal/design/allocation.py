@@ -106,7 +106,7 @@ def allocate(
         runs = dear.runs.lerp(cheap.runs, share)
         runs = runs / (runs @ resources.prices(cells.costs, 0.0))
         (used,) = torch.where(runs > 0)
-        loss = float(problem.losses(problem.information(cells.factors[:, used], runs[used])).mean())
+        loss = problem.loss(cells.take(used), runs[used])
         tighter = max(dear, cheap, key=lambda allocation: allocation.bound)
         low, high = dear.sensitivity.blend, cheap.sensitivity.blend
         if loss - tighter.bound < 2 * tolerance or high - low < 1e-9:

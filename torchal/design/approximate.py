@@ -13,6 +13,7 @@ from torchal.design.regions import Region
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Space
 from torchal.design.support import free_support
+from torchal.design.thinning import thin
 from torchal.models.data import Array, require_positive
 from torchal.models.model import Model
 
@@ -48,6 +49,8 @@ def optimal_design(
     if not 1e-12 <= require_positive(tolerance, "tolerance") < 1:
         raise ValueError(f"tolerance={tolerance!r} is not valid; use 1e-12 or more, and below 1.")
     optimum = find_optimum(problem, resources_of(problem, n, budget), tolerance)
+    if not isinstance(problem.space, Bins):
+        optimum = thin(problem, optimum, tolerance)
     support, allocation = optimum.support, optimum.allocation
     order = in_order(support.points)
     design = OptimalDesign(
@@ -96,13 +99,7 @@ def score(
     spent = float(runs @ cells.costs)
     resources = Resources(spent, None) if cost is None else Resources(None, spent)
     optimum = find_optimum(problem, resources, 1e-9)
-    scored = ScoredDesign(
-        problem,
-        cells,
-        runs,
-        optimum,
-        is_sized=n is not None,
-    )
+    scored = ScoredDesign(problem, cells, runs, optimum, is_sized=n is not None)
     scored.space = design.space
     return scored
 

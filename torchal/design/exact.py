@@ -1,5 +1,6 @@
 """Exact designs: a whole number of runs at each setting."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from torchal.design.approximate import find_optimum, resources_of
 from torchal.design.criteria import Criterion, DOptimal
+from torchal.design.grids import Box
+from torchal.design.identifiability import InestimableError
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.search import Search
-from torchal.design.spaces import Bins, Points, Space
+from torchal.design.spaces import Bins, Centres, Points, Space
 from torchal.models.data import Array, require_count, require_positive
 from torchal.models.model import Model
 
@@ -52,12 +55,17 @@ def exact_design(
     distinct = 0 if distinct is None else require_count(distinct, "distinct")
     generator = np.random.default_rng(require_count(seed, "seed", minimum=0))
     effort = require_positive(effort, "effort")
-    if isinstance(space, Bins):
-        nodes, weights = space.cells()
-        space = Points(weights @ nodes)
-    problem = Problem(model, space, criterion or DOptimal(), given=given, cost=cost, over=over)
+    pose = partial(Problem, model, criterion=criterion or DOptimal(), given=given, over=over)
+    problem = pose(Centres(space) if isinstance(space, Bins) else space, cost=cost)
     resources = resources_of(problem, n, budget)
-    optimum = find_optimum(problem, resources, 1e-7)
+    try:
+        optimum = find_optimum(problem, resources, 1e-7)
+    except InestimableError:
+        if not isinstance(space, Bins):
+            raise
+        # Too few centres for the model, but the bins hold other inputs too.
+        problem = pose(Box(space.low, space.high), cost=None if cost is None else problem.costs)
+        optimum = find_optimum(problem, resources, 1e-7)
     search = Search(problem, optimum, resources, repeats, distinct, generator, effort)
     cells, runs = search.best_plan()
     runs = runs[in_order(cells.points[runs])]

@@ -14,6 +14,9 @@ from torchal.design.problem import Problem
 from torchal.design.whitening import compress, root_of
 from torchal.numerics.linalg import identity_like
 
+COST_ROUNDING = 1e-12
+"""The share by which a plan may pass its budget, so that 0.3 buys three runs at 0.1."""
+
 _LEAST_PIVOT = 1e-8
 """What is left of a run that a plan cannot do without, so that the rest can still be inverted."""
 

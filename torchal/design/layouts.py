@@ -113,6 +113,12 @@ def nearest_rows(rows: Tensor, among: Tensor) -> Tensor:
     return torch.from_numpy(KDTree(among.cpu()).query(rows.cpu())[1]).to(rows.device)
 
 
+def first_rows(rows: Tensor) -> Tensor:
+    """The index of the first of each set of equal rows, in order."""
+    firsts = np.unique(rows.flatten(1).cpu().numpy(), axis=0, return_index=True)[1]
+    return torch.from_numpy(np.sort(firsts)).to(rows.device)
+
+
 def distances(left: Tensor, right: Tensor) -> Tensor:
     """Between rows, and accurate for close ones too."""
     return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")

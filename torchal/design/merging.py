@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchal.design.layouts import distances, nearest_rows
+from torchal.design.layouts import distances, first_rows, nearest_rows
 from torchal.design.objectives import transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.regions import Region
@@ -52,6 +52,19 @@ def tidy(problem: Problem, region: Region, cells: Cells) -> Tensor:
     noise = (1e-14 * (region.high - region.low) * symmetric).to(points.device)
     zeroed = points.masked_fill(points.abs() <= noise, 0.0)
     return torch.where(region.allows(zeroed)[:, None], zeroed, points)
+
+
+def distinguishable(problem: Problem, region: Region, cells: Cells, merit: Tensor) -> Tensor:
+    """The indices of the best of each set of cells that hardly differ in inputs or in factors.
+
+    A grid crowds toward its ends, where 0 and 1e-8 are two settings only if the model says so.
+    """
+    low, high = region.low.to(merit.device), region.high.to(merit.device)
+    steps = ((cells.points - low) / ((high - low) * region.spacing)).round()
+    places = steps.where(region.continuous.to(merit.device), cells.points)
+    keys = torch.cat([places, (50 * _signatures(problem, cells.factors)).round()], 1)
+    order = merit.argsort(descending=True, stable=True)
+    return order[first_rows(keys[order])].sort().values
 
 
 def align(problem: Problem, region: Region, points: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.climb import climb
-from torchal.design.exchange import Rules, Terms, log_volume
+from torchal.design.exchange import COST_ROUNDING, Rules, Terms, log_volume
 from torchal.design.merging import merge_neighbours, same_levels, tidy
 from torchal.design.objectives import transform
 from torchal.design.problem import Cells, Problem
@@ -19,7 +19,11 @@ def polish(
     problem: Problem, region: Region, terms: Terms, rules: Rules, cells: Cells, counts: Tensor
 ) -> tuple[Cells, Tensor]:
     """Move each setting, with all its repeats, toward where it alone would do best."""
-    budget = math.inf if rules.budget is None else rules.budget
+    # The rules forgive a rounding error in the cost; moving settings must not spend that.
+    spent = float(counts @ cells.costs)
+    budget = (
+        math.inf if rules.budget is None else max(rules.budget * (1 - 2 * COST_ROUNDING), spent)
+    )
     floor = rules.least_volume
 
     def loss_of(plan: tuple[Cells, Tensor]) -> float:
@@ -30,8 +34,7 @@ def polish(
             volume = log_volume(terms.inverse_root(terms.lift(cells.factors), counts[None]))
             if (volume[: len(floor)] < floor).any():
                 return math.inf
-        losses = problem.losses(problem.information(cells.factors, counts))
-        return float(losses.mean().nan_to_num(math.inf, math.inf))
+        return problem.loss(cells, counts)
 
     loss, previous = loss_of((cells, counts)), cells.points
     continuous = region.continuous.to(counts.device)

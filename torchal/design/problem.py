@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,14 +9,15 @@ import torch
 from torch import Tensor
 
 from torchal.design.criteria import AOptimal, Criterion, require_criterion
+from torchal.design.identifiability import InestimableError, is_redundant, listing, undetermined
 from torchal.design.layouts import nearest_rows
-from torchal.design.objectives import TraceCriterion
+from torchal.design.objectives import TraceCriterion, squared_lengths, transform
+from torchal.design.regions import Region
 from torchal.design.scenarios import scenarios
 from torchal.design.spaces import Bins, Points, Space, require_space
 from torchal.design.whitening import Information, compress
 from torchal.models.data import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
-from torchal.models.quantities import entry_names
 
 Cost: TypeAlias = Callable[[Tensor], Array] | Array
 """The cost of a run: one number, one for each of a space's points, or a function of rows."""
@@ -25,6 +25,7 @@ Cost: TypeAlias = Callable[[Tensor], Array] | Array
 MAX_PARAMETERS = 2000
 MAX_FACTORS = 2**28
 """The most numbers (2 GB) that the candidates' Fisher factors may take."""
+_SCAN_ROWS, _SCAN_NUMBERS = 2**14, 2**21
 
 
 class Cells(NamedTuple):
@@ -74,14 +75,20 @@ class Problem:
         )
         self.target = self.fixed[:, :0] if self.matrix.target is None else self.matrix.target
         self._require_target()
+        self.redundant: list[str] = []
 
     def candidates(self) -> Cells:
-        """The space's cells, once they are known to be able to estimate the target."""
+        """The space's cells, which can estimate the target. Call this before asking for a loss."""
         cells = self.cells_of(self.space)
+        if isinstance(self.space, Region) and not self.space.is_listed:
+            overlooked = self._overlooked(self.space, cells)
+            cells = cells.join(self.cells(overlooked)) if len(overlooked) else cells
         mean = compress(cells.factors.flatten(1, 2)) / len(cells.points) ** 0.5
         self.reference = Information.of(mean, self.fixed)
         """The information of one run spread over the whole space, and of what is given."""
-        self.redundant = self._check_identifiable()
+        if self.reference.unseen.any():
+            self.redundant = undetermined(self.model, self.reference)
+            self._require_estimable(cells)
         return cells
 
     def cells_of(self, space: Space) -> Cells:
@@ -147,9 +154,16 @@ class Problem:
                 self.factors(self.given, theta)
         return compress(torch.cat(parts, 1))
 
-    def information(self, factors: Tensor, runs: Tensor) -> Information:
-        """Of what is given, and so many `runs`, (K,), on cells with these factors."""
-        return Information.of((factors * runs.sqrt()[:, None, None]).flatten(1, 2), self.fixed)
+    def information(self, cells: Cells, runs: Tensor) -> Information:
+        """Of what is given, and so many `runs`, (K,), on these cells."""
+        factors = cells.factors * runs.sqrt()[:, None, None]
+        return Information.of(factors.flatten(1, 2), self.fixed)
+
+    def loss(self, cells: Cells, runs: Tensor) -> float:
+        """The mean loss of those runs: infinite if they miss the target, or are not defined."""
+        return float(
+            self.losses(self.information(cells, runs)).mean().nan_to_num(math.inf, math.inf)
+        )
 
     def losses(self, information: Information) -> Tensor:
         """Each scenario's loss, (S,). It is infinite if the target cannot be estimated."""
@@ -164,69 +178,47 @@ class Problem:
         per_observation = losses + math.log(runs + self.given_count)
         return float(self.matrix.value(per_observation[None], self.reference.rank[None]))
 
-    def undetermined(self, information: Information) -> list[str]:
-        """The parameters that this information leaves open, though the whole space would not."""
-        identity = torch.eye(self.theta.shape[1], dtype=self.theta.dtype, device=self.theta.device)
-        lost = information.variances(identity).isinf()
-        if information is not self.reference:
-            others = lost & self.reference.variances(identity).isfinite()
-            lost = others if others.any() else lost
-        flags = lost.any(0).tolist()
-        return [name for name, flag in zip(entry_names(self.model), flags, strict=True) if flag]
+    def _overlooked(self, region: Region, grid: Cells) -> Tensor:
+        """Rows of a much finer scan that tell more than any of the grid, as a narrow peak does."""
+        scenarios, _, outputs, size = grid.factors.shape
+        count = min(_SCAN_ROWS, _SCAN_NUMBERS // (outputs * size)) // scenarios
+        is_affordable = count >= 2 * len(grid.points)
+        if region.continuous.sum() > 2 or not is_affordable:
+            return grid.points[:0]
+        rows = region.sample(count).to(self.model.device)
+        if len(rows) == 0:
+            return rows
+        scan = self.factors(rows, strict=False)
+        scan = scan.where(scan.sum((0, 2, 3), keepdim=True).isfinite(), 0.0)
+        basis = Information.of(grid.factors.flatten(1, 2), scan.flatten(1, 2)).basis
+        known, found = (squared_lengths(transform(f, basis)) for f in (grid.factors, scan))
+        excess, best = (found / known.amax(1, keepdim=True)).amax(0).topk(min(256, len(rows)))
+        return rows[best[excess > 1.1]]
 
-    def _check_identifiable(self) -> list[str]:
-        """Raise unless the target is estimable. Returns the harmlessly redundant parameters."""
+    def _require_estimable(self, cells: Cells) -> None:
+        """Raise unless the directions that no cell sees are harmless, and project those out."""
         reference = self.reference
-        if not reference.unseen.any():
-            return []
-        names = self.undetermined(reference)
         wants_all = self.matrix.target is None or (
             isinstance(self.criterion, AOptimal) and self.criterion.parameters is None
         )
-        is_harmless = self._is_redundant() if wants_all else reference.sees(self.target).all()
+        if wants_all:
+            is_binned = isinstance(self.space, Bins)
+            rows = self.space.uniform(self.model.device).nodes if is_binned else cells.points
+            is_harmless = is_redundant(self.model, self.theta, rows, self.given, reference.rank)
+        else:
+            is_harmless = bool(reference.sees(self.target).all())
         if reference.rank.min() == 0 or not is_harmless:
-            raise ValueError(
-                f"No design on this space can estimate the target of {self.criterion!r}: the "
-                f"space determines only {int(reference.rank.min())} combination(s) of the "
-                f"{self.theta.shape[1]} parameters, and leaves {listing(names)} undetermined. "
-                "Widen the space, change the parameters' values, freeze some, or set prior_sd."
+            where = "" if len(self.theta) == 1 else " at all of the values in over"
+            raise InestimableError(
+                f"No design on this space can estimate the target of {self.criterion!r}{where}: "
+                f"the space determines only {int(reference.rank.min())} combination(s) of the "
+                f"{self.theta.shape[1]} parameters, and leaves {listing(self.redundant)} "
+                "undetermined. Widen the space, change the parameters' values, freeze some, aim "
+                "at predictions on the space with IOptimal(), or set prior_sd."
             )
         if wants_all and self.matrix.target is not None:
             self.target = self.target - reference.null @ torch.linalg.pinv(reference.null)
             self.matrix = TraceCriterion(self.target)
-        return names
-
-    def _is_redundant(self) -> bool:
-        """Whether inputs between the space's rows, and nearby parameters, would show no more.
-
-        That spares a softmax's shift or a pixel that is always 0, but not a cubic on three points,
-        nor the rate of a decay whose amplitude was left at 0.
-        """
-        generator = torch.Generator().manual_seed(0)
-
-        def uniform(*shape: int) -> Tensor:
-            draws = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
-            return draws.to(self.model.device)
-
-        rows = self.space.cells(self.model.device)[0].flatten(0, 1)
-        count = 4 * self.theta.shape[1] + 64
-        first, second = rows[(uniform(2, count) * len(rows)).long()].flatten(2)
-        between = first.lerp(second, uniform(count, 1))
-        settings = len(rows[:10_000].unique(dim=0)) + self.given_count
-        if self.reference.rank.max() >= settings * max(self.model.function.output_count - 1, 1):
-            between = between + 0.1 * (between.abs() + 1) * uniform(*between.shape)  # too few rows
-        module = self.model.function.module
-        for name in getattr(module, "input_levels", {}):
-            column = list(getattr(module, "input_names", ())).index(name)
-            between[:, column] = first[:, column]
-        scale = torch.where(self.theta == 0, 1.0, self.theta)
-        theta = self.theta + 0.01 * scale * uniform(*self.theta.shape)
-        parts = [self.model.information_root(theta, rows[None]), self.fixed_at(theta)]
-        with suppress(ValueError, IndexError, RuntimeError):  # codes have nothing between them
-            probes = between.view(count, *rows.shape[1:])
-            parts.append(self.factors(probes, theta, strict=False).flatten(1, 2))
-        nearby = Information.of(*(part.nan_to_num(0.0, 0.0, 0.0) for part in parts))
-        return bool((nearby.rank <= self.reference.rank).all())
 
     def _require_size(self) -> None:
         scenarios, size = self.theta.shape
@@ -249,11 +241,6 @@ class Problem:
                 f"The gradient of the target of {self.criterion!r} is {state} at the parameters' "
                 "values; change the quantity or the population, or start the parameters elsewhere."
             )
-
-
-def listing(names: list[str]) -> str:
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return ", ".join(names[:12]) + more
 
 
 def _checked_costs(values: Array, count: int, device: torch.device) -> Tensor:

@@ -1,7 +1,8 @@
 """Designs that know how good they are, and what precision they would give."""
 
+import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torchal.design.allocation import Optimum, Sensitivity
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
 from torchal.design.grids import Grid
-from torchal.design.problem import Cells, Problem, listing
+from torchal.design.identifiability import listing
+from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Space
 from torchal.design.whitening import Information
 from torchal.models.data import Array
@@ -36,10 +38,12 @@ class ScoredDesign(Design):
     ) -> None:
         super().__init__(cells.points, runs)
         self._problem, self._runs = problem, runs
-        information = problem.information(cells.factors, runs)
+        information = problem.information(cells, runs)
         losses = problem.losses(information)
         best = optimum.allocation
-        self._sensitivity = sensitivity or _own(problem, information, cells, runs, best.sensitivity)
+        self._sensitivity = sensitivity or _sensitivity_of(
+            problem, information, cells, runs, best.sensitivity
+        )
         self.criterion = problem.criterion
         self.value = problem.value(losses, float(runs.sum()))
         """log det M for D, and tr(L M^-1) otherwise. M is the information per observation."""
@@ -70,7 +74,7 @@ class ScoredDesign(Design):
         return None if errors is None else self._problem.model.function.unflatten(errors)
 
     def stderr_of(self, quantity: Quantity) -> Tensor | None:
-        """The like standard errors, (q,), of a function of the parameters; see `COptimal`."""
+        """As `stderr`, for a function of the parameters, (q,); see `COptimal`."""
         model = self._problem.model
         rows = COptimal(quantity).matrix(model, model.start[None], self.region.uniform).target
         assert rows is not None
@@ -109,6 +113,14 @@ class ScoredDesign(Design):
             return None
         return self._information.variances(rows[None])[0].sqrt()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Unlike a pickle, a copy can share the problem, which never changes.
+        problem = vars(self).get("_problem")
+        memo[id(problem)] = problem
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The problem holds a user's functions, which may not pickle; the numbers always do.
         left_out = ("_problem", "_sensitivity", "criterion")
@@ -118,7 +130,7 @@ class ScoredDesign(Design):
     @cached_property
     def _problem(self) -> Problem:
         raise ValueError(
-            "A pickled or copied design keeps its numbers, but not its model; pass it to score()."
+            "A pickled design keeps its numbers, but not its model; pass it to score()."
         )
 
     def __repr__(self) -> str:
@@ -145,7 +157,7 @@ class ScoredDesign(Design):
         return ["".join(map(str.rjust, row, widths)) for row in rows] + more
 
 
-def _own(
+def _sensitivity_of(
     problem: Problem, information: Information, cells: Cells, runs: Tensor, pricing: Sensitivity
 ) -> Sensitivity:
     """The sensitivity function of any design, at the optimum's prices."""

@@ -10,13 +10,16 @@ from torch.nn.functional import pad
 
 from torchal.design.allocation import Optimum, Resources
 from torchal.design.annealing import anneal, chain_count, descend
-from torchal.design.exchange import Chains, Rules, Terms, log_volume
-from torchal.design.layouts import nearest_rows
+from torchal.design.exchange import COST_ROUNDING, Chains, Rules, Terms, log_volume
+from torchal.design.identifiability import listing, undetermined
+from torchal.design.layouts import first_rows, nearest_rows
+from torchal.design.merging import distinguishable
 from torchal.design.polish import polish
-from torchal.design.problem import Cells, Problem, listing
+from torchal.design.problem import Cells, Problem
 from torchal.design.regions import Region
 from torchal.design.starts import backbone, roundings
 from torchal.design.weights import best_of_blocks
+from torchal.design.whitening import Information
 
 MAX_RUNS = 100_000
 _SHORTLIST = 8192
@@ -44,18 +47,22 @@ class Search:
         self.region = space if isinstance(space, Region) and moves else None
         cells = cells.join(optimum.support) if moves else cells
         self.origins = torch.arange(len(cells.points), device=cells.costs.device)
-        if distinct:
-            self.origins = _first_rows(cells.points)
+        if isinstance(space, Region) and not moves and 0 < space.continuous.sum() <= 2:
+            merit = optimum.allocation.sensitivity(cells)
+            self.origins = distinguishable(problem, space, cells, merit)
+            cells = cells.take(self.origins)
+        elif distinct:
+            self.origins = first_rows(cells.points)
             cells = cells.take(self.origins)
         taken, settings = torch.zeros_like(cells.costs), 0
         if problem.given is not None and (distinct or not repeats):
-            taken, settings = _taken(cells.points, problem.given), len(_first_rows(problem.given))
+            taken, settings = _taken(cells.points, problem.given), len(first_rows(problem.given))
         self.slots = self._count_slots(cells, taken, repeats, distinct - settings)
         if has_blank := resources.n is None:
             blank = cells.take(self.origins.new_zeros(1))
             cells = cells.join(Cells(blank.points, 0 * blank.factors, 0 * blank.costs))
             taken = pad(taken, (0, 1))
-        budget = None if resources.budget is None else resources.budget * (1 + 1e-12)
+        budget = None if resources.budget is None else resources.budget * (1 + COST_ROUNDING)
         self.cells = cells
         self.rules = Rules(repeats, taken, distinct - settings, cells.costs, budget, has_blank)
 
@@ -65,9 +72,8 @@ class Search:
         plan, kept = backbone(problem, self.cells.factors, self.rules, self.slots)
         self._require_allowed(plan)
         if not self._is_regular(plan):
-            spanning = self._improve(Terms.of(problem, _RIDGE, determinant=True), plan, kept, 0.1)[
-                0
-            ]
+            volume = Terms.of(problem, _RIDGE, determinant=True)
+            spanning = self._improve(volume, plan, kept, 0.1)[0]
             plan, kept = (spanning, self.slots) if self._is_regular(spanning) else (plan, kept)
         is_regular = self._is_regular(plan)
         if not is_regular and problem.matrix.target is None:
@@ -79,7 +85,7 @@ class Search:
         plans = [each for each in [*plans, plan] if not is_regular or self._is_regular(each)]
         if not is_regular and self.rules.missing <= 0:  # a singular optimum is easy to walk past
             plans += roundings(plan, 0, self._ideal_runs(), self.rules, 8, self.generator)
-        losses = [self._loss(*self._tally(each)) for each in plans]
+        losses = [problem.loss(*self._tally(each)) for each in plans]
         if min(losses) == math.inf:
             raise self._too_few(plans[0])
         if self.region is None:
@@ -91,7 +97,7 @@ class Search:
             for loss, i in leaders[: math.ceil(2 * self.effort)]
             if loss < math.inf
         ]
-        cells, counts = min(finished, key=lambda each: self._loss(*each))
+        cells, counts = min(finished, key=lambda each: problem.loss(*each))
         return cells, torch.repeat_interleave(counts.long())
 
     def _improve(self, terms: Terms, plan: Tensor, kept: int, effort: float) -> list[Tensor]:
@@ -105,7 +111,7 @@ class Search:
         starts = roundings(plan, kept, ideal[chosen], rules, count, self.generator)
         chains = Chains(terms, factors, rules, starts)
         leader = chosen[starts[chains.loss.argmin()]]
-        slack = self._loss(*self._tally(leader)) - self.optimum.allocation.loss
+        slack = self.problem.loss(*self._tally(leader)) - self.optimum.allocation.loss
         chains = descend(
             terms, factors, rules, anneal(chains, self.generator, effort, slack), effort
         )
@@ -151,12 +157,8 @@ class Search:
         used, counts = plan[self.cells.costs[plan] > 0].unique(return_counts=True)
         return self.cells.take(used), counts.to(self.cells.costs.dtype)
 
-    def _loss(self, cells: Cells, counts: Tensor) -> float:
-        return float(self.problem.losses(self.problem.information(cells.factors, counts)).mean())
-
     def _is_regular(self, plan: Tensor) -> bool:
-        cells, counts = self._tally(plan)
-        rank = self.problem.information(cells.factors, counts).rank
+        rank = self.problem.information(*self._tally(plan)).rank
         return bool((rank >= self.problem.reference.rank).all())
 
     def _count_slots(self, cells: Cells, taken: Tensor, repeats: bool, missing: int) -> int:
@@ -202,22 +204,17 @@ class Search:
 
     def _too_few(self, plan: Tensor) -> ValueError:
         problem = self.problem
-        cells, counts = self._tally(plan)
-        information = problem.information(cells.factors, counts)
+        information = problem.information(*self._tally(plan))
         limits = [f"{k}={v:g}" for k, v in self.resources._asdict().items() if v is not None]
         rank, needed = int(information.rank.min()), int(problem.reference.rank.max())
+        names = listing(undetermined(problem.model, information, problem.reference))
+        per_run = int(Information.of(self.optimum.support.factors[0]).rank.max().clamp(min=1))
         return ValueError(
             f"Too few runs for {problem.criterion!r}: with {' and '.join(limits)}, the best plan "
             f"determines {rank} of the {needed} combinations of parameters that the space can, and "
-            f"leaves {listing(problem.undetermined(information))} undetermined. Allow "
-            f"{needed - rank} more run(s), pass earlier runs as given, or set prior_sd."
+            f"leaves {names} undetermined. Allow {math.ceil((needed - rank) / per_run)} more "
+            "run(s), pass earlier runs as given, or set prior_sd."
         )
-
-
-def _first_rows(rows: Tensor) -> Tensor:
-    """The index of the first of each set of equal rows, in order."""
-    firsts = np.unique(rows.flatten(1).cpu().numpy(), axis=0, return_index=True)[1]
-    return torch.from_numpy(np.sort(firsts)).to(rows.device)
 
 
 def _taken(points: Tensor, given: Tensor) -> Tensor:

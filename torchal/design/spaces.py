@@ -146,6 +146,18 @@ class Bins(Space):
         return self.low.to(cell.device) + (corner + position) * self._width.to(cell.device)
 
 
+class Centres(Points):
+    """The centres of bins, as settings to measure at. Averages still run over the whole bins."""
+
+    def __init__(self, bins: Bins) -> None:
+        nodes, weights = bins.cells()
+        super().__init__(weights @ nodes)
+        self._bins = bins
+
+    def uniform(self, device: Device = None) -> Quadrature:
+        return self._bins.uniform(device)
+
+
 def require_space(space: object) -> Space:
     if not isinstance(space, Space):
         raise TypeError(

@@ -41,7 +41,8 @@ def free_support(
         stalls = 0 if allocation.loss - proof.bound < 0.7 * gap else stalls + 1
         gap = max(min(gap, allocation.loss - proof.bound), 0.0)
         # Near a singular optimum, rounding ends the progress before the finer tolerance is met.
-        if gap < 3 * fine or stalls >= (1 if gap < max(tolerance, 1e-7) else 5):
+        patience = 1 if gap < tolerance else 2 if gap < 1e-7 else 5
+        if gap < 3 * fine or stalls >= patience:
             break
         new = _between(region, centres, peaks[: len(centres)], peaks[heights > 1])
         cells = cells.join(problem.cells(new))
@@ -86,7 +87,7 @@ def _simplify(
     """The fewest and neatest points that are as good, within half the tolerance."""
 
     def information(cells: Cells) -> Information:
-        return problem.information(cells.factors, torch.ones_like(cells.costs))
+        return problem.information(cells, torch.ones_like(cells.costs))
 
     # Badly scaled inputs, such as a cubic in calendar years, leave rounding noise in every loss.
     reference = problem.reference

@@ -1,0 +1,69 @@
+"""Whether directions that a space leaves undetermined are harmless, and which parameters move."""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from torchal.design.whitening import Information
+from torchal.models.model import BoundModel
+from torchal.models.quantities import entry_names
+from torchal.numerics.linalg import identity_like
+
+_NUDGE = 1e-6
+"""Enough to leave a degenerate guess, and too little to carry a ReLU's kink across a row."""
+
+
+class InestimableError(ValueError):
+    """No design on the space can estimate the target."""
+
+
+def undetermined(
+    model: BoundModel, information: Information, reference: Information | None = None
+) -> list[str]:
+    """The parameters that `information` leaves open: if any, just those that `reference` fixes."""
+    identity = identity_like(information.root)
+    lost = information.variances(identity).isinf()
+    if reference is not None:
+        avoidable = lost & reference.variances(identity).isfinite()
+        lost = avoidable if avoidable.any() else lost
+    flags = lost.any(0).tolist()
+    return [name for name, flag in zip(entry_names(model), flags, strict=True) if flag]
+
+
+def is_redundant(
+    model: BoundModel, theta: Tensor, rows: Tensor, given: Tensor | None, rank: Tensor
+) -> bool:
+    """Whether nearby parameters, and inputs between the `rows`, would show no more than `rank`.
+
+    That spares a softmax's shift or a pixel that is always 0, but not a cubic on three points,
+    nor the rate of a decay whose amplitude was left at 0.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def uniform(*shape: int) -> Tensor:
+        draws = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+        return draws.to(model.device)
+
+    count = 4 * theta.shape[1] + 64
+    first, second = rows[(uniform(2, count) * len(rows)).long()].flatten(2)
+    between = first.lerp(second, uniform(count, 1))
+    settings = len(rows[:10_000].unique(dim=0)) + (0 if given is None else len(given))
+    if rank.max() >= settings * max(model.function.output_count - 1, 1):
+        # Every row adds a direction, so more rows might too: look outside their span as well.
+        between = between + 0.1 * (between.abs() + 1) * uniform(*between.shape)
+    module = model.function.module
+    for name in getattr(module, "input_levels", {}):
+        column = list(getattr(module, "input_names", ())).index(name)
+        between[:, column] = first[:, column]
+    theta = theta + _NUDGE * torch.where(theta == 0, 1.0, theta) * uniform(*theta.shape)
+    parts = [model.information_root(theta, x[None]) for x in (rows, given) if x is not None]
+    with suppress(ValueError, IndexError, RuntimeError):  # codes have nothing between them
+        parts.append(model.factors(theta, between.view(1, count, *rows.shape[1:])).flatten(1, 2))
+    nearby = Information.of(*(part.nan_to_num(0.0, 0.0, 0.0) for part in parts))
+    return bool((nearby.rank <= rank).all())
+
+
+def listing(names: list[str]) -> str:
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return ", ".join(names[:12]) + more
