@@ -84,6 +84,28 @@ def test_a_typed_formula_recovers_from_a_bad_guess_on_a_continuous_range(tmp_pat
     assert study.status().goal_met
 
 
+@pytest.mark.parametrize("counts", [[60, 140, 75, 125] * 3, [90, 110, 95, 105] * 3])
+def test_counts_that_scatter_too_much_do_not_meet_the_goal_early(tmp_path, counts):
+    study = Study.create(
+        tmp_path / "colonies",
+        model={"formula": "y ~ log(rate*x)"},
+        likelihood={"family": "poisson"},
+        parameters={"rate": 50},
+        settings={"x": [0.5, 1]},
+        goal={"aim": "rate within 10"},
+        data={"x": [1] * 12, "y": counts},
+    )
+    status, variance = study.status(), np.var(counts, ddof=1)
+    if variance < 100:
+        assert status.progress[0].margin == pytest.approx(1.96 * math.sqrt(100 / 12), rel=1e-3)
+        assert status.goal_met
+        return
+    runs = np.arange(12, 200)
+    margins = scipy.stats.t.ppf(0.975, runs - 1) * np.sqrt(variance / runs)
+    assert status.progress[0].margin == pytest.approx(margins[0], rel=1e-3)
+    assert (status.goal_met, status.runs_needed) == (False, (margins > 10).sum())
+
+
 def test_separated_outcomes_draw_the_next_round_to_their_step(tmp_path):
     x = [1, 2, 2.5, 3, 3.5, 4, 6, 8] * 2
     study = Study.create(

@@ -164,3 +164,27 @@ def test_a_study_in_format_1_opens_and_goes_on(tmp_path):
     study.tell({"id": pending, "viability": ["failed"] * len(pending)})
     assert study.suggest(8).round.number == 3
     assert all(run in study.runs for run in kept)
+
+
+def test_a_lost_or_emptied_record_is_not_taken_for_a_new_study(study):
+    (study.folder / "record.json").write_text("{}")
+    with pytest.raises(ValueError, match="damaged"):
+        study.status()
+    (study.folder / "record.json").unlink()
+    with pytest.raises(ValueError, match="is missing"):
+        study.suggest(xlsx=True)
+    (study.folder / "round-1.csv").unlink()
+    assert study.runs == ()
+
+
+def test_the_rest_of_format_1_opens_and_is_saved_as_it_was(tmp_path):
+    """Never regenerate this one either. It has the keys that the other lacks."""
+    folder = shutil.copytree(Path(__file__).parent / "format-1-counts", tmp_path / "old")
+    before = json.loads((folder / "record.json").read_text("utf-8"))
+    study = Study(folder)
+    assert study.status().counts == {"done": 5, "withdrawn": 1}
+    # Four settings and four parameters: the intercept is the probit of 3 in 20.
+    assert float(study.fit().parameters["Intercept"]) == pytest.approx(-1.0364334, abs=1e-3)
+    assert len({run.settings["strain"] for run in study.suggest().runs}) == 1
+    after = json.loads((folder / "record.json").read_text("utf-8"))
+    assert (after["rounds"][:1], after["runs"][:6]) == (before["rounds"], before["runs"])

@@ -277,3 +277,10 @@ def test_a_damaged_file_gives_finite_numbers_or_a_message_with_its_name(saved, c
     except ValueError as error:
         outcome = str(error)
     assert "data.csv" in outcome or np.isfinite([row[:2] for row in outcome]).all()
+
+
+def test_thousands_in_a_german_tab_file_are_not_taken_for_decimals(saved):
+    table = Table(saved(b"dose\tcount\n1.125\t950\n2\t1.137\n"), ["dose", "count"])
+    assert (table.number(0, "dose"), table.number(1, "count")) == (Decimal("1.125"), None)
+    with pytest.raises(ValueError, match=r"1\.137 or 1137"):
+        table.raise_faults()

@@ -52,7 +52,7 @@ class Goal:
         """Each aim's target at `theta`, (P,). A prediction has no single value."""
         return [float(target(theta)) for target in self._targets] or [None]
 
-    def margins(self, fit: Fit) -> list[float]:
+    def margins(self, fit: Fit, freedom: float) -> list[float]:
         """Half the width of each aim's interval. For predictions, its root mean square."""
         if self._predicts:
             nodes, weights = self._population
@@ -62,7 +62,7 @@ class Goal:
                 errors = fit.derive(self._scaled).stderr
             except ValueError:  # such as the logarithm of an estimate of 0
                 errors = math.inf * self.limits
-        margins = errors.view(-1) * critical_value(self.confidence, fit.freedom)
+        margins = errors.view(-1) * critical_value(self.confidence, freedom)
         return margins.nan_to_num(math.inf, math.inf).tolist()
 
     def errors(self, theta: Tensor, information: Information) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from typing import NamedTuple
 
 MARKS = (".", ",")
 
@@ -38,9 +39,23 @@ def readings(text: str) -> dict[str, Decimal]:
     return found
 
 
-def marks_shown(texts: Iterable[str]) -> set[str]:
-    """The decimal marks that some text leaves in no doubt, as 0,5 does and 1,500 does not."""
-    return {mark for found in map(readings, set(texts)) if len(found) == 1 for mark in found}
+class Style(NamedTuple):
+    """What a column's text gives away about how its numbers are written."""
+
+    marks: set[str]
+    """The decimal marks that some cell leaves in no doubt, as 0,5 does and 1,500 does not."""
+    is_grouped: bool
+    """Whether a cell has both marks, as 1,500.5 has."""
+    has_hundreds: bool
+
+
+def style_of(cells: Iterable[object]) -> Style:
+    found = {text: readings(text) for text in set(cells) if isinstance(text, str)}
+    return Style(
+        {mark for marks in found.values() if len(marks) == 1 for mark in marks},
+        any(marks and "." in text and "," in text for text, marks in found.items()),
+        any(len(text) == 3 and text.isdecimal() for text in found),
+    )
 
 
 def rounded_copies(pairs: Sequence[tuple[Decimal, float]], digits: int) -> list[bool]:

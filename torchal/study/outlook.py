@@ -59,7 +59,28 @@ class Outlook:
     @cached_property
     def margins(self) -> list[float]:
         """Half the width of each aim's interval, from the results so far."""
-        return [] if self.fit is None else self.goal.margins(self.fit)
+        if self.fit is None:
+            return []
+        if self.excess is None:
+            return self.goal.margins(self.fit, self.fit.freedom)
+        return [self.excess * each for each in self.goal.margins(self.fit, self._spare)]
+
+    @cached_property
+    def excess(self) -> float | None:
+        """How many times the stated noise the results scatter, if that is clearly too much.
+
+        Counts often do. The goal is then judged by the scatter, as in a quasi-likelihood fit.
+        """
+        stated = self.lab.config.likelihood
+        if self.fit is None or stated.family == "bernoulli" or stated.trials == 1:
+            return None
+        ratio, spare = self.fit.overdispersion or 1.0, self._spare
+        is_clear = ratio > 1.5 and scipy.special.chdtrc(spare, ratio * spare) < 0.01
+        return math.sqrt(ratio) if is_clear else None
+
+    @property
+    def _spare(self) -> int:
+        return len(self.done) - len(self._bound.start)
 
     @cached_property
     def estimate(self) -> Tensor | None:
@@ -97,12 +118,12 @@ class Outlook:
 
     @cached_property
     def noise(self) -> float | None:
-        """What scales the errors: 1 if the likelihood states it, None if nothing is known."""
+        """What scales the errors: an sd, or a multiple of the stated noise. None if unknown."""
         if not self._bound.likelihood.estimates_dispersion:
-            return 1.0
+            return self.excess or 1.0
         guess = self.lab.config.likelihood.sd
         enough = _SETTLED_FREEDOM if guess else 1
-        if self.fit is None or len(self.done) - len(self._bound.start) < enough:
+        if self.fit is None or self._spare < enough:
             return guess
         sd = float(self.fit.sd or 0.0)
         return sd if sd > 0 else guess
@@ -183,7 +204,7 @@ class Outlook:
         prior = noise * self._bound.prior_precision.sqrt().diag()
         information = Information.of(root, prior.nan_to_num(0.0).expand(len(root), -1, -1))
         freedom = (count - information.rank).cpu().numpy()
-        if not self._bound.likelihood.estimates_dispersion:
+        if not self._bound.likelihood.estimates_dispersion and self.excess is None:
             freedom = freedom + math.inf
         reach = root.new_tensor(scipy.special.stdtrit(freedom, (1 + self.goal.confidence) / 2))
         margins = noise * reach[:, None] * self.goal.errors(theta, information)

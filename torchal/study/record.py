@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
 from torchal.study.files import decodings, read_bytes, write_whole
 from torchal.study.numerals import spell
@@ -29,7 +29,7 @@ class Result(_Entry):
     """The settings that were really applied."""
     status: State = "pending"
     value: float | None = None
-    trials: int | None = None
+    trials: PositiveInt | None = None
     reported: str = ""
     """The words that stood in place of a number, such as "<LOD"."""
     note: str = ""
@@ -81,9 +81,9 @@ class Round(_Entry):
 
 
 class Record(_Entry):
-    format: Literal[1] = 1
-    rounds: tuple[Round, ...] = ()
-    runs: tuple[Run, ...] = ()
+    format: Literal[1]
+    rounds: tuple[Round, ...]
+    runs: tuple[Run, ...]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -106,7 +106,10 @@ class Record(_Entry):
         merged = {run.id: run for run in (*self.runs, *runs)}
         if len(merged) > MAX_RUNS:
             raise ValueError(f"That makes {len(merged):,} runs, and the limit is {MAX_RUNS:,}.")
-        return Record(rounds=(*self.rounds, *rounds), runs=tuple(merged.values()))
+        return Record(format=1, rounds=(*self.rounds, *rounds), runs=tuple(merged.values()))
+
+
+EMPTY = Record(format=1, rounds=(), runs=())
 
 
 def describe(settings: Settings) -> str:
@@ -126,7 +129,12 @@ def require_format(found: object, name: str) -> None:
 
 def load(folder: Path) -> Record:
     if not (folder / FILE).exists():
-        return Record()
+        if any(folder.glob("round-[0-9]*")):
+            raise ValueError(
+                f"{folder} has sheets, but {FILE}, which holds its results, is missing; restore "
+                "it. To start afresh, copy study.toml to an empty folder, and change its name key."
+            )
+        return EMPTY
     text = next(decodings(read_bytes(folder / FILE, megabytes=256), FILE))
     try:
         content = json.loads(text)

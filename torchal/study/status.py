@@ -136,12 +136,17 @@ def status_of(outlook: Outlook, record: Record) -> Status:
         goal_met=is_met if goal.is_set else None,
         runs_needed=0 if is_met and goal.is_set else outlook.runs_needed(),
         outliers=outliers,
-        cautions=_cautions(fit, record, outliers),
+        cautions=_cautions(outlook, record, outliers),
     )
 
 
-def _cautions(fit: Fit | None, record: Record, outliers: list[str]) -> list[str]:
-    cautions = []
+def _cautions(outlook: Outlook, record: Record, outliers: list[str]) -> list[str]:
+    fit, cautions = outlook.fit, []
+    if outlook.excess is not None:
+        cautions.append(
+            f"The results scatter {outlook.excess:.3g} times as widely as the likelihood says. The "
+            "goal and the forecasts allow for that, but the table of estimates does not."
+        )
     if fit is not None and (test := fit.lack_of_fit()) and test.p_value < _POOR_FIT:
         cautions.append(
             f"The model does not follow the data (p = {test.p_value:.2g}), so its intervals may "

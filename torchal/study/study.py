@@ -55,14 +55,16 @@ class Study:
         lab = Lab(config.parse(text), module)
         if [] not in lab.config.settings.values():
             Goal(lab, folder)
-        earlier = [] if data is None else importing.add(lab, Record(), data, again=False).changed
+        earlier = (
+            [] if data is None else importing.add(lab, record.EMPTY, data, again=False).changed
+        )
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
             for name in (config.FILE, record.FILE):
                 if os.path.lexists(folder / name):
                     raise ValueError(f"{folder} already holds a study; choose another folder.")
             write_whole(folder / config.FILE, text.encode())
-            record.save(folder, Record().updated(earlier))
+            record.save(folder, record.EMPTY.updated(earlier))
         return cls(folder, module=module)
 
     def __repr__(self) -> str:

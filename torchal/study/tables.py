@@ -11,7 +11,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from torchal.study.numerals import MARKS, marks_shown, readings, spell
+from torchal.study.numerals import MARKS, Style, readings, spell, style_of
 from torchal.study.sheets import Cell, Grid, read_grids
 from torchal.study.text import clean, counted, matches
 
@@ -51,7 +51,7 @@ class Table:
         self.name = clean(Path(source.path).name) if is_file else "the table"
         self._decimal = source.decimal if is_file else None
         self._faults: list[tuple[int, str]] = []
-        self._marks: dict[str, set[str]] = {}
+        self._styles: dict[str, Style] = {}
         groups = _grids(source) if is_file else [[_frame_grid(source)]]
         grid, top = self._find_header(groups, required, hint)
         self._delimiter = grid.delimiter
@@ -119,15 +119,17 @@ class Table:
     def _mark_meant(self, cell: str, column: str) -> str | None:
         """The decimal mark of a cell such as 1,234, if the rest of the table settles it."""
         own, other = MARKS if "." in cell else MARKS[::-1]
-        if not self._marks:
-            for name, cells in self.columns.items():
-                texts = {text for text in cells if isinstance(text, str)}
-                grouped = any("." in text and "," in text and readings(text) for text in texts)
-                self._marks[name] = marks_shown(texts) | ({"grouped"} if grouped else set())
-        shown = self._marks[column] or set().union(*self._marks.values())
-        if shown - {"grouped"} == {own} or (not shown and own == "." and self._delimiter != ";"):
-            return own
-        return other if shown == {other, "grouped"} else None
+        if not self._styles:
+            self._styles = {name: style_of(cells) for name, cells in self.columns.items()}
+        here = self._styles[column]
+        styles = [here] if here.marks else list(self._styles.values())
+        marks = set[str]().union(*(style.marks for style in styles))
+        if marks:
+            is_grouped = marks == {other} and any(style.is_grouped for style in styles)
+            return own if marks == {own} else other if is_grouped else None
+        # Where commas are decimal, Excel writes semicolons or tabs, and 1.100 comes after 950.
+        in_doubt = self._delimiter == ";" or (self._delimiter == "\t" and here.has_hundreds)
+        return own if own == "." and not in_doubt else None
 
     def _find_header(
         self, groups: Iterable[list[Grid]], required: Sequence[str], hint: str
