@@ -7,7 +7,7 @@ import torch
 from torch.func import jacfwd, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchal.numerics.curvature import Box, Curvature, Pair
+from torchal.numerics.curvature import Curvature, Limits, Pair
 from torchal.numerics.descent import Evaluation
 from torchal.numerics.lbfgs import LBFGS, Status
 from torchal.numerics.linalg import gram_root
@@ -107,7 +107,7 @@ def test_two_loop_recursion_is_the_bfgs_update():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"box": Box(tensor([0, 0, 0.5]), tensor([3, 9, 9]), tensor([0, 1, 0]) > 0)}]
+    "options", [{}, {"box": Limits(tensor([0, 0, 0.5]), tensor([3, 9, 9]), tensor([0, 1, 0]) > 0)}]
 )
 @pytest.mark.parametrize("preconditioned", [True, False])
 def test_each_row_follows_the_path_it_would_alone(options, preconditioned):
@@ -194,7 +194,7 @@ def test_the_path_ignores_units():
 def test_a_box_agrees_with_scipy(preconditioned):
     matrix, targets = normal(30, 6) + 2 * normal(30, 1, seed=2), 3 * normal(25, 30, seed=1)
     lower, upper = tensor([0, 0, -0.1, -np.inf, -0.3, 0]), tensor([np.inf, 0.2, 0.1, 0, np.inf, 0])
-    box = Box(lower, upper, torch.zeros(6, dtype=torch.bool))
+    box = Limits(lower, upper, torch.zeros(6, dtype=torch.bool))
     solver = LBFGS(1e-15, preconditioned=preconditioned)
     minimum = solver.minimize(linear(matrix, targets), torch.zeros(25, 6).double(), box=box)
     assert (minimum.status == Status.CONVERGED).all()
@@ -204,7 +204,7 @@ def test_a_box_agrees_with_scipy(preconditioned):
 
 
 def test_a_positive_entry_nears_zero_without_reaching_it():
-    box = Box(tensor([0, -np.inf]), tensor([np.inf, np.inf]), torch.tensor([True, False]))
+    box = Limits(tensor([0, -np.inf]), tensor([np.inf, np.inf]), torch.tensor([True, False]))
     objective = linear(tensor([[1, 1], [1, 0.5], [0, 1]]), tensor([[0, -1, 1]]))
     minimum = LBFGS().minimize(objective, tensor([[1, 1]]), box=box)
     assert minimum.status == Status.CONVERGED

@@ -8,9 +8,9 @@ from torchal.estimation.diagnosis import require_differentiable
 from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.refinement import refined
-from torchal.estimation.result import ConvergenceWarning, Fit
+from torchal.estimation.result import Fit
 from torchal.estimation.search import MANY_ROWS, affords_fisher
-from torchal.estimation.starts import is_looped, with_amplitudes_solved
+from torchal.estimation.starts import with_amplitudes_solved
 from torchal.models.data import Array, as_columns, as_tensor, require_count, require_finite
 from torchal.models.likelihoods import Binomial, Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
@@ -18,8 +18,6 @@ from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
 from torchal.numerics.lbfgs import LBFGS
 from torchal.numerics.streams import Streams
-
-__all__ = ["ConvergenceWarning", "Fit", "fit"]
 
 Errors = Literal["model", "sandwich"]
 
@@ -66,7 +64,7 @@ def fit(
 
     small = affords_fisher(bound)
     if restarts is None:
-        restarts = DEFAULT_RESTARTS if small and not is_looped(bound) else 0
+        restarts = DEFAULT_RESTARTS if small and not bound.function.is_looped else 0
     starts = draw_starts(bound, streams, require_count(restarts, "restarts", minimum=0), "starts")
     if small and len(rows) < MANY_ROWS and not hasattr(model.module, "starting_values"):
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.

@@ -16,7 +16,7 @@ from torchal.estimation.estimate import Estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.residuals import is_exact
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised
-from torchal.models.function import transposed_product
+from torchal.models.jacobians import transposed_product
 from torchal.models.likelihoods import Categorical
 from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel

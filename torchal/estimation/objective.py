@@ -6,7 +6,7 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from torchal.models.function import transposed_product
+from torchal.models.jacobians import transposed_product
 from torchal.models.likelihoods import Categorical, Likelihood
 from torchal.models.likelihoods.base import missing_outputs
 from torchal.models.model import BoundModel

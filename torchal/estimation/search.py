@@ -8,7 +8,6 @@ from torch import Tensor
 from torchal.estimation.objective import Objective, Observations
 from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.model import BoundModel
-from torchal.numerics.curvature import Box
 from torchal.numerics.descent import ROUNDING
 from torchal.numerics.lbfgs import LBFGS, Minimum, Status
 
@@ -86,7 +85,7 @@ def _compete(
         minimum = solver.minimize(
             Objective(model, data, owners, prior, likelihood),
             starts.flatten(0, 1),
-            box=Box(*model.limits) if model.is_bounded else None,
+            box=model.limits if model.is_bounded else None,
             floor=floor,
             rivals=rivals,
         )

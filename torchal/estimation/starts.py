@@ -6,7 +6,6 @@ from torch import Tensor
 from torchal.estimation.objective import Objective, Observations
 from torchal.estimation.search import affords_fisher, sample_rows
 from torchal.estimation.tiles import fitted_outputs
-from torchal.models.jacobians import Looped
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.curvature import Curvature
@@ -15,15 +14,10 @@ _MOST_PARAMETERS = 50
 _PROBE_ROWS = 8
 
 
-def is_looped(model: BoundModel) -> bool:
-    """Whether each start costs a run of its own, as with a solver inside the module."""
-    return isinstance(model.function._fastest, Looped)
-
-
 def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
     """Starts around the module's own and inside its bounds, from N(0, 1) draws, (..., P)."""
     theta = model.function.scatter(normal)
-    if affords_fisher(model) and is_looped(model):
+    if affords_fisher(model) and model.function.is_looped:
         # A rate of the wrong sign can keep an adaptive solver busy for hours.
         theta = model.start * (normal / 2).exp()
     if not model.is_bounded:
@@ -68,7 +62,7 @@ def with_amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor
     Amplitudes and baselines then suit the data, whatever the units of y.
     """
     count = starts.shape[1]
-    if count == 1 or len(model.start) > _MOST_PARAMETERS or is_looped(model):
+    if count == 1 or len(model.start) > _MOST_PARAMETERS or model.function.is_looped:
         return starts
     data = sample_rows(data).filled()
     linear = _linear_parameters(model, data.x, starts[0, -1])

@@ -44,10 +44,7 @@ def linearised(model: BoundModel, data: Observations, theta: Tensor) -> Iterator
 
 def information_root(model: BoundModel, data: Observations, theta: Tensor) -> Tensor:
     """U, (R, P, P), where U'U is the data's weighted information, without the prior."""
-    roots = new_roots(theta)
-    for tile in linearised(model, data, theta):
-        tile.absorb(roots, tile.factors())
-    return roots
+    return model.information_root(theta, data.x, data.scale)
 
 
 def fitted_outputs(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:

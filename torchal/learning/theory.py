@@ -11,7 +11,6 @@ from torch.autograd.functional import hessian, jacobian
 
 from torchal.design.spaces import Space
 from torchal.design.whitening import estimable
-from torchal.estimation.starts import is_looped
 from torchal.learning.ala import ALA, optimal_mixture
 from torchal.learning.trainer import Trainer
 from torchal.models.data import Array, as_tensor, require_count
@@ -195,7 +194,7 @@ class Asymptotics:
             return jacobian(trace, self._face_masses, create_graph=True)
 
         by_node, by_parameter = jacobian(slopes, (self._node_weights, self._model.start))
-        if is_looped(self._model):  # its Jacobians carry no graph, so autograd found zeros
+        if self._model.function.is_looped:  # its Jacobians carry no graph, so autograd found zeros
             by_parameter = _differences(partial(slopes, self._node_weights), self._model.start)
         centred = by_node - (by_node @ self._node_weights)[:, None]
         # The pilot's inputs and its noise are independent sources of error (A.32).

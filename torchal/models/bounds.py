@@ -2,27 +2,16 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from torchal.models.data import as_tensor
+from torchal.numerics.curvature import Limits
 
 Bounds: TypeAlias = Mapping[str, tuple[Any, Any]]
 """A parameter's name -> (low, high): numbers, arrays of its shape, or None for no limit."""
-
-
-class Limits(NamedTuple):
-    """Each field is (P,)."""
-
-    lower: Tensor
-    upper: Tensor
-    positive: Tensor
-    """Which parameters must stay strictly above 0. Their lower limit is at least 0."""
-
-    def contain(self, theta: Tensor) -> Tensor:
-        return (theta >= self.lower) & (theta <= self.upper) & ((theta > 0) | ~self.positive)
 
 
 def require_parameters(module: nn.Module, names: Iterable[str], setting: str) -> None:

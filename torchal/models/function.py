@@ -11,11 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.copies import float64_copy
-from torchal.models.jacobians import Evaluator, Looped, Pullback, Unrolled, transposed_product
+from torchal.models.jacobians import Evaluator, Looped, Pullback, Unrolled
 from torchal.models.probes import Probe, probe_rows, trial
 from torchal.models.snapshot import Snapshot
-
-__all__ = ["ModuleFunction", "transposed_product"]
 
 _LARGE = 10_000
 """With more parameters, one replicate is already enough work for a call."""
@@ -96,6 +94,11 @@ class ModuleFunction:
         first = gradient(self.start)
         others = (probe.theta, *self._far_parameters)
         return all(torch.allclose(gradient(theta), first, rtol=1e-12, atol=0) for theta in others)
+
+    @property
+    def is_looped(self) -> bool:
+        """Whether each replicate costs a run of its own, as with a solver inside the module."""
+        return self._fastest is self._looped
 
     @cached_property
     def _unrolled(self) -> Unrolled | None:

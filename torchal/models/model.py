@@ -138,15 +138,21 @@ class BoundModel:
         return slices(replicates, capacity // rows), slices(rows, capacity)
 
     def information_root(self, theta: Tensor, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        """U, (R, P, P), with U'U the rows' information summed with `weights`, (R, n); no prior."""
+        """U, (R, P, P), with U'U the rows' summed information, without the prior.
+
+        `weights` are one for each row, (R, n), or for each output, (R, n, c).
+        """
         x = x.expand(len(theta), *x.shape[1:])
-        weights = None if weights is None else weights.expand(x.shape[:2])
+        if weights is not None:
+            weights = (weights if weights.ndim == 3 else weights[..., None]).expand(
+                *x.shape[:2], -1
+            )
         groups, parts = self.tiles(len(theta), x.shape[1])
 
         def tile_root(group: slice, part: slice) -> Tensor:
             factors = self.factors(theta[group], x[group, part])
             if weights is not None:
-                factors = factors * weights[group, part, None, None].sqrt()
+                factors = factors * weights[group, part, :, None].sqrt()
             return gram_root(factors.flatten(1, 2))
 
         return torch.cat(

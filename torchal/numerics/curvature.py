@@ -18,13 +18,16 @@ PRECONDITIONER_PIVOT = 1e-11
 _PINNING_PASSES = 8
 
 
-class Box(NamedTuple):
-    """Limits on a point. Each field is (P,), or (B, P)."""
+class Limits(NamedTuple):
+    """The box that a point must stay in. Each field is (P,), or (B, P)."""
 
     lower: Tensor
     upper: Tensor
     positive: Tensor
     """Entries that never reach 0: one step takes at most nine tenths of them away."""
+
+    def contain(self, point: Tensor) -> Tensor:
+        return (point >= self.lower) & (point <= self.upper) & ((point > 0) | ~self.positive)
 
     def around(self, point: Tensor) -> tuple[Tensor, Tensor]:
         """The least and greatest values that a step from `point` may reach."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from torchal.numerics.curvature import Box, Curvature, Pair
+from torchal.numerics.curvature import Curvature, Limits, Pair
 
 ROUNDING = 4 * torch.finfo(torch.float64).eps
 
@@ -53,12 +53,12 @@ class Descent:
     bend: Tensor  # added to the step, when it is tried again
     tried_undamped: Tensor  # since the last real progress
     least_floor: Tensor
-    box: Box | None
+    box: Limits | None
     pairs: list[Pair]
 
     @classmethod
     def begin(
-        cls, point: Tensor, first: Evaluation, damping: float, floor: Tensor, box: Box | None
+        cls, point: Tensor, first: Evaluation, damping: float, floor: Tensor, box: Limits | None
     ) -> "Descent":
         value, gradient, root = first
         if root is None:  # a first step that promises a tenth of the value
@@ -80,14 +80,14 @@ class Descent:
             bend=torch.zeros_like(point),
             tried_undamped=torch.zeros_like(value, dtype=torch.bool),
             least_floor=floor,
-            box=box and Box(*(limit.expand_as(point) for limit in box)),
+            box=box and Limits(*(limit.expand_as(point) for limit in box)),
             pairs=[],
         )
 
     def select(self, index: Tensor) -> "Descent":
         tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
         pairs = [Pair(step[index], change[index]) for step, change in self.pairs]
-        box = self.box and Box(*(limit[index] for limit in self.box))
+        box = self.box and Limits(*(limit[index] for limit in self.box))
         return dataclasses.replace(self, **tensors, pairs=pairs, box=box)
 
     def propose(self) -> Step:

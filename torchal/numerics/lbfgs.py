@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from torchal.numerics.curvature import Box
+from torchal.numerics.curvature import Limits
 from torchal.numerics.descent import Descent, Evaluation, Step
 
 _PHASE = 100
@@ -82,7 +82,7 @@ class LBFGS:
         objective: Objective,
         start: Tensor,
         *,
-        box: Box | None = None,
+        box: Limits | None = None,
         floor: Tensor | None = None,
         rivals: int = 1,
     ) -> Minimum:
