@@ -501,3 +501,27 @@ def test_cuda_agrees_with_the_cpu(kind, cuda):
     torch.testing.assert_close(
         information(module.to(cuda), x).cpu(), expected, rtol=1e-6, atol=1e-8
     )
+
+
+@pytest.mark.parametrize("size", [3e-14, 1e-13, 5e-13, 1e-11, 1e-9])
+@pytest.mark.parametrize("remainder", [lambda z: z.exp() - 1 - z, lambda z: (1 + z).log() - z])
+def test_terms_that_cancel_are_not_taken_for_a_hidden_gradient(size, remainder):
+    module = Custom(lambda m, x: remainder(m.a * x) + 0 * m.b, a=size)
+    assert information(module, torch.linspace(0, 1, 20)[:, None]).isfinite().all()
+
+
+def test_parameters_that_the_forward_rejects_cost_only_their_own_replicate():
+    x = draw(5, 1)
+    function = bind(Custom(lambda m, x: torch.distributions.Normal(m.a, m.b).cdf(x), b=1.0), x)
+    theta = torch.tensor([[0.5, 2.0], [0.5, -2.0]], dtype=torch.float64)
+    outputs, jacobian = function.jacobian(theta, x[None])
+    normal = torch.distributions.Normal(*theta[0])
+    torch.testing.assert_close(jacobian[0, :, :, 0], -normal.log_prob(x).exp())
+    for found in (outputs, function.outputs(theta, x[None]), function.pullback(theta, x[None])[0]):
+        torch.testing.assert_close(found[0], normal.cdf(x))
+        assert found[1].isnan().all()
+
+
+def test_a_start_of_nan_is_named():
+    with pytest.raises(ValueError, match="parameter b starts at NaN"):
+        information(Custom(lambda m, x: m.a * x + m.b, b=math.nan), draw(5, 1))

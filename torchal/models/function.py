@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.copies import float64_copy
-from torchal.models.jacobians import Evaluator, Looped, Pullback, Unrolled
+from torchal.models.jacobians import Evaluator, Guarded, Looped, Pullback, Unrolled
 from torchal.models.probes import Probe, probe_rows, trial
 from torchal.models.snapshot import Snapshot
 
@@ -110,7 +110,8 @@ class ModuleFunction:
         if self._unrolled is not None:
             return self._unrolled
         with trial(self._snapshot.name, self.start.device):
-            return self._probe.mapped() or self._looped
+            mapped = self._probe.mapped()
+        return self._looped if mapped is None else Guarded(mapped, self._looped)
 
     def _over_replicates(self, theta: Tensor) -> Evaluator:
         alone = len(theta) == 1 or len(self.start) > _LARGE

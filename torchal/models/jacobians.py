@@ -7,7 +7,7 @@ Jacobians (R, n, c, P).
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Protocol, Self, TypeAlias
+from typing import Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ UNBATCHED_KERNEL = "There is a performance drop"
 """How vmap's warning begins where it has to loop."""
 
 _MAX_COLUMN_PASSES = 64
+_Result = TypeVar("_Result")
 
 
 class Evaluator(Protocol):
@@ -131,6 +132,34 @@ class Looped:
             parts = [gradient(output, theta) for single in singles for output in single]
             jacobian = torch.stack(parts).unflatten(0, outputs.shape)
         return outputs.detach(), jacobian
+
+
+class Guarded:
+    """`Mapped`, but `Looped` for a batch in which the forward raises.
+
+    A forward may reject parameters that a search merely tries, as `torch.distributions` and
+    `cholesky` do. Under `vmap` that would end every replicate; in a loop it is one replicate's NaN.
+    """
+
+    def __init__(self, mapped: Mapped, looped: Looped) -> None:
+        self._mapped, self._looped = mapped, looped
+
+    def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
+        return self._either(lambda way: way.outputs(theta, x))
+
+    def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._either(lambda way: way.jacobian(theta, x))
+
+    def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
+        return self._either(lambda way: way.pullback(theta, x))
+
+    def _either(self, evaluate: Callable[[Evaluator], _Result]) -> _Result:
+        try:
+            return evaluate(self._mapped)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # a user's forward may raise anything
+            return evaluate(self._looped)
 
 
 def transposed_product(jacobian: Tensor, vector: Tensor) -> Tensor:

@@ -185,8 +185,9 @@ def require_defined(outputs: Tensor, jacobian: Tensor, rows: Tensor, first_row: 
         return
     remedies = {
         "output": "change the parameters, or leave the row out",
-        "gradient": "if the row is a limit, such as dose 0 in x**h or log(x), use a Formula, or "
-        "replace the input by 1 with torch.where before the operation and mask the result after it",
+        "gradient": "keep parameters off a point such as 0 in sqrt(b). If the row is a limit, such "
+        "as dose 0 in x**h or log(x), use a Formula, or replace the input by 1 with torch.where "
+        "before the operation and mask the result after it",
     }
     for (part, remedy), values in zip(remedies.items(), (outputs, jacobian), strict=True):
         (bad,) = torch.where(~finite_rows(values))

@@ -24,6 +24,7 @@ from torchal.numerics.streams import Streams
 
 _SPREAD_ROWS = 4
 _STEPS = (1e-5, 1e-4)
+_LONG_STEPS = (1e-2, 0.25)
 _SLOPE_TOLERANCE = 1e-3
 """Adaptive solvers give derivatives that are only about this close to finite differences."""
 
@@ -175,7 +176,13 @@ class Probe:
         # rounding makes them all 0. Neither proves anything.
         sides = torch.cat([near, slopes(_STEPS[1])]).sum(2)
         scale = torch.minimum(gap, sides.abs().amin(0))
-        return suspect & (sides.amax(0) - sides.amin(0) < 0.2 * scale)
+        suspect &= sides.amax(0) - sides.amin(0) < 0.2 * scale
+        # Where terms cancel, as in exp(z) - 1 - z, rounding can swallow a short step in one of them
+        # alone. A long step then sides with autograd.
+        for step in _LONG_STEPS:
+            vindicated = (slopes(step).sum(2).mean(0) - claimed).abs() < 0.1 * gap
+            suspect &= ~(vindicated & (claimed != 0))
+        return suspect
 
     def _choose_point(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Parameters near the start, the rows that are defined there, and their outputs."""

@@ -30,6 +30,9 @@ class Snapshot:
                 "assign them to the module (or to an nn.ParameterList) and leave one unfrozen."
             )
         self.start = torch.cat([p.detach().flatten() for p in self.trainable.values()])
+        if self.start.isnan().any():
+            name = next(name for name, p in self.trainable.items() if p.isnan().any())
+            raise ValueError(f"The parameter {name} starts at NaN; start it at a number.")
         self._padding = self._prepare_embeddings()
         self.outsiders = [t for t in (*tensors, *module.parameters()) if t.requires_grad]
         """Tensors that want a gradient but cannot get one through `theta`."""
@@ -114,7 +117,7 @@ class Snapshot:
             reasons = "; then, on integers: ".join(dict.fromkeys(map(str, errors[::2])))
             raise ValueError(
                 f"{self.name} failed on inputs of shape {tuple(rows.shape)}: {reasons.rstrip('.')}"
-                ". Give inputs with one column for each input that the module takes."
+                ". Check its forward, and give one column for each input that it takes."
             ) from errors[0]
         if alone not in (found, None):
             raise ValueError(
