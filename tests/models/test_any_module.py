@@ -17,7 +17,7 @@ from torchdiffeq import odeint, odeint_adjoint
 
 import torchal as tal
 from torchal.models.function import ModuleFunction
-from torchal.models.jacobians import Looped, Mapped, Unrolled
+from torchal.models.jacobians import Guarded, Looped, Unrolled
 
 
 class Custom(nn.Module):
@@ -131,11 +131,11 @@ def growth(module, x, solve=odeint, **options):
 
 
 SUPPORTED = {
-    "convolution": (convolution, (1, 6, 6), Mapped),
+    "convolution": (convolution, (1, 6, 6), Guarded),
     "lstm": (lambda: recurrent(nn.LSTM), (3, 2), Looped),
     "gru": (lambda: recurrent(nn.GRU), (3, 2), Looped),
-    "attention": (attention, (3, 4), Mapped),
-    "frozen attention": (frozen_attention, (3, 4), Mapped),
+    "attention": (attention, (3, 4), Guarded),
+    "frozen attention": (frozen_attention, (3, 4), Guarded),
     "tied and reused": (tied_and_reused, (2,), Unrolled),
     "partly frozen": (partly_frozen, (2,), Unrolled),
     "parameter in a list": (listed, (1,), Unrolled),
