@@ -356,3 +356,26 @@ def test_a_nan_gradient_is_named_at_the_start_or_in_the_middle(slope):
     x = spoiled(X, 0)
     with pytest.raises(ValueError, match="gradient is NaN in row 7"):
         tal.fit(tal.Model(module, tal.Gaussian()), x, 1 / (1 + x**0.6) + 0.01 * NOISE)
+
+
+@pytest.mark.parametrize(
+    "curve", [lambda b, x: b[0] * (1 - (-b[1] * x).exp()), lambda b, x: b[0] + b[1] ** 2 * x]
+)
+def test_a_saddle_at_zero_is_not_called_an_optimum(curve):
+    model = tal.Model(Regression(curve, np.zeros(2)), tal.Gaussian())
+    with pytest.warns(tal.ConvergenceWarning, match="parameters of 0"):
+        assert not tal.fit(model, X, 4 - Y, restarts=0).converged
+    assert tal.fit(model, X, 4 - Y).identified
+
+
+def test_a_true_minimum_at_zero_has_converged():
+    model = tal.Model(Regression(lambda b, x: b[0] + b[1] ** 2 * x, np.zeros(2)), tal.Gaussian())
+    assert tal.fit(model, X, Y, restarts=0).converged
+
+
+@pytest.mark.parametrize("sd", [0.3, None])
+def test_one_response_near_zero_does_not_capture_a_fit_with_growing_noise(sd):
+    y = (2 + X) * (1 + 0.3 * NOISE)
+    y[0] = -1e-3
+    fit = tal.fit(line_model(tal.Gaussian(sd, power=1)), X, y)
+    assert (abs(fit.parameters["coefficients"] - torch.tensor([2, 1])) < 0.6).all()

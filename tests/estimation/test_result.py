@@ -1,4 +1,7 @@
+import math
+
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 import torch
@@ -185,3 +188,47 @@ def test_the_summary_reads_in_a_terminal_and_keeps_names_as_text():
 def test_bad_requests_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(fit_line())
+
+
+@pytest.mark.parametrize(
+    "hide", [math.exp, np.exp, torch.Tensor.item, lambda a: torch.tensor([a, 1.0]).sum()]
+)
+def test_a_quantity_that_hides_a_parameter_from_autograd_is_refused(hide):
+    with pytest.raises(ValueError, match="hides its uncertainty"):
+        fit_line().derive(lambda p: p["b"] * hide(p["a"]))
+
+
+def test_a_quantity_may_branch_and_make_constants():
+    fit = fit_line()
+    doubled = fit.derive(lambda p: max(p["a"], p["b"]) * torch.tensor([2.0]))
+    assert doubled.stderr == pytest.approx(2 * fit.stderr["b"])
+
+
+def test_a_quantity_that_asks_for_a_frozen_parameter_is_told_the_trainable_ones():
+    with pytest.raises(ValueError, match=r"asks for 'a', but the trainable parameters are \['b'\]"):
+        fit_line(frozen=["a"]).derive(lambda p: p["a"] / p["b"])
+
+
+def test_new_tables_are_matched_by_name_to_the_fitted_one():
+    frame = pd.DataFrame({"time": X, "heat": X**2})
+    fit = tal.fit(tal.Model(nn.Linear(2, 1), tal.Gaussian()), frame, Y)
+    expected = fit.predict(frame.to_numpy())
+    torch.testing.assert_close(fit.predict(frame.assign(y=Y)[["y", "heat", "time"]]), expected)
+    with pytest.raises(ValueError, match="no column named 'heat'"):
+        fit.band({"time": X, "cold": X})
+
+
+def test_a_perfect_fit_is_not_sure_of_what_it_cannot_see():
+    model = tal.Model(tal.ExponentialDecay(), tal.Gaussian())
+    assert "rate" in tal.fit(model, np.linspace(0, 1, 20), np.full(20, 7.3)).undetermined
+
+
+def test_a_parameter_in_a_cusp_does_not_get_a_tiny_error():
+    fit = fit_formula("y ~ a + sqrt(b)*x", {"a": 1, "b": 1}, y=-Y, bounds={"b": (0, None)})
+    assert fit.undetermined == ["b"]
+
+
+def test_the_summary_shows_as_many_digits_as_the_error_needs():
+    fit = fit_line(y=1e9 + Y)
+    row = next(line for line in fit.summary().splitlines() if line.startswith("a "))
+    np.testing.assert_allclose(list(map(float, row.split()[1:])), fit.derive("a"), 0, 0.01)

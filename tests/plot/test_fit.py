@@ -46,3 +46,12 @@ def test_classes_get_a_curve_each():
     np.testing.assert_allclose(sum(line.get_ydata() for line in main.lines), 1)
     with pytest.raises(ValueError, match="log_x needs inputs of 0 or more"):
         draw(fit, log_x=True)
+
+
+def test_a_row_of_no_weight_is_marked_as_left_out():
+    model = tal.Model(tal.Polynomial(1), tal.Gaussian())
+    main, _ = draw(tal.fit(model, DOSES, NOISE, weights=np.arange(len(DOSES)) != 4))
+    _, crosses, points = main.collections
+    assert crosses.get_label() == "left out"
+    assert crosses.get_offsets().tolist() == [[DOSES[4], NOISE[4]]]
+    assert points.get_offsets()[:, 1].count() == len(DOSES) - 1

@@ -9,12 +9,16 @@ from torchal.estimation.estimate import Estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.separation import separated
 from torchal.estimation.tiles import information_root, linearised, new_roots
+from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.lbfgs import Status
 from torchal.numerics.linalg import gram_root, whiten
 
 MAX_PARAMETERS = 4000
 """Past this, a dense covariance would take gigabytes and minutes."""
+
+_LEAST_NOISE = torch.finfo(torch.float64).eps / 4
+"""The relative sd that storing a number adds to it."""
 
 
 class Covariance(NamedTuple):
@@ -53,7 +57,7 @@ def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covaria
         null[unbounded[found]], lengths[unbounded[found]] = whiten(seen).null, seen.norm(dim=1)
 
     if data.weights is None:
-        scaled = whitener * fits.dispersion.sqrt()[:, None, None]
+        scaled = whitener * _dispersion(model, data, fits).sqrt()[:, None, None]
         return Covariance(scaled, whitener, null, lengths, fits.freedom)
     # Uneven weights leave fewer responses' worth of residuals: Kish's effective number.
     weights = data.counted * data.weights[..., None]
@@ -69,6 +73,14 @@ def require_dense(model: BoundModel) -> None:
             f"The module has {len(model.start):,} trainable parameters, and uncertainty is limited "
             f"to {MAX_PARAMETERS:,}; freeze all but the last layer of fit.model, and fit again."
         )
+
+
+def _dispersion(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
+    """No less than the rounding in y, or a perfect fit would be sure even of what it cannot see."""
+    if not isinstance(model.likelihood, Gaussian) or model.likelihood.sd is not None:
+        return fits.dispersion
+    squares = data.scaled(data.y.square() / model.likelihood.variance(data.y))
+    return fits.dispersion.maximum(_LEAST_NOISE**2 * squares.mean((1, 2)))
 
 
 def _sandwich_filling(

@@ -10,9 +10,13 @@ from torchal.estimation.tiles import fitted_outputs, information_root
 from torchal.models.data import finite_rows
 from torchal.models.model import BoundModel, require_defined
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import whiten
+from torchal.numerics.descent import Evaluation
+from torchal.numerics.lbfgs import Status
+from torchal.numerics.linalg import identity_like, whiten
+from torchal.numerics.streams import Streams
 
 _MOST_PROBED = 50
+_NUDGES = 8
 
 
 def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> None:
@@ -38,9 +42,7 @@ def require_finite_loss(model: BoundModel, data: Observations, theta: Tensor) ->
 
 def require_open_path(model: BoundModel, data: Observations, fit: Estimate) -> None:
     """Name the row whose gradient stopped a search, though its output was defined further on."""
-    first = torch.zeros_like(fit.status)
-    objective = Objective(model, fit.weighed(model, data), first, fit.prior_precision(model))
-    _, gradient, root = objective(fit.theta, first, True)
+    _, gradient, root = _evaluate(model, data, fit, fit.theta, with_root=True)
     assert root is not None
     basis = whiten(root).basis
     downhill = -gradient / root.square().sum(1), -(gradient[:, None] @ basis @ basis.mT)[:, 0]
@@ -50,10 +52,26 @@ def require_open_path(model: BoundModel, data: Observations, fit: Estimate) -> N
             require_differentiable(model, data.x[0], beyond)
 
 
+def with_saddle_marked(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
+    """The fit, stalled if it only seems converged because parameters at 0 have no gradient."""
+    stuck = fit.theta == 0
+    if not (stuck & (fit.status == Status.CONVERGED)).any() or model.function.is_linear:
+        return fit
+    value, gradient, _ = _evaluate(model, data, fit, fit.theta)
+    stuck &= gradient == 0
+    if not stuck.any():
+        return fit
+    nudges = Streams(0, range(1), model.device).normal("saddle", _NUDGES, len(model.start))[0]
+    nearby = (fit.theta + 1e-2 * nudges * stuck).clamp(model.lower, model.upper)
+    if (_evaluate(model, data, fit, nearby).value < value - 1e-10 * value.abs()).any():
+        return fit._replace(status=torch.full_like(fit.status, Status.STALLED))
+    return fit
+
+
 def on_plateau(
     model: BoundModel, data: Observations, fit: Estimate, covariance: Covariance, errors: Tensor
 ) -> Tensor:
-    """Which parameters, (P,), have run off to where they hardly matter.
+    """Which parameters, (P,), have run off to where they hardly matter, or into a cusp.
 
     Their `errors` are finite but mean nothing: a thousandth of one changes the information. That
     tells them from parameters whose errors dwarf them only because they are near 0.
@@ -66,9 +84,20 @@ def on_plateau(
     here = information_root(model, data, fit.theta)[0]
     for suspect in suspects.tolist():
         direction = 1e-3 * root @ root[suspect] / errors[suspect]
+        ways = torch.stack([direction, identity_like(root)[suspect]], dim=1)
         for moved in (theta + direction, theta - direction):
             if model.limits.contain(moved)[suspect]:
                 there = information_root(model, data, moved.clamp(model.lower, model.upper)[None])
-                ratio = (there[0] @ direction).norm() / (here @ direction).norm()
-                plateau[suspect] |= ~((ratio > 0.5) & (ratio < 2)) & (here @ direction).any()
+                before, after = (here @ ways).norm(dim=0), (there[0] @ ways).norm(dim=0)
+                steady = (after > before / 2) & (after < 2 * before)
+                plateau[suspect] |= (~steady & (before != 0)).any()
     return plateau
+
+
+def _evaluate(
+    model: BoundModel, data: Observations, fit: Estimate, theta: Tensor, with_root: bool = False
+) -> Evaluation:
+    """One fit's objective at each of `theta`, (B, P)."""
+    owners = fit.status.new_zeros(len(theta))
+    objective = Objective(model, fit.weighed(model, data), owners, fit.prior_precision(model))
+    return objective(theta, owners, with_root)

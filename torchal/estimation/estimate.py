@@ -130,7 +130,7 @@ def _with_known_noise(
 ) -> Minimum:
     if grows(model):
         # The likelihood is infinite wherever a mean crosses 0, so approach with the noise held.
-        held = _with_noise_at(model, data, data.y)
+        held = _with_noise_at(model, data, _rough_means(data))
         starts = search(model, Gaussian(1.0), held, starts, prior, solver).point[:, None]
     return search(model, model.likelihood, data, starts, prior, solver)
 
@@ -147,7 +147,7 @@ def _with_unknown_noise(
         pull = None if prior is None else noise.dispersion.nan_to_num()[:, None] * prior[index]
         held = own.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else own
         if grows(model):
-            means = own.y if first else fitted_outputs(model, own.x, starts[:, 0])
+            means = _rough_means(own) if first else fitted_outputs(model, own.x, starts[:, 0])
             held, likelihood = _with_noise_at(model, held, means), Gaussian(1.0)
         minimum = search(model, likelihood, held, starts, pull, solver)
         return minimum, measure_noise(model, own, minimum.point, pull, noise)
@@ -170,6 +170,16 @@ def _with_unknown_noise(
         moving = moving[moved & hopeful]
     best.status.index_fill_(0, moving, Status.OUT_OF_ITERATIONS)
     return best, noise
+
+
+def _rough_means(data: Observations) -> Tensor:
+    """The responses' sizes, with the smallest tenth raised.
+
+    One that fell near 0 by chance would get all the weight, and hold the fit there for good.
+    """
+    sizes = data.y.abs()
+    rank = min(sizes.shape[1] // 10 + 2, sizes.shape[1])
+    return sizes.maximum(sizes.kthvalue(rank, dim=1, keepdim=True).values)
 
 
 def _with_noise_at(model: BoundModel, data: Observations, means: Tensor) -> Observations:

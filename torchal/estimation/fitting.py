@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchal.estimation.diagnosis import require_differentiable
+from torchal.estimation.diagnosis import require_differentiable, with_saddle_marked
 from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.refinement import refined
@@ -16,6 +16,7 @@ from torchal.models.likelihoods import Binomial, Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
 from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
+from torchal.models.tables import column_names
 from torchal.numerics.lbfgs import LBFGS
 from torchal.numerics.streams import Streams
 
@@ -54,7 +55,7 @@ def fit(
     solver = LBFGS(_TOLERANCE, require_count(max_iterations, "max_iterations"))
     rows = model.rows(x)
     streams = Streams(require_count(seed, "seed", minimum=0), range(1), rows.device)
-    bound = BoundModel(model, rows)
+    bound = BoundModel(model, rows, column_names(x))
     shape = len(rows), bound.function.output_count
     if trials is None:
         data = Observations(rows[None], model.likelihood.encode(y, "y", shape, rows.device)[None])
@@ -71,7 +72,7 @@ def fit(
         require_differentiable(bound, rows, bound.start[None])
     starts = with_amplitudes_solved(bound, data, starts)
     best = refined(bound, data, estimate(bound, data, starts, solver=solver))
-    return Fit(bound, data, best).checked()
+    return Fit(bound, data, with_saddle_marked(bound, data, best)).checked()
 
 
 def _with_trials(

@@ -40,8 +40,9 @@ _MESSAGES = {
         "to infinity; set prior_sd, use a smaller model, start nearer or raise max_iterations."
     ),
     Status.STALLED: (
-        "The fit stopped where its gradient is not zero, at a kink, at the edge of the module's "
-        "domain, or where it predicts with certainty; start elsewhere or raise restarts."
+        "The fit stopped short of an optimum: at a kink, at the edge of the module's domain, where "
+        "it predicts with certainty, or at parameters of 0 that have no gradient; start elsewhere "
+        "or raise restarts."
     ),
     Status.NOT_FINITE: (
         "The module's output or gradient is NaN or infinite at every start; give it starting "
@@ -98,8 +99,13 @@ class Fit:
         return self._model.likelihood.decode(self._data.y[0]).clone()
 
     @property
+    def used(self) -> Tensor:
+        """Which rows count, (n,): all but those with a weight of 0."""
+        return self._data.counted[0].any(1)
+
+    @property
     def rows_used(self) -> int:
-        return int(self._data.counted.any(2).sum())
+        return int(self.used.sum())
 
     @cached_property
     def names(self) -> list[str]:

@@ -38,7 +38,7 @@ def listed(names: Sequence[object], most: int = 8) -> str:
 def summarise(fit: "Fit", level: float, row_names: list[object] | None) -> Summary:
     model = fit.model
     name = getattr(model.module, "formula", type(model.module).__name__)
-    title = f"{name}, {model.likelihood}, {fit.rows_used:,} rows"
+    title = f"{name}, {model.likelihood}, {fit.rows_used:,} row{'s' * (fit.rows_used > 1)}"
     table: list[list[str]] = []
     if len(fit.names) > MAX_PARAMETERS:
         notes = [fit.message, f"Its {len(fit.names):,} parameters are too many for errors."]
@@ -65,10 +65,17 @@ def _table(fit: "Fit", level: float) -> list[list[str]]:
     percent = f"{100 * level:g}%"
     table = [["", "estimate", "std. error", f"{percent} low", f"{percent} high"]]
     for name, value, error, low, high in list(zip(fit.names, *columns, strict=True))[:_MOST_ROWS]:
-        table.append([name, f"{value:.6g}", f"{error:.4g}", f"{low:.6g}", f"{high:.6g}"])
+        shown = [f"{number:.{_digits(value, error)}g}" for number in (value, low, high)]
+        table.append([name, shown[0], f"{error:.4g}", *shown[1:]])
     if len(fit.names) > _MOST_ROWS:
         table.append([f"({len(fit.names) - _MOST_ROWS} more)", "", "", "", ""])
     return table
+
+
+def _digits(value: float, error: float) -> int:
+    """Six, or as many as tell the limits from the estimate, unless the error is only rounding."""
+    ratio = abs(value) / error if error else 0
+    return math.ceil(math.log10(ratio)) + 2 if 1e4 < ratio < 1e13 else 6
 
 
 def _verdicts(fit: "Fit") -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -72,11 +72,12 @@ class Model:
 class BoundModel:
     """A model's snapshot for inputs like `rows`, on their device, batched over replicates.
 
-    `theta` is (R, P), and `x` is (R, n, ...) or (1, n, ...).
+    `theta` is (R, P), and `x` is (R, n, ...) or (1, n, ...). If the rows came from a table, later
+    tables are matched to its `columns` by name.
     """
 
-    def __init__(self, model: Model, rows: Tensor) -> None:
-        self._model = model
+    def __init__(self, model: Model, rows: Tensor, columns: Sequence[str] | None = None) -> None:
+        self._model, self._columns = model, columns
         self.function = ModuleFunction(model.module, rows, model.frozen)
         self.likelihood = model.likelihood
         self.start = self.function.start
@@ -91,7 +92,7 @@ class BoundModel:
 
     def rows(self, values: Array, name: str = "x") -> Tensor:
         """More inputs, as `Model.rows` gives them, which must be like those that were bound."""
-        rows = as_inputs(self.function.module, values, name, self.device)
+        rows = as_inputs(self.function.module, values, name, self.device, self._columns)
         require_row_shape(rows.shape[1:], name, self.function.row_shape, "the model's data")
         return rows
 

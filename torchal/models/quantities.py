@@ -6,12 +6,15 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torchal.models.model import BoundModel
 from torchal.models.snapshot import gradient, recording
 
 Quantity: TypeAlias = Callable[[dict[str, Tensor]], Any] | str
 """A function of the dict of trainable parameters, or the name of a parameter or of an entry."""
+
+_EXITS = (Tensor.__float__, Tensor.__array__, Tensor.item, Tensor.tolist, torch.tensor)
 
 
 def entry_names(model: BoundModel) -> list[str]:
@@ -51,7 +54,8 @@ def quantity_jacobian(
         return theta[:, indices], identity[indices].expand(len(theta), -1, -1)
 
     def evaluate(vector: Tensor) -> Tensor:
-        return _as_vector(quantity(model.function.unflatten(vector)))
+        with _StaysInTorch():
+            return _as_vector(quantity(_Parameters(model.function.unflatten(vector))))
 
     with recording():
         leaf = theta.detach().clone().requires_grad_()
@@ -66,6 +70,28 @@ def quantity_jacobian(
             )
         columns = [gradient(column.sum(), leaf) for column in values.unbind(1)]
     return values.detach(), torch.stack(columns, dim=1)
+
+
+class _Parameters(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise ValueError(
+            f"The quantity asks for {name!r}, but the trainable parameters are {list(self)[:30]}; "
+            "use those, and write a frozen one as a number."
+        )
+
+
+class _StaysInTorch(TorchFunctionMode):
+    """Refuses to turn a parameter into a plain number, whose share of the error would be lost."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXITS and args:
+            parts = args[0] if isinstance(args[0], list | tuple) else args[:1]
+            if any(isinstance(part, Tensor) and part.requires_grad for part in parts):
+                raise ValueError(
+                    "The quantity passes a parameter through math, NumPy, float(), .item() or "
+                    "torch.tensor(), which hides its uncertainty; use torch functions instead."
+                )
+        return func(*args, **(kwargs or {}))
 
 
 def _as_vector(value: Any) -> Tensor:

@@ -16,9 +16,18 @@ from torch import Tensor, nn
 from torchal.models.data import Array, Device, as_rows, as_tensor, is_table
 
 
-def as_inputs(module: nn.Module, values: Array, name: str, device: Device = None) -> Tensor:
-    """`as_rows`, with columns matched to the module's inputs by name where both have names."""
-    inputs = getattr(module, "input_names", None)
+def as_inputs(
+    module: nn.Module,
+    values: Array,
+    name: str,
+    device: Device = None,
+    inputs: Sequence[str] | None = None,
+) -> Tensor:
+    """`as_rows`, with columns matched to the module's inputs by name where both have names.
+
+    `inputs` are names to use if the module has none of its own.
+    """
+    inputs = getattr(module, "input_names", inputs if is_table(values) else None)
     if inputs is None:
         return as_rows(values, name, device)
     levels = getattr(module, "input_levels", {})
@@ -38,6 +47,14 @@ def as_inputs(module: nn.Module, values: Array, name: str, device: Device = None
     for key, labels in levels.items():
         _require_codes(rows[:, list(inputs).index(key)], labels, f"{name}[{key!r}]")
     return rows
+
+
+def column_names(values: Array) -> list[str] | None:
+    """The names of a table's columns, if they are distinct words."""
+    if not is_table(values):
+        return None
+    names = _headings(values)
+    return names if len({name for name in names if isinstance(name, str)}) == len(names) else None
 
 
 def input_columns(module: nn.Module, x: Tensor, inputs: Sequence[str]) -> dict[str, Tensor]:
@@ -68,10 +85,14 @@ def _as_number(label: Any) -> float | None:
         return None
 
 
+def _headings(table: Array) -> list[Any]:
+    return list(table if isinstance(table, Mapping) else table.columns)
+
+
 def _named_columns(values: Array, inputs: Sequence[str], name: str) -> list[Any] | None:
     if not is_table(values):
         return None
-    present = list(values if isinstance(values, Mapping) else values.columns)
+    present = _headings(values)
     if present == list(range(len(present))):  # a frame made from an array has no names to match
         return None
     if missing := [key for key in inputs if key not in present]:

@@ -24,6 +24,7 @@ class _Points(NamedTuple):
     observed: np.ndarray
     residuals: np.ndarray
     outlying: np.ndarray
+    used: np.ndarray
 
 
 def fit(
@@ -80,7 +81,7 @@ def _points(result: Fit, is_curve: bool) -> _Points:
     means = likelihood.mean(result.predict(x[shown]).reshape(len(shown), -1))
     observed = likelihood.arrange(result.y[shown], "y", (len(shown), means.shape[1]))
     fields = x[shown] if is_curve else means, observed, result.residuals[shown], outlying[shown]
-    across, *rest = map(_columns, fields)
+    across, *rest = map(_columns, (*fields, result.used[shown]))
     if isinstance(likelihood, Categorical):  # a row shows once, in the colour of its class
         rest[0] = np.where(rest[0] > 0, rest[0], np.nan)
     return _Points(across, *rest)
@@ -114,10 +115,11 @@ def _draw_curves(axes: Axes, result: Fit, grid: np.ndarray, level: float) -> Non
     band = result.band(grid.reshape(-1, *result.x.shape[1:]), level)
     mean, _, low, high = map(_columns, band)
     several = mean.shape[1] > 1
+    kind = "class" if isinstance(result.model.likelihood, Categorical) else "output"
     for output in range(mean.shape[1]):
         colour = _COLOURS[output % len(_COLOURS)]
         axes.plot(
-            grid, mean[:, output], color=colour, label=f"output {output}" if several else "fit"
+            grid, mean[:, output], color=colour, label=f"{kind} {output}" if several else "fit"
         )
         label = None if several else f"{100 * level:g}% confidence band"
         limits = low[:, output], high[:, output]
@@ -125,10 +127,12 @@ def _draw_curves(axes: Axes, result: Fit, grid: np.ndarray, level: float) -> Non
 
 
 def _draw_points(axes: Axes, points: _Points, heights: np.ndarray) -> None:
-    across, heights, outlying, observed = np.broadcast_arrays(
-        points.across, heights, points.outlying, points.observed
+    across, heights, outlying, observed, used = np.broadcast_arrays(
+        points.across, heights, points.outlying, points.observed, points.used
     )
-    heights = np.where(np.isnan(observed), np.nan, heights)
+    if not used.all():
+        axes.scatter(across[~used], heights[~used], s=18, c="grey", marker="x", label="left out")
+    heights = np.where(used & ~np.isnan(observed), heights, np.nan)
     size = float(np.clip(3000 / len(across), 3, 18))
     for output in range(heights.shape[1]):
         colour = _COLOURS[output % len(_COLOURS)] if heights.shape[1] > 1 else "#222222"
