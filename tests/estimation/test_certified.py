@@ -96,4 +96,5 @@ def test_classic_fits(reference_data, number):
 def test_overdispersed_counts_are_pointed_out(reference_data):
     fit, _ = classic(reference_data, 7)
     assert fit.overdispersion == pytest.approx(4.2615, rel=1e-4)  # R's quasipoisson
+    assert fit.overdispersed
     assert "errors='sandwich'" in fit.summary()

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
+import scipy.special
 import torch
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from torchal.estimation.search import affords_fisher
 from torchal.estimation.summary import Summary, listed, summarise
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.data import Array, require_count
+from torchal.models.likelihoods import Binomial, Categorical
 from torchal.models.model import BoundModel, Model
 from torchal.models.quantities import Quantity, entry_indices, entry_names, quantity_jacobian
 from torchal.numerics.lbfgs import Status
@@ -248,6 +250,18 @@ class Fit:
         if likelihood.estimates_dispersion or spare < 1:
             return None
         return float(pearson(self._model, data, self._best)[counted].square().sum()) / spare
+
+    @property
+    def overdispersed(self) -> bool:
+        """Whether the residuals vary so much more than stated that the errors are too small."""
+        ratio, likelihood = self.overdispersion, self._model.likelihood
+        # A single trial's scatter follows from its mean, and cannot be too large.
+        binary = isinstance(likelihood, Binomial) and likelihood.trials == 1
+        single = isinstance(likelihood, Categorical) or (binary and not self.y.frac().any())
+        if ratio is None or ratio <= 1.5 or single or self.sandwich:
+            return False
+        spare = max(self.rows_used - len(self.names), 1)
+        return bool(scipy.special.chdtrc(spare, ratio * spare) < 0.01)
 
     def summary(self, level: float = 0.95, rows: Sequence[object] | None = None) -> Summary:
         """The estimates and every verdict on them, as text that a notebook shows as a table.

@@ -6,11 +6,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import scipy.special
 import torch
 
 from torchal.estimation.covariance import MAX_PARAMETERS
-from torchal.models.likelihoods import Binomial, Categorical
+from torchal.models.likelihoods import Categorical
 
 if TYPE_CHECKING:
     from torchal.estimation.result import Fit
@@ -95,17 +94,12 @@ def _verdicts(fit: "Fit") -> Iterator[str]:
 def _noise(fit: "Fit") -> Iterator[str]:
     if fit.sd is None:
         yield f"Deviance {fit.deviance:.6g}."
-        ratio, likelihood = fit.overdispersion, fit.model.likelihood
-        # A single trial's scatter follows from its mean, and cannot be too large.
-        binary = isinstance(likelihood, Binomial) and likelihood.trials == 1
-        single = isinstance(likelihood, Categorical) or (binary and not fit.y.frac().any())
-        if ratio is not None and ratio > 1.5 and not single and not fit.sandwich:
-            spare = max(fit.rows_used - len(fit.names), 1)
-            if scipy.special.chdtrc(spare, ratio * spare) < 0.01:
-                yield (
-                    f"The residuals vary {ratio:.3g} times as much as {likelihood} allows, so "
-                    "these errors are too small; fit with errors='sandwich'."
-                )
+        if fit.overdispersed:
+            yield (
+                f"The residuals vary {fit.overdispersion:.3g} times as much as "
+                f"{fit.model.likelihood} allows, so these errors are too small; fit with "
+                "errors='sandwich'."
+            )
         return
     sds = [fit.sd] if isinstance(fit.sd, float) else fit.sd.tolist()
     if all(map(math.isnan, sds)):
