@@ -306,6 +306,19 @@ def test_a_peak_between_the_grids_points_is_found():
     assert tal.optimal_design(model, space).value == pytest.approx(math.log(3**2 / 4))
 
 
+def test_a_module_that_runs_row_by_row_is_spared_the_scan():
+    rows = []
+
+    class Branching(nn.Linear):
+        def forward(self, x):
+            rows.append(len(x))
+            return torch.stack([self.weight[0] * row if row > 0 else self.bias for row in x])
+
+    design = tal.optimal_design(tal.Model(Branching(1, 1), UNIT), tal.Box(0, 1))
+    assert design.points.flatten().tolist() == [0, 1]
+    assert sum(rows) < 10_000
+
+
 def test_a_peak_that_the_grid_barely_sees_keeps_all_its_parameters():
     model = formula("y ~ a*exp(-(x - m)**2/(2*s**2))", a=1, m=501.3, s=0.3)
     design = tal.optimal_design(model, tal.Box(0, 1000))

@@ -182,7 +182,7 @@ class Problem:
         """Rows of a much finer scan that tell more than any of the grid, as a narrow peak does."""
         scenarios, _, outputs, size = grid.factors.shape
         count = min(_SCAN_ROWS, _SCAN_NUMBERS // (outputs * size)) // scenarios
-        is_affordable = count >= 2 * len(grid.points)
+        is_affordable = count >= 2 * len(grid.points) and not self.model.function.is_looped
         if region.continuous.sum() > 2 or not is_affordable:
             return grid.points[:0]
         rows = region.sample(count).to(self.model.device)
