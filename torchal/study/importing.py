@@ -13,6 +13,8 @@ from torchal.study.text import counted, folded
 Rows: TypeAlias = Counter[tuple[str, ...]]
 
 _MOSTLY = 0.9
+_BEYOND_CHANCE = 4
+"""Fewer rows than this often have a pending round's settings by accident."""
 
 
 def add(lab: Lab, record: Record, source: Source, *, again: bool) -> Told:
@@ -84,7 +86,7 @@ def _require_unplanned(record: Record, name: str, runs: Sequence[Run]) -> None:
     for number in range(1, len(record.rounds) + 1):
         pending = Rows(_settings_key(r) for r in record.of_round(number) if r.status == "pending")
         shared = (offered & pending).total()
-        if shared >= _MOSTLY * len(runs) and 2 * shared > pending.total():
+        if shared >= max(_MOSTLY * len(runs), _BEYOND_CHANCE) and 2 * shared > pending.total():
             raise ValueError(
                 f"{name} has the settings of round {number}, which awaits its results. Put them "
                 "in that round's sheet, and use `torchal tell`. If these are other runs, add "

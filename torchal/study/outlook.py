@@ -71,12 +71,9 @@ class Outlook:
 
         Counts often do. The goal is then judged by the scatter, as in a quasi-likelihood fit.
         """
-        stated = self.lab.config.likelihood
-        if self.fit is None or stated.family == "bernoulli" or stated.trials == 1:
+        if self.fit is None or not self.fit.overdispersed:
             return None
-        ratio, spare = self.fit.overdispersion or 1.0, self._spare
-        is_clear = ratio > 1.5 and scipy.special.chdtrc(spare, ratio * spare) < 0.01
-        return math.sqrt(ratio) if is_clear else None
+        return math.sqrt(self.fit.overdispersion or 1.0)
 
     @property
     def _spare(self) -> int:
