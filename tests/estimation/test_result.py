@@ -218,9 +218,11 @@ def test_new_tables_are_matched_by_name_to_the_fitted_one():
         fit.band({"time": X, "cold": X})
 
 
-def test_a_perfect_fit_is_not_sure_of_what_it_cannot_see():
+@pytest.mark.parametrize("errors", ["model", "sandwich"])
+def test_a_perfect_fit_is_not_sure_of_what_it_cannot_see(errors):
     model = tal.Model(tal.ExponentialDecay(), tal.Gaussian())
-    assert "rate" in tal.fit(model, np.linspace(0, 1, 20), np.full(20, 7.3)).undetermined
+    fit = tal.fit(model, np.linspace(0, 1, 20), np.full(20, 7.3), errors=errors)
+    assert "rate" in fit.undetermined
 
 
 def test_a_parameter_in_a_cusp_does_not_get_a_tiny_error():
@@ -232,3 +234,10 @@ def test_the_summary_shows_as_many_digits_as_the_error_needs():
     fit = fit_line(y=1e9 + Y)
     row = next(line for line in fit.summary().splitlines() if line.startswith("a "))
     np.testing.assert_allclose(list(map(float, row.split()[1:])), fit.derive("a"), 0, 0.01)
+
+
+def test_equal_counts_do_not_get_a_sandwich_error_of_zero():
+    model, weights = tal.Model(tal.Polynomial(1), tal.Poisson()), [1, 2, 1, 1, 2, 1]
+    fit = tal.fit(model, [0, 0, 0, 1, 1, 1], [2, 2, 2, 3, 5, 4], weights=weights)
+    # The log of a weighted mean of Poisson(2) counts has the variance sum(w^2) / (2 sum(w)^2).
+    assert fit.stderr["coefficients"][0] == pytest.approx((6 / 32) ** 0.5)

@@ -79,7 +79,9 @@ def _dispersion(model: BoundModel, data: Observations, fits: Estimate) -> Tensor
     """No less than the rounding in y, or a perfect fit would be sure even of what it cannot see."""
     if not isinstance(model.likelihood, Gaussian) or model.likelihood.sd is not None:
         return fits.dispersion
-    squares = data.scaled(data.y.square() / model.likelihood.variance(data.y))
+    squares = data.y.square() / model.likelihood.variance(data.y)
+    if data.precision is not None:
+        squares = squares * data.precision
     return fits.dispersion.maximum(_LEAST_NOISE**2 * squares.mean((1, 2)))
 
 
@@ -87,19 +89,26 @@ def _sandwich_filling(
     model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor
 ) -> Tensor:
     """The root of the scores' variance, whitened, each score enlarged by its leverage (HC3)."""
-    roots, sd = new_roots(fits.theta), fits.dispersion.sqrt()[:, None, None]
+    observed, stated = new_roots(fits.theta), new_roots(fits.theta)
     for tile in linearised(model, data, fits.theta):
         assert tile.data.weights is not None
         basis = whitener[tile.group, None]
         factors = tile.factors() @ basis
         spare = 1 - factors.square().sum(3).amax(2, keepdim=True)
-        scores = (tile.slope()[..., None, :] @ tile.jacobian @ basis)[:, :, 0] / spare
-        # A row that the fit passes through shows nothing of its noise: take the model's word.
-        forced = spare < 1e-6
-        rows = scores.masked_fill(forced, 0)[:, :, None]
-        if forced.any():
-            size = forced * sd[tile.group] * tile.data.weights[..., None].sqrt()
-            rows = torch.cat([rows, factors * size[..., None]], dim=2)
-        tile.absorb(roots, rows)
+        scores = (tile.slope()[..., None, :] @ tile.jacobian @ basis)[:, :, 0]
+        tile.absorb(observed, scores / spare.masked_fill(spare < 1e-6, 1))
+        tile.absorb(stated, factors * tile.data.weights[..., None, None].sqrt())
+    sd = _dispersion(model, data, fits).sqrt()[:, None, None]
     pull = fits.prior_precision(model).sqrt()[..., None] * sd * whitener
-    return gram_root(torch.cat([roots, pull], dim=1))
+    return gram_root(torch.cat([observed, _unobserved(observed, sd * stated), pull], dim=1))
+
+
+def _unobserved(observed: Tensor, stated: Tensor) -> Tensor:
+    """The part of the root `stated` in the directions where the root `observed` is empty.
+
+    A row that the fit passes through, or a group of equal counts, shows nothing of its noise. The
+    likelihood's word then has to do, since the error would otherwise be 0.
+    """
+    basis = whiten(stated).basis
+    _, ratios, directions = torch.linalg.svd((observed @ basis).nan_to_num(0, 0, 0))
+    return (directions * (ratios < 1e-5)[..., None]) @ (stated @ basis).mT @ stated

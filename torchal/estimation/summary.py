@@ -106,12 +106,12 @@ def _noise(fit: "Fit") -> Iterator[str]:
         yield "No residuals are left to estimate the noise from; add rows, or give the sd."
     else:
         shown = listed([f"{sd:.4g}" for sd in sds])
-        yield f"Estimated sd {shown}, on {fit.freedom:.4g} degrees of freedom."
+        yield f"Estimated sd {shown}, on {round(fit.freedom, 1):.10g} degrees of freedom."
 
 
 def _checks(fit: "Fit", row_names: list[object] | None) -> Iterator[str]:
     if (test := fit.lack_of_fit()) is not None:
-        statistic = f"F({test.freedom}, {test.residual_freedom:g})"
+        statistic = f"F({test.freedom}, {test.residual_freedom:.0f})"
         if test.residual_freedom == math.inf:
             statistic = f"chi-squared({test.freedom})"
         rival = "a free mean for each input" if test.pure_error else "smooth departures"
