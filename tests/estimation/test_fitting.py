@@ -379,3 +379,17 @@ def test_one_response_near_zero_does_not_capture_a_fit_with_growing_noise(sd):
     y[0] = -1e-3
     fit = tal.fit(line_model(tal.Gaussian(sd, power=1)), X, y)
     assert (abs(fit.parameters["coefficients"] - torch.tensor([2, 1])) < 0.6).all()
+
+
+def test_a_search_does_not_wander_in_the_noise_of_an_adaptive_solver():
+    def logistic(b, x):
+        times, order = torch.cat([x.new_zeros(1), x]).unique(return_inverse=True)
+        return odeint(lambda t, u: b[0] * u * (1 - u / b[1]), b[2], times)[order[1:]]
+
+    def solution(x, rate, top, first):
+        return top / (1 + (top / first - 1) * np.exp(-rate * x))
+
+    x, start = np.linspace(0, 1, 20), np.array([3, 8, 0.5])
+    y = solution(x, 5, 10, 1) + 0.1 * NOISE[20:]
+    fit = tal.fit(tal.Model(Regression(logistic, start), tal.Gaussian()), x, y, max_iterations=30)
+    assert_fit(fit, scipy.optimize.curve_fit(solution, x, y, start)[0], rtol=1e-5)

@@ -25,6 +25,9 @@ Errors = Literal["model", "sandwich"]
 _TOLERANCE = 1e-17
 """Leaves each parameter within about 1e-7 standard errors of the optimum."""
 
+_LOOPED_TOLERANCE = 1e-12
+"""An adaptive solver's gradient is good to about 7 digits, so a stricter search would wander."""
+
 
 def fit(
     model: Model,
@@ -52,7 +55,7 @@ def fit(
         raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
     if errors not in (None, "model", "sandwich"):
         raise ValueError(f"errors={errors!r} is not valid; use 'model' or 'sandwich'.")
-    solver = LBFGS(_TOLERANCE, require_count(max_iterations, "max_iterations"))
+    max_iterations = require_count(max_iterations, "max_iterations")
     rows = model.rows(x)
     streams = Streams(require_count(seed, "seed", minimum=0), range(1), rows.device)
     bound = BoundModel(model, rows, column_names(x))
@@ -71,6 +74,8 @@ def fit(
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(bound, rows, bound.start[None])
     starts = with_amplitudes_solved(bound, data, starts)
+    noisy = small and bound.function.is_looped
+    solver = LBFGS(_LOOPED_TOLERANCE if noisy else _TOLERANCE, max_iterations)
     best = refined(bound, data, estimate(bound, data, starts, solver=solver))
     return Fit(bound, data, with_saddle_marked(bound, data, best)).checked()
 

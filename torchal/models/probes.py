@@ -142,7 +142,8 @@ class Probe:
                     f"The gradient of {self._snapshot.name} in {', '.join(names[:20])} disagrees "
                     "with finite differences, so part of the forward is hidden from autograd. "
                     "Look for a parameter that passes through math, NumPy, float(), .item(), "
-                    ".detach(), torch.tensor() or no_grad, and use torch operations instead."
+                    ".detach(), torch.tensor() or no_grad, and use torch operations instead. If "
+                    "the forward runs a solver, tighten its tolerances."
                 )
 
     def _batches(self) -> list[list[slice]]:
