@@ -1,5 +1,6 @@
 """Pools of any kind, read in order, a chunk at a time."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
@@ -14,11 +15,11 @@ from torch.utils import data
 from torchal.models.data import Array, as_tensor, require_finite
 from torchal.models.model import Model
 from torchal.models.population import Population, as_population
+from torchal.models.tables import as_inputs
 from torchal.numerics.chunks import slices
 
 _PROBE_ROWS = 8
 _BATCH = 256
-_WHOLE_SAMPLERS = data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler
 
 
 class Rows(ABC):
@@ -127,9 +128,35 @@ class _LoadedRows(Rows):
             yield torch.cat(waiting)
 
 
-def read_rows(source: Any, name: str, model: Model) -> Rows:
-    """`source`, which may be empty, as rows. Arrays, memory maps and data sets are not copied."""
-    if isinstance(source, data.TensorDataset):
+class _StreamedRows(_LoadedRows):
+    """Rows that are known only by their place in a stream, which is first read to count them."""
+
+    def __init__(self, name: str, loader: Iterable[Any]) -> None:
+        super().__init__(name, loader, 0)
+        self._first_row: Tensor | None = None
+        self.count = self._extent = sum(map(len, self._batches(1)))
+
+    def _batches(self, size: int) -> Iterable[Array]:
+        for place, rows in enumerate(super()._batches(size)):
+            if self._first_row is None:
+                self._first_row = rows[0].nan_to_num()
+            moved = place == 0 and not rows[0].nan_to_num().equal(self._first_row)
+            if moved and self.name == "pool":  # other rows are only summed over
+                raise ValueError(
+                    f"{self.name} starts with another row each time that it is read, so indices "
+                    "into it would mean nothing; switch off its shuffling and random transforms."
+                )
+            yield rows
+
+
+def read_rows(source: Any, name: str, model: Model, columns: list[str] | None = None) -> Rows:
+    """`source`, which may be empty, as rows. Arrays, memory maps and data sets are not copied.
+
+    A table's columns are put in the order of `columns`, if any.
+    """
+    if hasattr(source, "tocsr") or (isinstance(source, Tensor) and source.layout != torch.strided):
+        raise TypeError(f"{name} is sparse; make it dense, or pass a Dataset of dense rows.")
+    if type(source) is data.TensorDataset:  # a subclass may transform its items
         source = source.tensors[0]
     if isinstance(source, data.Dataset):
         source = data.DataLoader(source, _BATCH, generator=torch.Generator("cpu"))
@@ -145,17 +172,17 @@ def read_rows(source: Any, name: str, model: Model) -> Rows:
     numeric = type(source) in (np.ndarray, np.memmap) and source.dtype.kind in "biuf"
     direct = numeric or (isinstance(source, Tensor) and not source.is_complex())
     if not direct or source.ndim == 0 or hasattr(model.module, "input_names"):
-        source = model.rows(source, name)
+        source = as_inputs(model.module, source, name, inputs=columns)
     return _ArrayRows(name, source)
 
 
-def read_population(source: Any, name: str, model: Model) -> Rows:
+def read_population(source: Any, name: str, model: Model, columns: list[str] | None = None) -> Rows:
     """As `read_rows`, but never empty, and a distribution stands for its quadrature."""
     parts = source if isinstance(source, list | tuple) else [source]
     weights = None
     if any(isinstance(p, Population) or hasattr(p, "icdf") or hasattr(p, "rvs") for p in parts[:1]):
         source, weights = as_population(source).quadrature(model.device)
-    rows = read_rows(source, name, model)
+    rows = read_rows(source, name, model, columns)
     rows.weights = None if weights is None else weights * rows.count
     if rows.count == 0:
         raise ValueError(f"{name} is empty; pass at least one row, or leave it out.")
@@ -165,16 +192,12 @@ def read_population(source: Any, name: str, model: Model) -> Rows:
 def _read_loader(loader: data.DataLoader[Any], name: str) -> Rows:
     """A loader's rows, numbered as in its data set, whatever order it would shuffle them into."""
     if isinstance(loader.dataset, data.IterableDataset):
-        return _LoadedRows(name, loader, sum(len(_inputs_of(batch, name)) for batch in loader))
+        return _StreamedRows(name, loader)
     if loader.batch_sampler is None:
         raise ValueError(f"{name} is a DataLoader with batch_size=None; give it a batch size.")
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    assert isinstance(loader.dataset, Sized)
-    numbering = None
-    if sampler is None:
-        numbering = sorted({int(index) for batch in loader.batch_sampler for index in batch})
-    elif not isinstance(sampler, _WHOLE_SAMPLERS):
-        numbering = sorted(set(map(int, sampler)))
+    if not isinstance(loader.dataset, Sized):
+        raise TypeError(f"{name} is a data set of unknown length; give it a __len__ method.")
+    numbering = _reachable(loader.batch_sampler, len(loader.dataset))
     ordered = data.DataLoader(
         loader.dataset,
         loader.batch_size or _BATCH,
@@ -186,6 +209,19 @@ def _read_loader(loader: data.DataLoader[Any], name: str) -> Rows:
         generator=torch.Generator("cpu"),
     )
     return _LoadedRows(name, ordered, len(loader.dataset), numbering)
+
+
+def _reachable(batches: Iterable[list[int]], extent: int) -> list[int] | None:
+    """The indices that a batch sampler can give, in order, or None for all `extent` of them."""
+    sampler = getattr(batches, "sampler", None)
+    indices: Iterable[int]
+    if isinstance(sampler, data.SequentialSampler | data.RandomSampler):
+        indices = range(len(sampler.data_source))
+    elif isinstance(sampler, data.WeightedRandomSampler):
+        indices = sampler.weights.nonzero()[:, 0].tolist()
+    else:
+        indices = itertools.chain.from_iterable(batches) if sampler is None else sampler
+    return None if indices == range(extent) else sorted(set(map(int, indices)))
 
 
 def _inputs_of(batch: Any, name: str) -> Array:

@@ -1,6 +1,8 @@
 """Choose the rows of a pool whose labels would teach a model the most."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -17,6 +19,7 @@ from torchal.models.data import Array, as_names, require_count
 from torchal.models.model import Model
 from torchal.models.population import Quadrature
 from torchal.models.snapshot import recording, require_supported
+from torchal.models.tables import column_names
 from torchal.pool.factors import Factors, Whole, choose_factors
 from torchal.pool.memory import require_memory
 from torchal.pool.rows import Rows, read_population, read_rows
@@ -79,13 +82,12 @@ def select(
     criterion, target = _read_goal(criterion, target)
     unknowns = _unknowns(model, parameters)
     bar = partial(tqdm, disable=None if progress is None else not progress, leave=False)
-    own_dtype = partial(torch.autocast, model.device.type, enabled=False)
-    # Samplers and data sets may draw random numbers.
-    with recording(), own_dtype(), torch.random.fork_rng(devices=[]):
+    with _undisturbed(model.device):
+        columns = column_names(pool)
         candidates = read_rows(pool, "pool", model)
         available = _available(candidates, exclude, n).to(model.device)
-        earlier = read_rows([] if given is None else given, "given", model)
-        population = None if target is None else read_population(target, "target", model)
+        earlier = read_rows([] if given is None else given, "given", model, columns)
+        population = None if target is None else read_population(target, "target", model, columns)
         factors = choose_factors(model, candidates, unknowns, width, rank, seed)
         goal = (
             None
@@ -109,7 +111,7 @@ def select(
     if goal is None:
         goal = _trace(factors.information(factors.tiles(stored)), candidates)
     ridge = _ridge(model, factors, stored)
-    with own_dtype(), bar(total=n, desc="Picks", unit="pick") as counter:
+    with _undisturbed(model.device), bar(total=n, desc="Picks", unit="pick") as counter:
         picks = greedy(
             stored[None],
             goal,
@@ -135,6 +137,19 @@ def select(
         factors.rank,
         ridge.cpu(),
     )
+
+
+@contextmanager
+def _undisturbed(device: torch.device) -> Iterator[None]:
+    """Plain eager autograd, whatever the caller has set. Its generators are put back after."""
+    with ExitStack() as stack:
+        stack.enter_context(recording())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        # Samplers and data sets may draw random numbers.
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and it is slow to load
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def _read_goal(criterion: Criterion | None, target: Any) -> tuple[Criterion, Any]:
