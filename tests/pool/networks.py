@@ -113,7 +113,27 @@ def partly_frozen():
     return network, normal(7, 4)
 
 
+def bias_free():
+    layers = nn.Linear(4, 8, bias=False), nn.ReLU(True), nn.Linear(8, 2, bias=False)
+    return nn.Sequential(*layers), normal(7, 4)
+
+
+def positional():
+    def function(m, x):
+        places = torch.arange(x.shape[1], device=x.device)
+        padding = (x == 11) & (places > 0)
+        vectors = m.encoder(m.words(x) + m.places(places), src_key_padding_mask=padding)
+        return m.head(vectors[:, 0])
+
+    parts = {
+        "words": nn.Embedding(12, 8, padding_idx=-1),
+        "places": nn.Embedding(5, 8),
+        "encoder": nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1),
+    }
+    return Wired(function, head=nn.Linear(8, 2), **parts), tokens(7)
+
+
 ZOO = [
     *(convolutional, tied_embedding, sparse_bag, transformer, recurrent),
-    *(reused_and_bare, aliased, branching, checkpointed, partly_frozen),
+    *(reused_and_bare, aliased, branching, checkpointed, partly_frozen, bias_free, positional),
 ]

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -51,6 +53,8 @@ def test_gradients_match_plain_autograd(make, term_cost):
         (networks.tied_embedding, {"words.weight"}),
         (networks.transformer, {"layer.linear1.weight", "layer.linear2.weight", "head.weight"}),
         (networks.reused_and_bare, {"twice.weight"}),
+        (networks.bias_free, {"0.weight", "2.weight"}),
+        (networks.aliased, {"layer.weight"}),
     ],
 )
 def test_linear_and_embedding_gradients_are_never_formed(make, factored):
@@ -74,6 +78,12 @@ def test_sketches_keep_inner_products_on_average(make, width):
     assert (products.std(0) < (4 / width) ** 0.5 * lengths.outer(lengths)).all()
 
 
+def test_a_masked_transformer_takes_one_pass_for_all_rows():
+    module, rows = networks.positional()
+    terms = next(network_of(module, rows).gradients(rows, each_output))
+    assert isinstance(dict(terms)["head.weight"], Outer)
+
+
 def test_a_token_is_sketched_as_its_one_hot_vector():
     sketch = Sketch({"table": torch.empty(12, 6)}, 8, seed=0)
     tokens, slopes = networks.tokens(7), normal(7, 5, 6)
@@ -88,11 +98,48 @@ def test_a_token_is_sketched_as_its_one_hot_vector():
         (lambda m, x: m.body(functional.dropout(x)), "deterministic"),
         (lambda m, x: (m.body(x), x), "returned tuple"),
         (lambda m, x: m.body(x[:, :3]), r"failed on inputs of shape \(8, 4\)"),
+        (lambda m, x: m.body(x, x), "positional arguments"),
+        (lambda m, x: m.body(x).squeeze()[:, None], r"failed on inputs of shape \(1, 4\)"),
+        (lambda m, x: m.body(x).exp().add_(1), "cannot be differentiated"),
     ],
 )
 def test_unsuitable_modules_are_refused(function, message):
     with pytest.raises(ValueError, match=message):
         network_of(Wired(function, body=perceptron(4, 5, 1)), normal(8, 4))
+
+
+def test_a_module_that_no_copy_can_stand_for_is_refused():
+    body, head = perceptron(4, 5), perceptron(5, 1)
+    with pytest.raises(ValueError, match=r"reaches body\.0\.weight through a lambda"):
+        network_of(Wired(lambda m, x: m.head(body(x)), body=body, head=head), normal(8, 4))
+    body.lock = threading.Lock()
+    with pytest.raises(ValueError, match="cannot be copied"):
+        network_of(body, normal(8, 4))
+
+
+@pytest.mark.parametrize("term_cost", [1, 1000])
+def test_a_repeated_token_counts_each_time(term_cost):
+    module = nn.Sequential(nn.Embedding(4, 1, scale_grad_by_freq=True), nn.Flatten())
+    module, rows = Wired(lambda m, x: m.body(x).sum(1), body=module), torch.tensor([[1, 1, 2]] * 2)
+    network = network_of(module, rows, term_cost)
+    found = formed(network, next(network.gradients(rows, each_output)), 2)
+    assert found.tolist() == [[0, 2, 1, 0]] * 2
+
+
+def test_category_numbers_are_not_rounded_to_half_precision():
+    table = nn.Embedding(2000, 2).bfloat16()
+    module = Wired(lambda m, x: m.table(x[:, 0].long()), table=table)
+    rows = torch.tensor([[1001.0, 0.5], [1003.0, 0.5]])
+    ((_, term),) = next(network_of(module, rows).gradients(rows, each_output))
+    assert term.left.flatten().tolist() == [1001, 1003]
+
+
+def test_a_half_precision_body_may_have_a_float32_head():
+    body, head = perceptron(4, 5).bfloat16().requires_grad_(False), nn.Linear(5, 1, bias=False)
+    module, rows = Wired(lambda m, x: m.head(m.body(x).float()), body=body, head=head), normal(7, 4)
+    network = network_of(module, rows)
+    found = formed(network, next(network.gradients(rows, each_output)), 7)
+    torch.testing.assert_close(found, body(rows.bfloat16()).float(), rtol=0, atol=0.02)
 
 
 def test_the_forward_runs_in_the_networks_own_dtype():

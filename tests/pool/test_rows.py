@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -30,6 +31,11 @@ class Stream(data.IterableDataset):
         return iter(POOL)
 
 
+class Scaled(data.TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] / 256, 0
+
+
 def memory_map(folder):
     np.save(folder / "pool.npy", POOL.numpy())
     return np.load(folder / "pool.npy", mmap_mode="r")
@@ -41,6 +47,7 @@ KINDS = {
     "frame": lambda folder: pd.DataFrame(POOL.numpy(), index=range(500, 570)),
     "memory map": memory_map,
     "tensor data set": lambda folder: data.TensorDataset(POOL, torch.zeros(70)),
+    "transforming data set": lambda folder: Scaled(256 * POOL),
     "data set": lambda folder: Labelled(),
     "stream": lambda folder: Stream(),
     "loader": lambda folder: data.DataLoader(Labelled(), batch_size=4),
@@ -72,6 +79,40 @@ def test_a_loader_over_some_rows_is_numbered_as_its_data_set():
         select(MODEL, data.DataLoader(Labelled(spoilt), 8, sampler=subset.tolist()), 3)
 
 
+@pytest.mark.parametrize(
+    "sampler", [data.RandomSampler(range(20)), data.WeightedRandomSampler([1] * 20 + [0] * 50, 5)]
+)
+def test_rows_that_a_sampler_never_gives_are_never_picked(sampler):
+    picked = select(MODEL, data.DataLoader(Labelled(), 8, sampler=sampler), 10)
+    assert picked.indices.equal(select(MODEL, POOL[:20], 10).indices)
+
+
+def test_a_stream_that_shuffles_is_no_pool_but_may_be_given():
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            self.shift = getattr(self, "shift", 0) + 1
+            return iter(POOL.roll(self.shift, 0))
+
+    with pytest.raises(ValueError, match="switch off its shuffling"):
+        select(MODEL, Shuffled(), 3)
+    expected = select(MODEL, POOL, 3, given=POOL)
+    assert select(MODEL, POOL, 3, given=Shuffled()).indices.equal(expected.indices)
+
+
+def test_longer_sequences_go_fewer_at_a_time(monkeypatch):
+    monkeypatch.setattr(factors, "tile_size", lambda device: 2000)
+    monkeypatch.setattr(factors, "_SMALL", 2)
+    chunks, compute = [], factors.Sketched._compute
+    monkeypatch.setattr(
+        factors.Sketched, "_compute", lambda self, x: chunks.append(x.shape) or compute(self, x)
+    )
+    module = Wired(lambda m, x: m.body(x).mean(1), body=perceptron(3, 6, 1))
+    sequences = [*normal(40, 1, 3), *normal(40, 200, 3)]
+    select(tal.Model(module, tal.Gaussian()), data.DataLoader(sequences, 8), 3, width=16)
+    assert chunks[0][:2] == (40, 1)
+    assert max(count * length for count, length, _ in chunks) <= 1000
+
+
 def test_excluded_rows_may_be_a_mask():
     mask = torch.arange(70) % 7 > 0
     assert sorted(select(MODEL, POOL, 10, exclude=mask).indices.tolist()) == list(range(0, 70, 7))
@@ -100,7 +141,21 @@ def test_a_frames_columns_are_matched_by_name():
     assert select(model, frame, 6).indices.equal(select(model, POOL[:, :2], 6).indices)
 
 
+def test_given_and_target_frames_are_matched_to_the_pools_columns():
+    frame = pd.DataFrame(POOL.numpy(), columns=["a", "b", "c"])
+    swapped = frame[["c", "a", "b"]]
+    expected = select(MODEL, POOL, 6, given=POOL[:9], target=POOL[9:20])
+    assert select(MODEL, frame, 6, given=swapped[:9], target=swapped[9:20]).gains.equal(
+        expected.gains
+    )
+
+
 def test_what_cannot_be_a_pool_is_refused():
+    for sparse in (POOL.to_sparse(), scipy.sparse.csr_array(POOL.numpy())):
+        with pytest.raises(TypeError, match="pool is sparse"):
+            select(MODEL, sparse, 3)
+    with pytest.raises(TypeError, match="unknown length"):
+        select(MODEL, data.Dataset(), 3)
     with pytest.raises(TypeError, match="read only once"):
         select(MODEL, iter(POOL), 3)
     with pytest.raises(TypeError, match="batches of dict"):

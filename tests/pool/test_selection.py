@@ -120,6 +120,13 @@ def test_the_default_ridge_follows_the_noise(width, sd):
     torch.testing.assert_close(scaled.ridge * sd**2, plain.ridge)
 
 
+@pytest.mark.parametrize("sd", [2**-20, 2**24])
+def test_float16_gradients_neither_overflow_nor_vanish(sd):
+    module, pool = perceptron(2, 8, 1).half(), normal(50, 2)
+    plain, scaled = (select(tal.Model(module, tal.Gaussian(s)), pool, 9, width=16) for s in (1, sd))
+    assert scaled.indices.equal(plain.indices)
+
+
 def test_a_small_models_default_ridge_follows_each_input_unit():
     model, pool = tal.Model(nn.Linear(3, 1), tal.Gaussian()), normal(200, 3).double()
     rescaled = select(model, pool * torch.tensor([1e-6, 1, 1e6]), 15)
@@ -163,6 +170,24 @@ def test_the_callers_autocast_changes_nothing():
     expected = select(model, pool, 9, width=16)
     with torch.autocast("cpu"):
         assert select(model, pool, 9, width=16).gains.equal(expected.gains)
+
+
+def test_a_compiled_network_is_run_as_it_was_written():
+    module, pool, graphs = perceptron(2, 8, 8, 1), normal(100, 2), []
+    compiled = torch.compile(module, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    found, expected = (
+        select(tal.Model(each, tal.Gaussian()), pool, 9, width=16) for each in (compiled, module)
+    )
+    assert found.gains.equal(expected.gains)
+    assert not graphs
+
+
+@pytest.mark.parametrize("width", [None, 8])
+def test_a_token_past_the_table_is_refused(width):
+    pool = networks.tokens(100)
+    pool[51, 2] = 12
+    with pytest.raises(ValueError, match="rows 0 to 99 of pool: index out of range"):
+        select(tal.Model(networks.tied_embedding()[0], tal.Gaussian()), pool, 3, width=width)
 
 
 def test_the_seed_fixes_the_sketch():

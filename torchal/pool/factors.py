@@ -38,19 +38,16 @@ class Factors(ABC):
         self.width, self.outputs, self.rank = width, outputs, min(rank, outputs)
         self.device, self.dtype = model.device, torch.float32
         self._likelihood, self._seed = model.likelihood, seed
-        self._shapes = [pool.probe.shape[1:]]
+        self._probe = pool.probe.to(self.device)
+        self._sizes: dict[torch.Size, int] = {}
 
     def of(self, rows: Rows) -> Iterator[Tensor]:
         """The factors, a chunk at a time."""
-        size = min(max(self._chunk_rows, 1), 2**16)
-        for first, chunk in rows.chunks(size, self.device):
-            if chunk.shape[1:] not in self._shapes:
-                self._admit(chunk[:8], rows.name)
-            factors = self._compute(chunk).to(self.dtype)
-            rows.require_finite(factors, f"The module's output or gradient on {rows.name}", first)
-            if rows.weights is not None:
-                factors = factors * rows.weights[first : first + len(chunk), None, None].sqrt()
-            yield factors
+        for first, batch in rows.chunks(self._size_for(self._probe, "pool"), self.device):
+            # Longer sequences than the pool's first must go fewer at a time.
+            for chunk in batch.split(self._size_for(batch, rows.name)):
+                yield self._of_chunk(chunk, rows, first)
+                first += len(chunk)
 
     def store(self, chunks: Iterable[Tensor], count: int) -> Tensor:
         """The chunks joined, without ever holding them twice."""
@@ -76,21 +73,40 @@ class Factors(ABC):
         """A pool's factors in parts that are small enough to convert to float64."""
         return factors.split(max(tile_size(self.device) // (self.rank * self.width), 1))
 
-    def _admit(self, probe: Tensor, name: str) -> None:
-        """Rows of a new shape, such as longer sequences, are fine if the module takes them."""
+    def _of_chunk(self, chunk: Tensor, rows: Rows, first: int) -> Tensor:
         try:
-            self._prepare(probe)
-        except ValueError:
-            require_row_shape(probe.shape[1:], name, self._shapes[0], "the pool's first row")
-        self._shapes.append(probe.shape[1:])
+            factors = self._compute(chunk).to(self.dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError) as error:
+            low, high = rows.numbers(torch.tensor([first, first + len(chunk) - 1], device="cpu"))
+            raise ValueError(
+                f"The module failed on one of rows {low} to {high} of {rows.name}: "
+                f"{str(error).rstrip('.')}. Correct that row, or leave it out."
+            ) from error
+        rows.require_finite(factors, f"The module's output or gradient on {rows.name}", first)
+        if rows.weights is None:
+            return factors
+        return factors * rows.weights[first : first + len(chunk), None, None].sqrt()
+
+    def _size_for(self, rows: Tensor, name: str) -> int:
+        """How many such rows make a chunk. Any shape is fine if the module takes it."""
+        shape, usual = rows.shape[1:], self._probe.shape[1:]
+        if shape not in self._sizes:
+            if shape != usual:
+                try:
+                    self._prepare(rows[:8])
+                except ValueError:
+                    require_row_shape(shape, name, usual, "the pool's first row")
+            self._sizes[shape] = min(max(self._chunk_rows(rows), 1), 2**16)
+        return self._sizes[shape]
 
     def _weigh(self, outputs: Tensor) -> Tensor:
         weights = leading_factors(self._likelihood, outputs, self.rank, self._seed)
         return weights + 0 * outputs[:, None]  # an undefined output may have a finite gradient
 
-    @property
     @abstractmethod
-    def _chunk_rows(self) -> int: ...
+    def _chunk_rows(self, rows: Tensor) -> int: ...
 
     @abstractmethod
     def _prepare(self, probe: Tensor) -> None: ...
@@ -118,9 +134,8 @@ class Whole(Factors):
         if pool.count * self.rank * width <= _SMALL:
             self.dtype = torch.float64
 
-    @property
-    def _chunk_rows(self) -> int:
-        return tile_size(self.device) // (self.width * self.outputs)
+    def _chunk_rows(self, rows: Tensor) -> int:
+        return tile_size(self.device) // max(self.width * self.outputs, rows[0].numel())
 
     def _prepare(self, probe: Tensor) -> None:
         self._functions[probe.shape[1:]] = BoundModel(self._model, probe.double()).function
@@ -154,10 +169,10 @@ class Sketched(Factors):
         rank = rank or _default_rank(model, pool.count * width)
         super().__init__(model, pool, width, self._network.output_count, rank, seed)
 
-    @property
-    def _chunk_rows(self) -> int:
+    def _chunk_rows(self, rows: Tensor) -> int:
         # A row's numbers are spread over the layers, so no one array is much larger than a tile.
-        numbers = self._network.numbers_per_row + 8 * self.rank * max(self.width, self.outputs)
+        numbers = self._network.numbers_per_row(rows)
+        numbers += 8 * self.rank * max(self.width, self.outputs)
         # A large network's weights must serve several rows each time that they are read.
         return max(8 * tile_size(self.device) // numbers, min(_SMALL // 2 // numbers, 32))
 
@@ -165,7 +180,17 @@ class Sketched(Factors):
         self._network.try_out(probe)
 
     def _compute(self, rows: Tensor) -> Tensor:
-        return torch.stack([*map(self._sketch, self._network.gradients(rows, self._weigh))], 1)
+        scales = []
+
+        def weigh(outputs: Tensor) -> Tensor:
+            # Weights near 1 keep a backward pass within float16's range. Powers of 2 round nothing.
+            weights = self._weigh(outputs)
+            largest = weights.abs().amax(-1, keepdim=True).clamp(min=1e-300)
+            scales.append(2 ** largest.log2().ceil())
+            return weights / scales[-1]
+
+        sketches = torch.stack([*map(self._sketch, self._network.gradients(rows, weigh))], 1)
+        return sketches.mul_(torch.cat(scales).float())
 
     def default_ridge(self, factors: Tensor) -> Tensor:
         total = factors.new_zeros((), dtype=torch.float64)

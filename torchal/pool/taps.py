@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -65,7 +66,21 @@ class Taps(TorchFunctionMode):
             padding = None if padding is None else padding % len(weight)
             self.uses.append(Use(name, argument, result.new_zeros(()).expand_as(result), padding))
             self.terms[name] += result.numel() // result.shape[-1]
+        elif func is functional.embedding:
+            result = _look_up(*args, **options)
         else:
             result = func(*args, **options)
         self.activations += result.numel() if isinstance(result, Tensor) else 0
         return result
+
+
+def _look_up(tokens: Tensor, table: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
+    """`embedding`, made safe for vmap, which lays the rows' tables end to end.
+
+    It would then miss a token past the end of a table, and the padding in all but the first.
+    """
+    functional.embedding(tokens, torch.empty(len(table), 1, device=table.device))
+    vectors = functional.embedding(tokens, table, **options)
+    if padding_idx is None:
+        return vectors
+    return vectors.detach().where((tokens == padding_idx % len(table))[..., None], vectors)
