@@ -41,6 +41,15 @@ def test_other_departures_are_no_worse_than_passive(name):
     assert auto < passive + 2 * math.hypot(passive_error, auto_error)
 
 
+def test_a_short_run_of_a_steep_classifier_is_no_worse_than_passive():
+    model = departures.plane(1, tal.Bernoulli())
+    passive, auto = (
+        tal.risk(tal.Trainer(model, s, NORMAL, 80, restarts=0), lambda x: 4 * x - 1, 2000, seed=7)
+        for s in (tal.Passive(), tal.Auto())
+    )
+    assert auto.mean < passive.mean + math.hypot(passive.stderr, auto.stderr)
+
+
 @pytest.mark.parametrize(("delta", "target"), [(0, 2.08), (0.005, 2.10), (0.05, 1.05 * 4.61)])
 def test_sugiyamas_test(delta, target):
     trainer = tal.Trainer(departures.polynomial(2), tal.Auto(), scipy.stats.norm(0.2, 0.4), 100)

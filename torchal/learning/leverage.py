@@ -61,9 +61,7 @@ class Leverage:
         if isinstance(model.likelihood, Counts):
             jacobian = model.function.jacobian(fits.theta, candidates.rows)[1]
             reach = squared_lengths(transform(jacobian, lens)).nan_to_num_(0, 0)
-            # Surprises get at most as much say as the model does.
-            most = (candidates.mass * values).sum(1) / (candidates.mass * reach).sum(1)
-            values += _surprise(model, data, fits).minimum(most)[:, None] * reach
+            values += _hedge(values, reach, candidates.mass, *_surprises(model, data, fits))
         return Leverage(values.nan_to_num_(0, 0).add_(1e-12), lens, factors, prior, target)
 
     def exponent(self, sample: Sample, scores: Tensor, weights: Tensor) -> Tensor:
@@ -120,14 +118,27 @@ class Leverage:
         return sample.with_probes(shortlist.expand(replicates, -1).gather(1, order), rank >= 0)
 
 
-def _surprise(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
-    """The variance, (R,), that counts have beyond the model's where it is sure of them.
+def _surprises(model: BoundModel, data: Observations, fits: Estimate) -> tuple[Tensor, Tensor]:
+    """The variance, (R, 1), that counts have beyond the model's where it is sure of them.
 
-    A wrong label there moves the fit most, and the model itself would never look for one. The
-    estimate adds half a surprise to those seen, as Jeffreys's prior does.
+    First as seen, then with half a surprise added, as Jeffreys's prior does.
     """
     outputs = fitted_outputs(model, data.x, fits.theta)
     information = model.likelihood.information(outputs)
     excess = (model.likelihood.slope(outputs, data.y).square() - information).nan_to_num(0)
     sure = 1 / (1 + 5 * information / information.mean((1, 2), keepdim=True))
-    return ((sure * excess).sum((1, 2)).clamp(min=0) + 0.5) / sure.sum((1, 2))
+    seen, total = (sure * excess).sum((1, 2)).clamp(min=0)[:, None], sure.sum((1, 2))[:, None]
+    return seen / total, (seen + 0.5) / total
+
+
+def _hedge(leverage: Tensor, reach: Tensor, mass: Tensor, seen: Tensor, feared: Tensor) -> Tensor:
+    """Further leverage, (R, K), given the squared effect, `reach`, of a surprise of size 1.
+
+    A wrong label where the model is sure moves the fit most, and the model would never look there.
+    """
+    mean = (mass * leverage).sum(1, keepdim=True)
+    # Surprises get at most as much say as the model does.
+    most = mean / (mass * reach).sum(1, keepdim=True)
+    seen, feared = seen.minimum(most), feared.minimum(most)
+    # Mere fear lifts an input only to the average, or a short run would be spent in the tails.
+    return seen * reach + ((feared - seen) * reach).minimum(mean)
