@@ -116,6 +116,17 @@ def test_without_repeats_a_pool_is_used_up(model):
         tal.Trainer(model, strategy, GRID, 12)
 
 
+@pytest.mark.parametrize("model", [QUADRATIC, DECAY], ids=["linear", "curve"])
+def test_without_repeats_an_input_told_in_single_precision_is_used_up(model):
+    strategy = tal.Sequential(tal.Points(GRID), tal.DOptimal(), repeats=False)
+    trainer = tal.Trainer(model, strategy, GRID, 10)
+    state = trainer.start()
+    while not state.done:
+        x = trainer.ask(state).float()
+        state = trainer.tell(state, x, x.exp())
+    assert len(state.x.unique()) == 10
+
+
 def test_bad_settings_are_named():
     with pytest.raises(ValueError, match="batch"):
         tal.Sequential(UNIT, tal.DOptimal(), batch=0)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchal.design.criteria import Criterion, require_criterion
 from torchal.design.greedy import greedy
+from torchal.design.layouts import distances
 from torchal.design.objectives import MatrixCriterion
 from torchal.design.spaces import Space, require_space
 from torchal.estimation.estimate import Estimate, estimate
@@ -176,6 +177,9 @@ def _pilot(setting: Setting) -> int:
 
 
 def _unused(nodes: Tensor, x: Tensor) -> Tensor:
-    """Which nodes, (R, K), are not among each replicate's rows `x`."""
-    exactly = "donot_use_mm_for_euclid_dist"
-    return (torch.cdist(x.flatten(2), nodes.flatten(1)[None], compute_mode=exactly) > 0).all(1)
+    """Which nodes, (R, K), are left once each of the rows `x` has used up its nearest.
+
+    Inputs often come back rounded, from a file or in single precision.
+    """
+    used = distances(x.flatten(2), nodes.flatten(1)[None]).argmin(2)
+    return used.new_ones(len(x), len(nodes), dtype=torch.bool).scatter_(1, used, False)
