@@ -25,7 +25,7 @@ def draw(plans: dict[str, np.ndarray]) -> Figure:
         label = f"{name}: det $X'X$ = {np.linalg.det(quadratic.gram(x)):.2f}"
         variance = quadratic.prediction_variance(x, quadratic.GRID)
         left.plot(quadratic.GRID, variance, color=colour, label=label)
-        repeat = np.tril(np.isclose(x, x[:, None]), -1).sum(1)
+        repeat = quadratic.repeats(x)
         left.plot(x, (0.05 if colour == common.GREY else 0.13) + 0.07 * repeat, "o", color=colour)
     left.set(title="(a) Four inputs", xlabel="$x$", ylabel=r"Var $\hat y(x)\,/\,\sigma^2$")
     left.set_ylim(0, 1.4)

@@ -21,3 +21,8 @@ def gram(x: npt.ArrayLike) -> np.ndarray:
 def prediction_variance(x: npt.ArrayLike, at: npt.ArrayLike) -> np.ndarray:
     """In units of the noise's variance, after measuring at `x`."""
     return tal.score(model(), x, INTERVAL).prediction_variance(at).numpy()
+
+
+def repeats(x: np.ndarray) -> np.ndarray:
+    """How often each input has come up before it, for stacking their markers."""
+    return np.count_nonzero(np.tril(np.isclose(x, x[:, None]), -1), axis=1)

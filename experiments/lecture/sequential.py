@@ -33,7 +33,7 @@ def draw(x: np.ndarray) -> Figure:
     for count, axes in enumerate(panels.flat, len(FIRST)):
         known, pick = x[:count], x[count : count + 1]
         axes.plot(quadratic.GRID, quadratic.prediction_variance(known, quadratic.GRID))
-        repeat = np.tril(np.isclose(known, known[:, None]), -1).sum(1)
+        repeat = quadratic.repeats(known)
         axes.plot(known, 0.04 + 0.06 * repeat, "o", color=common.GREY, label="Measured")
         peak = quadratic.prediction_variance(known, pick)
         axes.plot(pick, peak, "*", color=common.VERMILION, ms=10, label="Next pick")
