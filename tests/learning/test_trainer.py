@@ -173,3 +173,11 @@ def test_an_exact_plan_is_run_as_it_stands(rounds):
     plan = tal.exact_design(CUBIC, tal.Points(np.linspace(0, 1, 11)), n=6)
     result = tal.Trainer(CUBIC, tal.Fixed(plan), scipy.stats.beta(2, 3), 6 * rounds).run(cubic)
     assert sorted(result.x.tolist()) == sorted(plan.points.tolist() * rounds)
+
+
+def test_the_start_need_not_be_in_the_units_of_the_labels():
+    curve = tal.Formula("y ~ a * exp(-k * x) + c", {"a": 1, "k": 1, "c": 1})
+    model = tal.Model(curve, tal.Gaussian(sd=30))
+    trainer = tal.Trainer(model, tal.Passive(), scipy.stats.uniform(0, 5), 100)
+    risk = tal.risk(trainer, lambda x: 500 * torch.exp(-x) + 1000, 100)
+    assert 200 * risk.mean == pytest.approx(3, abs=1)  # three parameters

@@ -1,5 +1,7 @@
 """Starting points that take the data or the bounds into account."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from torchal.numerics.curvature import Curvature
 
 _MOST_PARAMETERS = 50
 _PROBE_ROWS = 8
+_FAR = 10
+"""Outputs this many times larger or smaller than y are in other units."""
 
 
 def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
@@ -61,26 +65,46 @@ def with_amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor
 
     Amplitudes and baselines then suit the data, whatever the units of y.
     """
-    count = starts.shape[1]
-    if count == 1 or len(model.start) > _MOST_PARAMETERS or model.function.is_looped:
+    solved = _amplitudes_solved(model, data, starts) if starts.shape[1] > 1 else None
+    return starts if solved is None else torch.cat([starts[:, :1], solved], dim=1)
+
+
+def on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
+    """`starts`, (R, S, P), with amplitudes solved where the module's are far from suiting y.
+
+    Each data set keeps its first start, and gets no more starts than it had.
+    """
+    if starts.shape[1] == 1 or not isinstance(model.likelihood, Gaussian):
         return starts
+    outputs = fitted_outputs(model, data.x, model.start.expand(len(starts), -1))
+    ratio = data.y.square().nanmean((1, 2)) / outputs.square().mean((1, 2))
+    (far,) = torch.where(ratio.log().abs() > 2 * math.log(_FAR))
+    if len(far) and (solved := _amplitudes_solved(model, data[far], starts[far, 1:])) is not None:
+        return starts.index_copy(0, far, torch.cat([starts[far, :1], solved], dim=1))
+    return starts
+
+
+def _amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) -> Tensor | None:
+    """Each start with its linear parameters at their best; None if it has none that are cheap."""
+    if len(model.start) > _MOST_PARAMETERS or model.function.is_looped:
+        return None
     data = sample_rows(data).filled()
-    linear = _linear_parameters(model, data.x, starts[0, -1])
+    linear = _linear_parameters(model, data.x[:1], starts[0, -1])
     if not linear.any():
-        return starts
+        return None
     rough = Observations(
         data.x, model.likelihood.rough_output(data.y), data.weights, data.precision
     )
-    owners = torch.zeros(count, dtype=torch.long, device=starts.device)
-    _, gradient, root = Objective(model, rough, owners, None, Gaussian(1.0))(
-        starts[0], owners, True
-    )
+    points = starts.flatten(0, 1)
+    rows = torch.arange(len(points), device=starts.device)
+    objective = Objective(model, rough, rows // starts.shape[1], None, Gaussian(1.0))
+    _, gradient, root = objective(points, rows, True)
     assert root is not None
     diagonal = root.square().sum(1)
     curvature = Curvature(root, diagonal, 1e-10 * diagonal)
-    solved = starts + curvature.newton_step(gradient, linear.expand_as(gradient))
-    solved = torch.where(solved.isfinite() & model.limits.contain(solved), solved, starts)
-    return torch.cat([starts[:, :1], solved], dim=1)
+    solved = points + curvature.newton_step(gradient, linear.expand_as(gradient))
+    usable = solved.isfinite() & model.limits.contain(solved)
+    return torch.where(usable, solved, points).view(starts.shape)
 
 
 def _linear_parameters(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torchal.estimation.covariance import MAX_PARAMETERS
 from torchal.estimation.estimate import Estimate, draw_starts, estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.result import Fit
+from torchal.estimation.starts import on_the_datas_scale
 from torchal.models.data import require_row_shape
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
@@ -115,7 +116,8 @@ class Setting:
 
     def starts(self, batch: Batch) -> Tensor:
         warm = batch.looks[-1].theta if batch.looks else None
-        return draw_starts(self.model, batch.streams, self.restarts, f"fit {batch.labels}", warm)
+        starts = draw_starts(self.model, batch.streams, self.restarts, f"fit {batch.labels}", warm)
+        return on_the_datas_scale(self.model, batch.data, starts)
 
 
 class Strategy(ABC):
