@@ -18,6 +18,10 @@ lint: .venv/installed-test .venv/installed-lint
 figures: .venv/installed
 	$(BIN)/python -m experiments.paper
 
+benchmarks: .venv/installed-benchmarks .venv/installed-cluster
+	$(BIN)/python -m pip install --quiet --no-deps bmdal-reg==3.0.2
+	$(BIN)/python -m experiments.benchmarks
+
 # Uses the caller's own Python, which must have a CUDA build of torch.
 cuda:
 	$(PYTHON) -m pytest -k cuda

@@ -44,6 +44,8 @@ def draw(rows: list[common.Row], replay: tal.Replay, fit: tal.Fit) -> Figure:
             right, curve, "budget", "risk", "stderr", label=name, color=colour, marker=marker
         )
     right.set(title="(b) Replayed", xlabel="Labels $T$", yscale="log")
+    right.set_yticks([0.25, 0.5, 1, 2, 4], ["0.25", "0.5", "1", "2", "4"])
+    right.minorticks_off()
     right.set_ylabel(f"Mean squared error above {least:.2f}")
     right.legend()
     return figure

@@ -99,10 +99,10 @@ def perceptron_rows(options: argparse.Namespace) -> Iterator[common.Row]:
     )
     ours = compare(case, "tal.risk", seconds, options.replicates)
     yield ours
-    runs = [tal.simulate(trainer, problems.perceptron, seed, replicate=r) for r in range(100)]
+    runs = [tal.simulate(trainer, problems.perceptron, seed, replicate=r) for r in range(300)]
     peers: list[tuple[str, Callable[[Tensor, Tensor, Tensor], float], list[tal.Result]]] = [
         ("scipy least_squares(lm)", by_levenberg_marquardt, runs),
-        ("torch.optim.LBFGS", by_torch_lbfgs, runs[:15]),
+        ("torch.optim.LBFGS", by_torch_lbfgs, runs[:30]),
     ]
     for tool, fit, shared in peers:
 
@@ -113,6 +113,7 @@ def perceptron_rows(options: argparse.Namespace) -> Iterator[common.Row]:
         above = np.array(optima) - [run.fit.objective for run in shared]
         yield compare(case, tool, seconds, len(shared), ours["ms_per_replicate"]) | {
             "objective_above_ours": float(above.mean()),
+            "its_stderr": float(scipy.stats.sem(above)),
             "better_optima": int((above < -1e-3).sum()),
             "worse_optima": int((above > 1e-3).sum()),
         }

@@ -1,0 +1,23 @@
+"""Run every CPU benchmark in turn, each in a process of its own. Options are passed on."""
+
+import subprocess
+import sys
+
+BENCHMARKS = (
+    "risk",
+    "auto",
+    "cluster",
+    "fitting",
+    "approximate_designs",
+    "exact_designs",
+    "pool_selection",
+    "command_line",
+)
+
+failed = []
+for name in BENCHMARKS:
+    print(f"\n{name}", flush=True)
+    if subprocess.call([sys.executable, "-m", f"{__package__}.{name}", *sys.argv[1:]]):
+        failed.append(name)
+if failed:
+    sys.exit(f"These benchmarks failed: {', '.join(failed)}")
