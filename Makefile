@@ -26,6 +26,7 @@ benchmarks: .venv/installed-benchmarks .venv/installed-cluster
 cuda:
 	$(PYTHON) -m pytest -k cuda
 	$(PYTHON) -m experiments.benchmarks.cuda
+	$(PYTHON) -m experiments.benchmarks.pool_selection --device cuda
 
 # The pin is for this environment only; the package itself takes any torch from 2.11.
 .venv/installed: setup.cfg

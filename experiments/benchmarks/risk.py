@@ -6,6 +6,7 @@ charge, the data and the starts that `tal.risk` draws for the same replicate.
 
 import argparse
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,9 @@ def by_torch_lbfgs(x: Tensor, y: Tensor, start: Tensor) -> float:
     return objective().item()
 
 
-def perceptron_trainer() -> tal.Trainer:
+def perceptron_trainer(restarts: int = 3) -> tal.Trainer:
     model = tal.Model(perceptron(), tal.Gaussian(sd=SD), prior_sd=PRIOR_SD)
-    return tal.Trainer(model, tal.Passive(), problems.PERCEPTRON_POPULATION, budget=300)
+    return tal.Trainer(model, tal.Passive(), problems.PERCEPTRON_POPULATION, 300, restarts=restarts)
 
 
 def cubic_trainer() -> tal.Trainer:
@@ -91,32 +92,37 @@ def compare(
 
 
 def perceptron_rows(options: argparse.Namespace) -> Iterator[common.Row]:
-    trainer, case, seed = perceptron_trainer(), "perceptron, T=300, 4 starts", options.seed
-    seconds, _ = timed(
-        lambda: tal.risk(
-            trainer, problems.perceptron, options.replicates, seed, device=options.device
-        )
-    )
-    ours = compare(case, "tal.risk", seconds, options.replicates)
+    """Searches from the same starts end in different local optima, so their depth is compared."""
+    case, seed, count = "perceptron, T=300", options.seed, options.replicates
+
+    def by_torchal(restarts: int) -> tuple[float, list[tal.Result]]:
+        trainer, truth = perceptron_trainer(restarts), problems.perceptron
+        seconds, _ = timed(lambda: tal.risk(trainer, truth, count, seed, device=options.device))
+        return seconds, [tal.simulate(trainer, truth, seed, replicate=r) for r in range(300)]
+
+    seconds, runs = by_torchal(3)
+    ours = compare(case, "tal.risk", seconds, count) | {"starts": 4}
     yield ours
-    runs = [tal.simulate(trainer, problems.perceptron, seed, replicate=r) for r in range(300)]
-    peers: list[tuple[str, Callable[[Tensor, Tensor, Tensor], float], list[tal.Result]]] = [
-        ("scipy least_squares(lm)", by_levenberg_marquardt, runs),
-        ("torch.optim.LBFGS", by_torch_lbfgs, runs[:30]),
-    ]
-    for tool, fit, shared in peers:
 
-        def loop(fit: Callable[..., float] = fit, shared: list[tal.Result] = shared) -> list[float]:
-            return [min(fit(run.x, run.y, start) for start in run.fit.starts) for run in shared]
-
-        seconds, optima = timed(loop)
-        above = np.array(optima) - [run.fit.objective for run in shared]
-        yield compare(case, tool, seconds, len(shared), ours["ms_per_replicate"]) | {
+    def row(tool: str, starts: int, seconds: float, count: int, optima: list[float]) -> common.Row:
+        above = np.array(optima) - [run.fit.objective for run in runs[: len(optima)]]
+        return compare(case, tool, seconds, count, ours["ms_per_replicate"]) | {
+            "starts": starts,
             "objective_above_ours": float(above.mean()),
             "its_stderr": float(scipy.stats.sem(above)),
-            "better_optima": int((above < -1e-3).sum()),
-            "worse_optima": int((above > 1e-3).sum()),
         }
+
+    def loop(fit: Callable[[Tensor, Tensor, Tensor], float], count: int) -> list[float]:
+        return [min(fit(run.x, run.y, start) for start in run.fit.starts) for run in runs[:count]]
+
+    seconds, deeper = by_torchal(6)
+    yield row("tal.risk", 7, seconds, count, [run.fit.objective for run in deeper])
+    for tool, fit, shared in (
+        ("scipy least_squares(lm)", by_levenberg_marquardt, 300),
+        ("torch.optim.LBFGS", by_torch_lbfgs, 30),
+    ):
+        seconds, optima = timed(partial(loop, fit, shared))
+        yield row(tool, 4, seconds, shared, optima)
 
 
 def cubic_by_scipy(replicates: int, seed: int) -> float:

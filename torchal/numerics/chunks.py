@@ -1,11 +1,17 @@
 """How much work to take at a time on a device."""
 
+import ctypes
+import platform
+
 import torch
 
-# glibc hands freed memory back to the system above twice the largest block that it has seen freed,
-# and then each tile faults its pages in again, which can take a third of the time. Showing it one
-# large block, never touched, raises that mark.
-torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+# By default glibc gives each tile's arrays back to the system, and the next tile faults them in
+# again: a third of the time in a plain process, and three quarters in a Dask worker. These are the
+# limits that glibc itself moves up to once a process has freed a large block.
+if platform.libc_ver()[0] == "glibc":
+    _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 def slices(total: int, size: int) -> list[slice]:
