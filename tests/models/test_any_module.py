@@ -525,3 +525,18 @@ def test_parameters_that_the_forward_rejects_cost_only_their_own_replicate():
 def test_a_start_of_nan_is_named():
     with pytest.raises(ValueError, match="parameter b starts at NaN"):
         information(Custom(lambda m, x: m.a * x + m.b, b=math.nan), draw(5, 1))
+
+
+def test_a_module_that_needs_torch_func_is_fitted():
+    class Shares(nn.Module):  # a softmax cannot be unrolled
+        def __init__(self):
+            super().__init__()
+            self.slopes = nn.Parameter(torch.tensor([1.0, -1.0]))
+
+        def forward(self, x):
+            return torch.cat([x * self.slopes, 0 * x], 1).softmax(1)[:, 0]
+
+    x = torch.linspace(-2, 2, 20, dtype=torch.float64)
+    y = (2 * x).exp() / ((2 * x).exp() + (-0.5 * x).exp() + 1)
+    fit = tal.fit(tal.Model(Shares(), tal.Gaussian(sd=0.1)), x, y, restarts=0)
+    assert fit.parameters["slopes"].tolist() == pytest.approx([2, -0.5])

@@ -85,7 +85,9 @@ class Mapped:
             return outputs, outputs
 
         over_rows = vmap(jacrev(twice, has_aux=True), in_dims=(None, 0))
-        with self._kernels():
+        # Under inference_mode, torch 2.11's jacrev silently returns zeros.
+        with self._kernels(), torch.inference_mode(False):
+            theta, x = (part.clone() if part.is_inference() else part for part in (theta, x))
             jacobian, outputs = vmap(over_rows)(theta, _for_each(theta, x))
         return outputs, jacobian
 
