@@ -54,10 +54,12 @@ class Streams:
             kept = slice(max(first, block.start) - block.start, min(stop, block.stop) - block.start)
             return part(generator, len(block), kept)
 
-        # One thread's draws would keep a GPU waiting. NumPy releases the GIL while it makes them.
-        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
-            each = threads.map if self.device.type == "cuda" and stop - first > _BLOCK else map
-            parts = list(each(of_block, self._blocks()))
+        if self.device.type == "cuda" and len(self.replicates) > _BLOCK:
+            # One thread would keep a GPU waiting. NumPy releases the GIL while it draws.
+            with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
+                parts = list(threads.map(of_block, self._blocks()))
+        else:
+            parts = [of_block(block) for block in self._blocks()]
         return torch.from_numpy(np.concatenate(parts)).to(self.device)
 
     def _blocks(self) -> Iterator[range]:
