@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchal.numerics.linalg import gram_root, join_roots, whiten
+from torchal.numerics.linalg import estimable, gram_root, join_roots, whiten
 
 
 def conditioned(condition, rows=40, columns=6):
@@ -53,3 +53,14 @@ def test_a_nan_matrix_spoils_no_other():
         basis[0], whiten(gram_root(factors[None])).basis[0], rtol=1e-5, atol=1e-3
     )
     assert basis[1].isnan().any()
+
+
+@pytest.mark.parametrize("units", [(1, 1, 1), (1e-9, 1e9, 1e12)])
+def test_only_combinations_of_the_rows_are_estimable_in_any_units(units):
+    units = torch.tensor(units, dtype=torch.float64)
+    root = gram_root(torch.tensor([[[1.0, 2, 0], [3, 6, 0]]]) * units)
+    rows = torch.tensor([[[2.0, 4, 0], [0, 0, 0], [1, 0, 0], [1, 2, 1e-12]]]) * units
+    unseen = root.norm(dim=1), whiten(root).null
+    assert estimable(rows, *unseen).tolist() == [[True, True, False, False]]
+    assert estimable(rows[:, :2], *unseen, together=True).tolist() == [True]
+    assert estimable(rows[:, :3], *unseen, together=True).tolist() == [False]

@@ -12,7 +12,7 @@ from torchal.estimation.tiles import information_root, linearised, new_roots
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.lbfgs import Status
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import estimable, gram_root, whiten
 
 MAX_PARAMETERS = 4000
 """Past this, a dense covariance would take gigabytes and minutes."""
@@ -36,10 +36,7 @@ class Covariance(NamedTuple):
     def stderr(self, gradients: Tensor) -> Tensor:
         """Errors, (R, q), of quantities with `gradients`, (R, q, P); infinite if undetermined."""
         errors = (gradients @ self.root).norm(dim=2)
-        unseen = self.lengths[:, None] == 0
-        size = (gradients / self.lengths[:, None]).masked_fill(unseen, 0).norm(dim=2)
-        leaning = (gradients @ self.null).norm(dim=2) > 1e-6 * size
-        undetermined = leaning | (unseen & (gradients != 0)).any(2) | errors.isnan()
+        undetermined = ~estimable(gradients, self.lengths, self.null) | errors.isnan()
         return errors.masked_fill(undetermined, torch.inf)
 
 

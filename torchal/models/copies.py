@@ -26,14 +26,7 @@ def float64_copy(module: nn.Module, device: torch.device) -> tuple[nn.Module, li
         id(parameter): nn.Parameter(convert(parameter), parameter.requires_grad)
         for parameter in module.parameters()
     }
-    try:
-        with _CopyTensorsBy(convert):
-            duplicate = copy.deepcopy(module, memo)
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise ValueError(
-            f"{type(module).__name__} cannot be copied ({error}); keep files, locks and "
-            "connections outside the module."
-        ) from error
+    duplicate = _copy(module, memo, convert)
     parts = list(memo.values())
     for part in parts:
         if isinstance(part, nn.Module) and part.training:
@@ -66,8 +59,23 @@ def shallow_copy(module: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Mo
 
 def deep_copy(module: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Module:
     """Slower than `shallow_copy`, but replaces a parameter in plain lists and dicts as well."""
-    with _CopyTensorsBy(lambda tensor: tensor):
-        return copy.deepcopy(module, {id(p): p for p in module.parameters()} | dict(replacements))
+    memo = {id(p): p for p in module.parameters()} | dict(replacements)
+    return _copy(module, memo, lambda tensor: tensor)
+
+
+def _copy(
+    module: nn.Module, memo: dict[int, Any], convert: Callable[[Tensor], Tensor]
+) -> nn.Module:
+    try:
+        with _CopyTensorsBy(convert):
+            return copy.deepcopy(module, memo)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise ValueError(
+            f"{type(module).__name__} cannot be copied ({error}); keep files, locks and "
+            "connections outside the module."
+        ) from error
 
 
 class Float64(TorchFunctionMode):

@@ -18,7 +18,7 @@ from torchal.models.jacobians import (
     Unrolled,
     transposed_product,
 )
-from torchal.models.snapshot import GLOBAL_STATE, Snapshot, recording
+from torchal.models.snapshot import GLOBAL_STATE, Snapshot, not_differentiable, recording
 from torchal.numerics.chunks import slices
 from torchal.numerics.streams import Streams
 
@@ -219,10 +219,7 @@ class Probe:
                 return torch.zeros_like(self.theta)
             found = torch.autograd.grad(total, [theta, *snapshot.outsiders], allow_unused=True)
         except Exception as error:  # a user's forward may raise anything
-            raise ValueError(
-                f"{snapshot.name} cannot be differentiated: {str(error).rstrip('.')}. Write its "
-                "forward in torch operations that have gradients."
-            ) from error
+            raise not_differentiable(snapshot.name, error) from error
         if all(part is None for part in found[1:]):
             return torch.zeros_like(self.theta) if found[0] is None else found[0]
         if not snapshot.has_aliases:

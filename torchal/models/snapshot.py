@@ -145,6 +145,13 @@ def count_outputs(name: str, outputs: object, rows: Tensor) -> int:
     )
 
 
+def not_differentiable(name: str, error: Exception) -> ValueError:
+    return ValueError(
+        f"{name} cannot be differentiated: {str(error).rstrip('.')}. Write its forward in torch "
+        "operations that have gradients."
+    )
+
+
 @contextmanager
 def recording() -> Iterator[None]:
     """Autograd on, whatever the caller has switched off."""

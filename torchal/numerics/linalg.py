@@ -12,6 +12,7 @@ RANK_TOLERANCE = 1e-13
 """With columns scaled to unit length, a smaller singular value is rounding noise."""
 
 _SHIFT = 1e-12
+_LEANING = 1e-6
 
 
 def identity_like(matrices: Tensor) -> Tensor:
@@ -82,3 +83,15 @@ def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> Whitening:
         basis = basis.index_copy(0, doubtful, directions.mT * inverses[:, None, :])
         null = null.index_copy(0, doubtful, directions.mT * ~seen[:, None, :])
     return Whitening(basis / lengths.mT, null / lengths.mT)
+
+
+def estimable(rows: Tensor, lengths: Tensor, null: Tensor, *, together: bool = False) -> Tensor:
+    """Which `rows`, (..., q, P), have no part beyond rounding that U does not see: (..., q).
+
+    `lengths`, (..., P), are those of U's columns, and `null` is `whiten`'s. Judged `together`, as
+    the root of one quadratic form, the rows get one verdict, (...).
+    """
+    axes, empty = (-2, -1) if together else (-1,), (lengths == 0)[..., None, :]
+    size = torch.linalg.vector_norm((rows / lengths[..., None, :]).masked_fill(empty, 0), dim=axes)
+    leaning = torch.linalg.vector_norm(rows @ null, dim=axes) > _LEANING * size
+    return ~(leaning | (empty & (rows != 0)).any(axes))
