@@ -97,4 +97,4 @@ def test_overdispersed_counts_are_pointed_out(reference_data):
     fit, _ = classic(reference_data, 7)
     assert fit.overdispersion == pytest.approx(4.2615, rel=1e-4)  # R's quasipoisson
     assert fit.overdispersed
-    assert "errors='sandwich'" in fit.summary()
+    assert "use sandwich errors" in " ".join(fit.summary().split())

@@ -136,7 +136,7 @@ def test_ryegrass_with_its_controls(reference_data):
         ("y ~ 0 < x < a", "a < b < c"),
         ("log(y) ~ a*x", "must be one name"),
         ("y ~ a*x*y", "both sides"),
-        ("y ~ b*x", r"start names \['a'\]"),
+        ("y ~ b*x", r"starting value for \['a'\]"),
         ("y ~ a", "are parameters"),
         ("(" * 500 + "a*x" + ")" * 500, "nested more than 100"),
         ("-" * 5000 + "a*x", "nested more than 100"),

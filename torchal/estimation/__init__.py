@@ -3,6 +3,7 @@
 from torchal.estimation.fitting import fit
 from torchal.estimation.intervals import Interval
 from torchal.estimation.lack_of_fit import LackOfFit
-from torchal.estimation.result import ConvergenceWarning, Fit
+from torchal.estimation.outcome import ConvergenceWarning
+from torchal.estimation.result import Fit
 
 __all__ = ["ConvergenceWarning", "Fit", "Interval", "LackOfFit", "fit"]

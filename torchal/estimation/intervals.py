@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Literal, NamedTuple
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 
@@ -25,9 +25,13 @@ class Interval(NamedTuple):
     """An estimate, its standard error and its confidence limits, all of one shape."""
 
     estimate: Tensor
+    """The value at the fitted parameters."""
     stderr: Tensor
+    """Its standard error; infinite if the data do not determine it."""
     low: Tensor
+    """The lower confidence limit."""
     high: Tensor
+    """The upper confidence limit."""
 
 
 def require_level(level: object) -> float:

@@ -7,7 +7,7 @@ parameters would. So they hold at any estimate near the truth: weighted, bounded
 from dataclasses import replace
 from typing import NamedTuple
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 
@@ -26,14 +26,16 @@ from torchal.numerics.streams import Streams
 
 
 class LackOfFit(NamedTuple):
-    """A small `p_value` says that the data contradict the model's shape."""
+    """The result of `Fit.lack_of_fit`: a test of the model's shape against a richer rival."""
 
     statistic: float
     """F where the noise was estimated, and otherwise chi-squared."""
     freedom: int
+    """The statistic's degrees of freedom: the rival's extra parameters."""
     residual_freedom: float
     """F's second number of degrees of freedom; infinite for chi-squared."""
     p_value: float
+    """A small one says that the data contradict the model's shape."""
     pure_error: bool
     """Whether the rival gave each distinct input its own mean, or added smooth departures."""
 

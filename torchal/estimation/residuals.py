@@ -1,5 +1,6 @@
 """Residuals on a common scale, and the outliers among them."""
 
+import scipy
 import torch
 from torch import Tensor
 
@@ -7,7 +8,7 @@ from torchal.estimation.estimate import Estimate
 from torchal.estimation.intervals import critical_value
 from torchal.estimation.objective import Observations
 from torchal.estimation.tiles import fitted_outputs, linearised
-from torchal.models.likelihoods import Categorical, Gaussian
+from torchal.models.likelihoods import Binomial, Categorical, Gaussian
 from torchal.models.model import BoundModel
 
 
@@ -60,9 +61,29 @@ def outlying(residuals: Tensor, freedom: float, level: float) -> Tensor:
     # Judge each residual by the sd of the others, which it cannot inflate.
     others = (1 - residuals.square() / freedom).clamp(min=0) / (1 - 1 / freedom)
     tested = max(int(residuals.isfinite().sum()), 1)
-    return (residuals.abs() > critical_value(1 - level / tested, freedom - 1) * others.sqrt()).any(
-        1
-    )
+    reach = critical_value(1 - level / tested, freedom - 1)
+    return (residuals.abs() > reach * others.sqrt()).any(1)
+
+
+def overdispersion(model: BoundModel, data: Observations, fit: Estimate, rank: int) -> float | None:
+    """One fit's Pearson statistic over its degrees of freedom, if it has any."""
+    data = data.filled()
+    counted = data.counted
+    spare = int(counted.sum()) - rank
+    if isinstance(model.likelihood, Categorical):  # a row of class shares sums to 1
+        spare -= int(counted.any(2).sum())
+    return float(pearson(model, data, fit)[counted].square().sum()) / spare if spare > 0 else None
+
+
+def is_overdispersed(model: BoundModel, data: Observations, ratio: float) -> bool:
+    """Whether one fit's `overdispersion` is both large and beyond chance."""
+    # A single trial's scatter follows from its mean, and cannot be too large.
+    likelihood = model.likelihood
+    binary = isinstance(likelihood, Binomial) and likelihood.trials == 1
+    if ratio <= 1.5 or isinstance(likelihood, Categorical) or (binary and not data.y.frac().any()):
+        return False
+    spare = max(int(data.counted.any(2).sum()) - len(model.start), 1)
+    return bool(scipy.special.chdtrc(spare, ratio * spare) < 0.01)
 
 
 def is_exact(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:

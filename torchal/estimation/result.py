@@ -1,90 +1,60 @@
 """A single fit as its user sees it."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
-import scipy.special
 import torch
 from torch import Tensor
 
-from torchal.estimation import diagnosis
-from torchal.estimation.covariance import MAX_PARAMETERS, Covariance, covariance
+from torchal.estimation.covariance import MAX_PARAMETERS
 from torchal.estimation.estimate import Estimate
-from torchal.estimation.intervals import (
-    BandKind,
-    Interval,
-    band,
-    critical_value,
-    require_level,
-    wald,
-)
+from torchal.estimation.intervals import BandKind, Interval, band, require_level
 from torchal.estimation.lack_of_fit import LackOfFit, lack_of_fit
 from torchal.estimation.noise import differs_by_output
 from torchal.estimation.objective import Observations
-from torchal.estimation.residuals import is_exact, outlying, pearson, studentised
-from torchal.estimation.search import affords_fisher
+from torchal.estimation.outcome import complain, describe
+from torchal.estimation.residuals import (
+    is_exact,
+    is_overdispersed,
+    outlying,
+    overdispersion,
+    studentised,
+)
 from torchal.estimation.summary import Summary, listed, summarise
 from torchal.estimation.tiles import fitted_outputs
+from torchal.estimation.uncertainty import Uncertainty
 from torchal.models.data import Array, require_count
-from torchal.models.likelihoods import Binomial, Categorical
 from torchal.models.model import BoundModel, Model
-from torchal.models.quantities import Quantity, entry_indices, entry_names, quantity_jacobian
+from torchal.models.quantities import Quantity, entry_names
 from torchal.numerics.lbfgs import Status
-from torchal.numerics.linalg import identity_like
-from torchal.numerics.streams import Streams
-
-_MESSAGES = {
-    Status.CONVERGED: "The fit converged.",
-    Status.OUT_OF_ITERATIONS: (
-        "The fit was still improving at its last iteration, so the parameters may be running off "
-        "to infinity; set prior_sd, use a smaller model, start nearer or raise max_iterations."
-    ),
-    Status.STALLED: (
-        "The fit stopped short of an optimum: at a kink, at the edge of the module's domain, where "
-        "it predicts with certainty, or at parameters of 0 that have no gradient; start elsewhere "
-        "or raise restarts."
-    ),
-    Status.NOT_FINITE: (
-        "The module's output or gradient is NaN or infinite at every start; give it starting "
-        "parameters at which it is defined for all the inputs."
-    ),
-    Status.UNBOUNDED: (
-        "The data show perfect separation, so {names} can grow without limit; set prior_sd, use a "
-        "smaller model, or measure where the outcomes overlap."
-    ),
-}
-_REGULARISED = " A weak prior was added, because the data alone could not settle the parameters."
-
-
-class ConvergenceWarning(UserWarning):
-    """A fit stopped short of an optimum, or there is none."""
 
 
 class Fit:
     """Estimated parameters, their uncertainty, and predictions.
 
-    `converged` says that the search reached an optimum, and `identified` that the data determine
-    every parameter. Vectors and matrices are in the order of `names`.
+    Vectors and matrices are in the order of `names`. Errors are computed when first asked for.
     """
 
     def __init__(self, model: BoundModel, data: Observations, best: Estimate) -> None:
-        """Unwrap a batch of one."""
         self._model, self._data, self._best = model, data, best
         self._status = Status(int(best.status))
+        self.parameters = model.function.unflatten(best.theta[0].clone())
+        """The estimates: each trainable parameter's name, and a tensor of its shape."""
         self.converged = self._status == Status.CONVERGED
+        """Whether the search reached an optimum. If not, `message` says why."""
         self.separated = self._status == Status.UNBOUNDED
+        """Whether counts or classes are matched only as some parameters run to infinity."""
         self.regularised = bool(best.ridge.any())
         """Whether a strategy added a prior of its own, because the data needed one."""
         self.sandwich = data.weights is not None or data.error_weights is not None
         """Whether the errors come from the residuals themselves, and not from the likelihood."""
         self.iterations = int(best.iterations)
+        """The iterations of the search that won."""
         self.objective = float(best.objective)
         """Half the deviance plus the prior's penalty; an unknown sd counts as 1."""
         self.starts = best.starts[0]
         """Where the searches began, (S, P)."""
-        self.parameters = model.function.unflatten(best.theta[0].clone())
 
     @cached_property
     def model(self) -> Model:
@@ -93,6 +63,7 @@ class Fit:
 
     @property
     def x(self) -> Tensor:
+        """The inputs, as the rows that the module was given."""
         return self._data.x[0].clone()
 
     @property
@@ -107,6 +78,7 @@ class Fit:
 
     @property
     def rows_used(self) -> int:
+        """How many rows count."""
         return int(self.used.sum())
 
     @cached_property
@@ -116,23 +88,26 @@ class Fit:
 
     @property
     def message(self) -> str:
+        """How the search ended, and what to do if it failed."""
         names = listed(self.undetermined) if self.separated else ""
-        return _MESSAGES[self._status].format(names=names) + _REGULARISED * self.regularised
+        return describe(self._status, names, self.regularised)
 
     @property
     def identified(self) -> bool:
+        """Whether the data determine every parameter."""
         return not self.undetermined
 
     @property
     def undetermined(self) -> list[str]:
         """The entries that the data do not determine. Their errors are infinite."""
-        return self._named(self._errors.isinf())
+        return self._named(self._uncertainty.errors.isinf())
 
     @property
     def at_bounds(self) -> list[str]:
         """The entries that ended on one of their bounds."""
         theta, model = self._best.theta[0], self._model
-        return self._named((theta <= model.lower) | (theta >= model.upper) | self._at_zero)
+        ends = (theta <= model.lower) | (theta >= model.upper)
+        return self._named(ends | self._uncertainty.at_zero if model.positive.any() else ends)
 
     @property
     def sd(self) -> float | Tensor | None:
@@ -147,7 +122,7 @@ class Fit:
     @property
     def freedom(self) -> float:
         """The degrees of freedom of the intervals' t; infinite where the noise is known."""
-        return float(self._covariance.freedom)
+        return self._uncertainty.freedom
 
     @cached_property
     def deviance(self) -> float:
@@ -158,18 +133,17 @@ class Fit:
 
     @property
     def stderr(self) -> dict[str, Tensor]:
-        return self._model.function.unflatten(self._errors.clone())
+        """The standard errors, laid out as `parameters`; infinite where undetermined."""
+        return self._model.function.unflatten(self._uncertainty.errors.clone())
 
     @property
     def covariance(self) -> Tensor:
-        """(P, P). An undetermined entry has an infinite variance, and NaN covariances."""
-        root, lost = self._covariance.root[0], self._errors.isinf()
-        matrix = (root @ root.T).masked_fill(lost | lost[:, None], torch.nan)
-        return matrix.diagonal_scatter(self._errors.square())
+        """The estimates' covariance, (P, P): infinite or NaN for an undetermined entry."""
+        return self._uncertainty.matrix()
 
     def intervals(self, level: float = 0.95) -> dict[str, Interval]:
         """Confidence intervals inside the bounds, on the log scale for positive parameters."""
-        fields = [self._model.function.unflatten(field) for field in self._intervals(level)]
+        fields = list(map(self._model.function.unflatten, self._uncertainty.intervals(level)))
         return {name: Interval(*(field[name] for field in fields)) for name in self.parameters}
 
     def derive(self, quantity: Quantity, level: float = 0.95, *, log: bool = False) -> Interval:
@@ -177,38 +151,17 @@ class Fit:
 
         With `log`, the limits of a positive quantity are the estimate times or divided by a factor.
         """
-        values, gradients = quantity_jacobian(self._model, quantity, self._best.theta)
-        if not (values.sum() + gradients.sum()).isfinite() or (log and (values <= 0).any()):
-            raise ValueError(
-                f"The quantity is {values[0, :6].tolist()} at the estimates; it must be finite"
-                f"{', positive' if log else ''} and differentiable there."
-            )
-        if isinstance(quantity, str) and not log:
-            entries = entry_indices(self._model, [quantity], "The quantity")
-            return Interval(*(field[entries].squeeze(0) for field in self._intervals(level)))
-        errors = self._covariance.stderr(gradients)[0]
-        # What rests on a parameter that has run away is no better known than that parameter.
-        own = (gradients[0] * self._linear_errors).abs().masked_fill(~self._runaway, 0).amax(1)
-        errors = errors.masked_fill((own > 0) & (errors > 1e-3 * own), torch.inf)
-        interval = wald(values[0], errors, critical_value(level, self.freedom), log)
-        return Interval(*(field.squeeze(0) for field in interval))
+        return Interval(
+            *(part.squeeze(0) for part in self._uncertainty.derive(quantity, level, log))
+        )
 
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
         """Plausible parameters, each (count, ...), inside the bounds: log-normal where positive.
 
         Directions that the data do not see at all stay at the estimate.
         """
-        theta, root, model = self._best.theta[0], self._covariance.root[0], self._model
-        if not root.isfinite().all():
-            raise ValueError(
-                "The fit has no residuals to estimate its noise from; add rows, or give the sd."
-            )
-        streams = Streams(require_count(seed, "seed", minimum=0), range(1), theta.device)
-        shifts = streams.normal("sample", require_count(count, "count"), len(theta))[0] @ root.T
-        scaled = theta * (shifts / theta).clamp(-20, 20).exp()
-        draws = torch.where(model.positive & ~self._at_zero, scaled, theta + shifts)
-        draws = torch.where(model.positive, draws.abs(), draws).clamp(model.lower, model.upper)
-        return torch.vmap(model.function.unflatten)(draws)
+        count, seed = require_count(count, "count"), require_count(seed, "seed", minimum=0)
+        return torch.vmap(self._model.function.unflatten)(self._uncertainty.sample(count, seed))
 
     def predict(self, x: Array) -> Tensor:
         """The fitted module's output: (n,), or (n, c) for several outputs."""
@@ -217,12 +170,13 @@ class Fit:
 
     def band(self, x: Array, level: float = 0.95, *, kind: BandKind = "mean") -> Interval:
         """Pointwise limits on the mean response, the module's output, or one new observation."""
-        limits = band(self._model, self._best, self._covariance, self._model.rows(x), level, kind)
+        rows = self._model.rows(x)
+        limits = band(self._model, self._best, self._uncertainty.covariance, rows, level, kind)
         return Interval(*(field.squeeze(1) for field in limits))
 
     @property
     def residuals(self) -> Tensor:
-        """Studentised, so about N(0, 1): (n,) or (n, c), with NaN for a response left out."""
+        """Studentised residuals, about N(0, 1): (n,) or (n, c), and NaN for one left out."""
         return self._residuals.squeeze(1).clone()
 
     def outliers(self, level: float = 0.05) -> list[int]:
@@ -242,26 +196,16 @@ class Fit:
     @property
     def overdispersion(self) -> float | None:
         """The residuals' variance over what the likelihood states; None if it states none."""
-        likelihood, data = self._model.likelihood, self._data.filled()
-        counted = data.counted
-        spare = int(counted.sum()) - int(self._covariance.whitener.any(1).sum())
-        if self._residuals.shape[1] < counted.shape[2]:  # a row of class shares sums to 1
-            spare -= self.rows_used
-        if likelihood.estimates_dispersion or spare < 1:
+        if self._model.likelihood.estimates_dispersion:
             return None
-        return float(pearson(self._model, data, self._best)[counted].square().sum()) / spare
+        rank = int(self._uncertainty.covariance.whitener.any(1).sum())
+        return overdispersion(self._model, self._data, self._best, rank)
 
     @property
     def overdispersed(self) -> bool:
         """Whether the residuals vary so much more than stated that the errors are too small."""
-        ratio, likelihood = self.overdispersion, self._model.likelihood
-        # A single trial's scatter follows from its mean, and cannot be too large.
-        binary = isinstance(likelihood, Binomial) and likelihood.trials == 1
-        single = isinstance(likelihood, Categorical) or (binary and not self.y.frac().any())
-        if ratio is None or ratio <= 1.5 or single or self.sandwich:
-            return False
-        spare = max(self.rows_used - len(self.names), 1)
-        return bool(scipy.special.chdtrc(spare, ratio * spare) < 0.01)
+        ratio = None if self.sandwich else self.overdispersion
+        return ratio is not None and is_overdispersed(self._model, self._data, ratio)
 
     def summary(self, level: float = 0.95, rows: Sequence[object] | None = None) -> Summary:
         """The estimates and every verdict on them, as text that a notebook shows as a table.
@@ -273,15 +217,9 @@ class Fit:
         return summarise(self, require_level(level), None if rows is None else list(rows))
 
     def checked(self) -> "Fit":
-        """This fit, after raising if it never began or warning if it stopped short."""
-        if self._status == Status.NOT_FINITE:
-            diagnosis.require_differentiable(self._model, self._data.x[0], self._best.theta)
-            diagnosis.require_finite_loss(self._model, self._data.filled(), self._best.theta)
-            raise ValueError(self.message)
+        # For the library's own callers, which hand a fit to the user through this.
         if not self.converged:
-            if not self.separated and affords_fisher(self._model):
-                diagnosis.require_open_path(self._model, self._data, self._best)
-            warnings.warn(self.message, ConvergenceWarning, stacklevel=3)
+            complain(self._model, self._data, self._best, self.message)
         return self
 
     def __repr__(self) -> str:
@@ -296,42 +234,14 @@ class Fit:
         return self.summary()._repr_html_()
 
     @cached_property
-    def _covariance(self) -> Covariance:
-        return covariance(self._model, self._data, self._best)
-
-    @cached_property
-    def _linear_errors(self) -> Tensor:
-        root = self._covariance.root
-        return self._covariance.stderr(identity_like(root)[None])[0]
-
-    @cached_property
-    def _runaway(self) -> Tensor:
-        fit = self._model, self._data, self._best
-        return diagnosis.on_plateau(*fit, self._covariance, self._linear_errors)
-
-    @cached_property
-    def _errors(self) -> Tensor:
-        return self._linear_errors.masked_fill(self._runaway, torch.inf)
-
-    @property
-    def _at_zero(self) -> Tensor:
-        """Positive parameters that the data push to 0, where a log scale means nothing."""
-        positive = self._model.positive
-        if not positive.any():
-            return positive
-        return positive & self._errors.isfinite() & (self._best.theta[0] < 1e-4 * self._errors)
+    def _uncertainty(self) -> Uncertainty:
+        return Uncertainty(self._model, self._data, self._best)
 
     @cached_property
     def _residuals(self) -> Tensor:
         dense = len(self._model.start) <= MAX_PARAMETERS
-        whitener = self._covariance.whitener if dense else None
+        whitener = self._uncertainty.covariance.whitener if dense else None
         return studentised(self._model, self._data, self._best, whitener)[0]
-
-    def _intervals(self, level: float) -> Interval:
-        model, reach = self._model, critical_value(level, self.freedom)
-        theta, errors = self._best.theta[0].clone(), self._errors.clone()
-        _, _, low, high = wald(theta, errors, reach, model.positive & ~self._at_zero)
-        return Interval(theta, errors, low.maximum(model.lower), high.minimum(model.upper))
 
     def _named(self, marked: Tensor) -> list[str]:
         return [self.names[index] for index in marked.nonzero()[:, 0].tolist()]

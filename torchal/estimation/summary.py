@@ -97,8 +97,8 @@ def _noise(fit: "Fit") -> Iterator[str]:
         if fit.overdispersed:
             yield (
                 f"The residuals vary {fit.overdispersion:.3g} times as much as "
-                f"{fit.model.likelihood} allows, so these errors are too small; fit with "
-                "errors='sandwich'."
+                f"{fit.model.likelihood} allows, so these errors are too small; use sandwich "
+                "errors."
             )
         return
     sds = [fit.sd] if isinstance(fit.sd, float) else fit.sd.tolist()

@@ -102,7 +102,8 @@ def _assign_roles(
     """The inputs, and each parameter's start."""
     if unused := [name for name in start if name not in used]:
         raise ValueError(
-            f"start names {unused}, which the formula does not use; its names are {used}."
+            f"There is a starting value for {unused}, which the formula does not use; its names "
+            f"are {used}."
         )
     others = [name for name in used if name not in start and name != "pi"]
     columns = tuple(others) if inputs is None else as_names(inputs, "inputs")
@@ -112,12 +113,12 @@ def _assign_roles(
     if not values:
         raise ValueError(
             f"None of the formula's names, {used}, is a parameter; give each parameter a starting "
-            "value in start."
+            "value."
         )
     if not columns:
         raise ValueError(
-            f"All of the formula's names, {used}, are parameters; leave the inputs out of start, "
-            "or name them in inputs."
+            f"All of the formula's names, {used}, are parameters; give the inputs no starting "
+            "value."
         )
     return columns, values
 

@@ -196,6 +196,6 @@ def require_defined(outputs: Tensor, jacobian: Tensor, rows: Tensor, first_row: 
             row = int(bad[0])
             kind = "NaN" if values[row].isnan().any() else "infinite"
             raise ValueError(
-                f"The module's {part} is {kind} in row {first_row + row}, whose inputs begin "
+                f"The model's {part} is {kind} in row {first_row + row}, whose inputs begin "
                 f"{rows[row].flatten()[:6].tolist()}; {remedy}."
             )

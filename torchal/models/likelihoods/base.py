@@ -18,6 +18,7 @@ class Likelihood(ABC):
 
     @property
     def estimates_dispersion(self) -> bool:
+        """Whether the size of the noise is unknown, and is estimated from the residuals."""
         return False
 
     @abstractmethod
@@ -64,7 +65,7 @@ class Likelihood(ABC):
         return
 
     def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
-        """Each rule on responses: the entries of `y` that break it, and the remedy."""
+        """Each rule on responses: the entries of `y` that break it, and the rule in words."""
         yield from ()
 
     def arrange(
@@ -88,13 +89,17 @@ class Likelihood(ABC):
         y = self.arrange(values, name, shape, device)
         if not y.sum().isfinite():
             require_finite(y.masked_fill(missing_outputs(y), 0), name)
-        for broken, remedy in self.violations(y):
-            refuse(broken, y, name, remedy)
+        for broken, rule in self.violations(y):
+            refuse(broken, y, name, self._remedy(rule))
         return y
 
     def decode(self, y: Tensor) -> Tensor:
         """Responses, (..., c), as a user would give them: (...) where one number says it all."""
         return y.squeeze(-1)
+
+    def _remedy(self, rule: str) -> str:
+        """What to tell a caller in Python whose responses break the `rule`."""
+        return rule
 
 
 def missing_outputs(y: Tensor) -> Tensor:
