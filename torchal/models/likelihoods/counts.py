@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 
 from torchal.models.data import Array, Device, as_columns, as_tensor, require_count, require_finite
 from torchal.models.likelihoods.base import Likelihood, refuse
 from torchal.models.likelihoods.links import LINKS, LinkName
+
+_MOST_SUMMED = 256
+"""Up to this many trials, adding up the masses is faster than a search, and stays on the device."""
 
 
 class Counts(Likelihood):
@@ -66,10 +69,15 @@ class Binomial(Counts):
         return LINKS[self.link].output((y / self.trials).clamp(0.02, 0.98))
 
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
-        chance = self.probability(output)
-        if self.trials == 1:
-            return (uniform - (1 - chance)).ceil().abs()
-        chance = chance.detach().cpu()  # torch has no incomplete beta function
+        if self.trials <= _MOST_SUMMED:
+            log_p, log_q = (log.clamp(min=-1e300) for log in LINKS[self.link].logs(output))
+            count, below = 0.0 * (log_p + uniform).abs(), torch.zeros_like(log_p)  # NaN stays NaN
+            for successes in range(self.trials):
+                log_mass = (log_p * successes).add_(log_q, alpha=self.trials - successes)
+                below.add_(log_mass.exp_(), alpha=float(math.comb(self.trials, successes)))
+                count += below < uniform
+            return count
+        chance = self.probability(output).detach().cpu()  # torch has no incomplete beta function
 
         def cdf(count: Tensor) -> Tensor:
             failures = (self.trials - count).clamp(min=0)
@@ -80,12 +88,11 @@ class Binomial(Counts):
         return _quantile(cdf, self.trials * chance, uniform.cpu()).to(output.device)
 
     def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
-        remedy = (
-            f"{self} takes successes from 0 to {self.trials}, so recode the labels, or say how "
-            "many tries each row had with trials="
-        )
-        yield (y < 0) | (y > self.trials), remedy
-        yield is_fractional(y), f"{self} takes whole counts, so give those and trials=, not shares"
+        yield (y < 0) | (y > self.trials), f"{self} takes successes from 0 to {self.trials}"
+        yield is_fractional(y), f"{self} takes whole counts, not shares"
+
+    def _remedy(self, rule: str) -> str:
+        return f"{rule}, so recode y, or say how many tries each row had with trials="
 
     def __repr__(self) -> str:
         trials = f"trials={self.trials}, " if self.trials > 1 else ""
