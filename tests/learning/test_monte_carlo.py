@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -120,3 +121,12 @@ def test_an_executor_gives_the_same_losses():
 def test_bad_arguments_name_the_remedy(arguments, message):
     with pytest.raises(ValueError, match=message):
         tal.risk(passive(CUBIC), **{"replicates": 3, **arguments})
+
+
+def test_a_risk_is_pickled_whole_though_its_truth_is_a_lambda():
+    line = tal.Model(tal.Polynomial(1), tal.Gaussian(sd=1.0))
+    trainer = tal.Trainer(line, tal.Passive(), scipy.stats.norm(), 20)
+    risk = tal.risk(trainer, lambda x: x**2, 10)
+    loaded = pickle.loads(pickle.dumps(risk))
+    assert torch.equal(loaded.losses, risk.losses)
+    assert loaded.mean - loaded.excess == pytest.approx(1)  # half the variance of x^2

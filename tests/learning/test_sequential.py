@@ -138,3 +138,12 @@ def test_bad_settings_are_named():
         tal.Trainer(CUBIC, tal.Sequential(tal.Box([0, 0], [1, 1]), tal.DOptimal()), GRID, 9)
     with pytest.raises(ValueError, match="4 parameters"):
         tal.Trainer(CUBIC, tal.Sequential(UNIT, tal.COptimal([1, 2])), GRID, 9)
+
+
+def test_an_unlucky_label_does_not_lock_a_classifier_onto_a_false_step():
+    model = tal.Model(tal.Polynomial(1), tal.Bernoulli())
+    strategy = tal.Sequential(tal.Box(-6, 6), tal.IOptimal(), batch=40)
+    trainer = tal.Trainer(model, strategy, scipy.stats.norm(0, 3), 400)
+    result = tal.simulate(trainer, lambda x: 2 * x - 1, replicate=95)
+    assert result.y[result.x[:, 0] < -1][:22].sum() == 1  # where the chance of a 1 is under 5%
+    assert result.fit.parameters["coefficients"].tolist() == pytest.approx([-1, 2], abs=0.5)

@@ -181,3 +181,22 @@ def test_the_start_need_not_be_in_the_units_of_the_labels():
     trainer = tal.Trainer(model, tal.Passive(), scipy.stats.uniform(0, 5), 100)
     risk = tal.risk(trainer, lambda x: 500 * torch.exp(-x) + 1000, 100)
     assert 200 * risk.mean == pytest.approx(3, abs=1)  # three parameters
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        (lambda arrivals: arrivals, "returned a Tensor; return Plan"),
+        (lambda arrivals: tal.Plan(arrivals[:, :0]), "m from 1 to the 10 labels"),
+        (lambda arrivals: tal.Plan(arrivals[:, :7]), "m from 1 to the 3 labels"),
+        (lambda arrivals: tal.Plan(arrivals[..., 0]), r"shape \(2, 10\); return \(2, m, 1\)"),
+    ],
+)
+def test_a_users_strategy_is_held_to_the_shape_and_the_budget(plan, message):
+    class Own(tal.Strategy):
+        def plan(self, setting, batch):
+            return plan(batch.arrivals)
+
+    line = tal.Model(tal.Polynomial(1), tal.Gaussian(sd=1.0))
+    with pytest.raises((TypeError, ValueError), match=message):
+        tal.risk(tal.Trainer(line, Own(), scipy.stats.norm(), 10), torch.sin, 2)

@@ -7,7 +7,7 @@ from torchal.learning.monte_carlo import Risk, conditional_risk, risk, simulate
 from torchal.learning.planning import LabelCount, best_pilot, labels_needed
 from torchal.learning.replay import Replay
 from torchal.learning.sequential import Sequential
-from torchal.learning.strategy import Stage, Strategy
+from torchal.learning.strategy import Batch, Plan, Setting, Stage, Strategy
 from torchal.learning.theory import Asymptotics
 from torchal.learning.trainer import Result, RunError, State, Trainer
 
@@ -17,15 +17,18 @@ __all__ = [
     "Asymptotics",
     "Auto",
     "AutoStage",
+    "Batch",
     "Fixed",
     "LabelCount",
     "Passive",
     "PilotStage",
+    "Plan",
     "Replay",
     "Result",
     "Risk",
     "RunError",
     "Sequential",
+    "Setting",
     "Stage",
     "State",
     "Strategy",

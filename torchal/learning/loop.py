@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.objective import Observations
-from torchal.learning.strategy import Batch, Setting, Strategy
+from torchal.learning.strategy import Batch, Plan, Setting, Strategy
 from torchal.numerics.streams import Streams
 
 
@@ -35,10 +35,25 @@ class Loop:
         """The batch with inputs in its queue, unless its budget is spent."""
         if batch.queue.shape[1] or batch.labels == self.setting.budget:
             return batch
-        inputs, look = self.strategy.plan(self.setting, batch)
+        inputs, look = self._checked(self.strategy.plan(self.setting, batch), batch)
         return replace(batch, queue=inputs, looks=(*batch.looks, look) if look else batch.looks)
 
     def record(self, batch: Batch, x: Tensor, y: Tensor) -> Batch:
         """Add labels, (R, m, c), for inputs `x` that take the first m places of the queue."""
         data = Observations(torch.cat([batch.data.x, x], 1), torch.cat([batch.data.y, y], 1))
         return replace(batch, data=data, queue=batch.queue[:, x.shape[1] :])
+
+    def _checked(self, plan: Plan, batch: Batch) -> Plan:
+        """A user's strategy could otherwise overspend unnoticed, or never finish."""
+        name, left = type(self.strategy).__name__, self.setting.budget - batch.labels
+        if not isinstance(plan, Plan):
+            raise TypeError(f"{name}.plan returned a {type(plan).__name__}; return Plan(inputs).")
+        shape, (replicates, _, *row) = plan.inputs.shape, batch.arrivals.shape
+        count = shape[1] if len(shape) > 1 else 0
+        if shape != (replicates, count, *row) or not 0 < count <= left:
+            wanted = ", ".join(map(str, [replicates, "m", *row]))
+            raise ValueError(
+                f"{name}.plan returned inputs of shape {tuple(shape)}; return ({wanted}), with m "
+                f"from 1 to the {left} labels that are left."
+            )
+        return plan._replace(inputs=plan.inputs.to(batch.arrivals))

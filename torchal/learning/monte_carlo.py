@@ -32,10 +32,11 @@ class Risk:
     """One per replicate, on the CPU."""
     failed: Tensor
     """Replicates whose final fit did not converge or that met a NaN. Their losses still count."""
-    _least_loss: Callable[[], float]
+    _least_loss: Callable[[], float | None]
 
     @property
     def failures(self) -> int:
+        """How many replicates `failed`."""
         return int(self.failed.sum())
 
     @property
@@ -45,6 +46,7 @@ class Risk:
 
     @property
     def stderr(self) -> float:
+        """The standard error of `mean`."""
         losses = self.losses[~self.losses.isnan()]
         if len(losses) < 2 or losses.isinf().any():
             return math.inf
@@ -53,7 +55,13 @@ class Risk:
     @cached_property
     def excess(self) -> float:
         """`mean`, less the best loss within the model: the part that more labels could remove."""
-        return self.mean - self._least_loss()
+        if (least := self._least_loss()) is None:
+            raise ValueError("excess needs the KL loss; pass truth, and leave loss= out.")
+        return self.mean - least
+
+    def __getstate__(self) -> dict[str, object]:
+        # Only numbers are pickled, since the truth is often a lambda.
+        return vars(self) | {"_least_loss": partial(_as_given, self._least_loss())}
 
     def __repr__(self) -> str:
         return (
@@ -74,7 +82,7 @@ def risk(
     device: Device = None,
     executor: Executor | None = None,
     chunk_size: int | None = None,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> Risk:
     """Run `trainer` many times, as one tensor program, and score each final fit.
 
@@ -84,7 +92,7 @@ def risk(
 
     A replicate's draws depend only on `seed` and its number, so strategies that share a seed are
     compared on common random numbers. `chunk_size` replicates are run at a time, here or as one
-    task of `executor`.
+    task of `executor`. By default a `progress` bar shows on a terminal, after two seconds.
     """
     world = partial(make_world, truth=truth, noise=noise, oracle=oracle, loss=loss)
     job = _Job.of(trainer, world, seed, device)
@@ -99,7 +107,7 @@ def conditional_risk(
     device: Device = None,
     executor: Executor | None = None,
     chunk_size: int | None = None,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> Risk:
     """`risk` with the model as its own truth, and the noise integrated out.
 
@@ -150,7 +158,11 @@ class _Job:
         return _Job(rebuild, world, require_count(seed, "seed", minimum=0))
 
     def run(
-        self, replicates: int, executor: Executor | None, chunk_size: int | None, progress: bool
+        self,
+        replicates: int,
+        executor: Executor | None,
+        chunk_size: int | None,
+        progress: bool | None,
     ) -> Risk:
         numbers = range(require_count(replicates, "replicates"))
         loop = self.build_trainer().loop
@@ -161,9 +173,8 @@ class _Job:
         pending = map(here, chunks) if executor is None else executor.map(self.task, chunks)
 
         outcomes = []
-        with tqdm(
-            total=len(numbers), unit="run", delay=2, leave=False, disable=not progress
-        ) as bar:
+        hidden = None if progress is None else not progress
+        with tqdm(total=len(numbers), unit="run", delay=2, leave=False, disable=hidden) as bar:
             for chunk, outcome in zip(chunks, pending, strict=True):
                 outcomes.append(outcome)
                 bar.update(len(chunk))
@@ -227,3 +238,7 @@ def _report_missing(losses: Tensor) -> None:
             RuntimeWarning,
             stacklevel=4,
         )
+
+
+def _as_given(value: float | None) -> float | None:
+    return value

@@ -36,12 +36,17 @@ class LabelCount:
     """The labels that reach a target, by simulation, and by the asymptotic risk (2.1) alone."""
 
     passive: int
+    """With inputs drawn from the population."""
     active: int
+    """With the strategy."""
     passive_limit: int
+    """The asymptotic count for `passive`, which is too low at small budgets."""
     active_limit: int
+    """The asymptotic count for the best two-stage plan."""
 
     @property
     def saved(self) -> int:
+        """`passive` less `active`."""
         return self.passive - self.active
 
 

@@ -7,7 +7,6 @@ width from the data, by MacKay's update of the evidence.
 import torch
 from torch import Tensor
 
-from torchal.design.whitening import estimable
 from torchal.estimation.estimate import Estimate, estimate
 from torchal.estimation.noise import guess_noise
 from torchal.estimation.objective import Observations
@@ -15,7 +14,7 @@ from torchal.estimation.tiles import information_root
 from torchal.learning.strategy import Setting
 from torchal.models.model import BoundModel
 from torchal.numerics.lbfgs import LBFGS, Status
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import estimable, gram_root, whiten
 
 _GLANCE = LBFGS(max_iterations=30)
 _FIRST_WIDTH = 10.0
@@ -66,7 +65,7 @@ def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tenso
         target = setting.once(
             "visible", lambda: model.information_root(model.start[None], nodes, weights)
         )
-        blind = blind[~estimable(target, root[blind], null[blind])]
+        blind = blind[~estimable(target, root[blind].norm(dim=1), null[blind], together=True)]
     return loose.index_fill(0, blind, True) & (fits.status != Status.NOT_FINITE)
 
 

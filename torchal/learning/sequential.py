@@ -21,6 +21,7 @@ from torchal.numerics.linalg import gram_root
 from torchal.numerics.streams import Streams
 
 _PILOT_PER_PARAMETER = 2
+_HEDGE_PERIOD = 5
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,18 @@ class Sequential(Strategy):
             rest = self._picks(setting, torch.cat([batch.data.x, drawn], 1), count - drawn.shape[1])
             return Plan(torch.cat([drawn, rest], 1))
         look = self._refit(setting, batch)
-        return Plan(self._picks(setting, batch.data.x, count, look.fits), look)
+        picks = self._picks(setting, batch.data.x, count, look.fits)
+        return Plan(self._hedged(setting, batch, picks, look.fits) if self.repeats else picks, look)
+
+    def _hedged(self, setting: Setting, batch: Batch, picks: Tensor, fits: Estimate) -> Tensor:
+        """`picks`, with a few random inputs in their place wherever the fit needed a weak prior.
+
+        Such a fit can be a step, whose picks all fall on the step and so never show it to be wrong.
+        """
+        count = picks.shape[1]
+        slots = torch.arange(batch.labels, batch.labels + count, device=picks.device)
+        random = fits.ridge.any(1)[:, None] & (slots % _HEDGE_PERIOD == 0)
+        return picks.index_put((random,), self._at_random(setting, batch, count)[random])
 
     def _nodes(self, setting: Setting) -> Tensor:
         def lay_out() -> Tensor:

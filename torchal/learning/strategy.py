@@ -32,6 +32,7 @@ class Stage:
     labels: int
     """How many labels there were."""
     fit: Fit
+    """The fit to those labels."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,13 @@ class Look(ABC):
 
 @dataclass(frozen=True)
 class Batch:
-    """Where R replicates of a run stand."""
+    """Where R replicates of a run stand. A single run is a batch of one."""
 
     streams: Streams
+    """`streams.uniform(purpose, *shape)` gives U(0, 1) draws, (R, *shape), which depend only on
+    the seed, the replicate and the text `purpose`."""
     data: Observations
+    """The inputs so far are `data.x`, (R, n, ...), and their labels `data.y`, (R, n, c)."""
     queue: Tensor
     """Inputs that are planned but have no label yet, (R, m, ...)."""
     arrivals: Tensor
@@ -63,10 +67,13 @@ class Batch:
 
     @property
     def labels(self) -> int:
+        """n: how many labels each replicate has."""
         return self.data.y.shape[1]
 
 
 class Plan(NamedTuple):
+    """What a strategy's `plan` returns."""
+
     inputs: Tensor
     """What to label before the strategy is asked again, (R, m, ...), within the budget."""
     look: Look | None = None
@@ -74,15 +81,31 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    """What all the replicates of a run share."""
+    """What all the replicates of a run share, and a strategy's way to the model."""
 
     model: BoundModel
     population: Population
     budget: int
+    """T: how many labels a run has in the end."""
     restarts: int
     _shared: dict[Hashable, Any] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )
+
+    def fit(self, batch: Batch) -> Estimate:
+        """Fit every replicate's labels. The estimates are the result's `theta`, (R, P)."""
+        return estimate(self.model, batch.data, self.starts(batch))
+
+    def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
+        """The module's outputs, (R, n, c), for parameters, (R, P), and inputs, (R or 1, n, ...)."""
+        return self.model.function.outputs(theta, x)
+
+    def factors(self, theta: Tensor, x: Tensor) -> Tensor:
+        """As `outputs`, but each input's F, (R, n, c, P), whose F'F is its Fisher information."""
+        return self.model.factors(theta, x)
+
+    def label_shape(self, x: Tensor) -> tuple[int, int]:
+        return len(x), self.model.function.output_count
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Work that no label can change, done for the first batch and kept for the rest."""
@@ -121,7 +144,10 @@ class Setting:
 
 
 class Strategy(ABC):
-    """A rule for choosing inputs. It is frozen configuration: its memory is the batch's looks."""
+    """A rule for choosing inputs. A subclass defines `plan`.
+
+    One object serves many runs, so it must keep no state of its own: its memory is the batch.
+    """
 
     def prepare(self, setting: Setting) -> None:  # noqa: B027
         """Raise a ValueError if this strategy cannot serve such a run."""
@@ -136,4 +162,4 @@ class Strategy(ABC):
 
     def conclude(self, setting: Setting, batch: Batch) -> tuple[Observations, Estimate]:
         """The final fit, and the data as it weighted them."""
-        return batch.data, estimate(setting.model, batch.data, setting.starts(batch))
+        return batch.data, setting.fit(batch)

@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
 from torchal.design.spaces import Space
-from torchal.design.whitening import estimable
 from torchal.learning.ala import ALA, optimal_mixture
 from torchal.learning.trainer import Trainer
 from torchal.models.data import Array, as_tensor, require_count
 from torchal.models.model import Model
 from torchal.models.snapshot import recording
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import estimable, gram_root, whiten
 
 
 class Asymptotics:
@@ -53,6 +52,7 @@ class Asymptotics:
         self.weights = self._masses[:-1] / (1 - self.share) if self.share < 1 else None
         """xi*: each bin's or point's probability. None where w* is 1."""
         self.trace = float(optimum.value)
+        """The best plan's trace."""
         self.efficiency = float(optimum.efficiency)
         """A proved lower bound on the optimal trace over `trace`."""
         self.passive_trace = float(whiten(self._root).basis.any(1).sum())
@@ -78,7 +78,7 @@ class Asymptotics:
         masses = torch.cat([(1 - share) * xi / xi.sum(), xi.new_tensor([share])])
         root = self._mixture_root(masses)
         basis, null = whiten(root)
-        if not estimable(self._root, root, null):
+        if not estimable(self._root, root.norm(dim=1), null, together=True):
             return math.inf
         return float((self._root @ basis).square().sum())
 

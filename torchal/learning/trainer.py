@@ -52,6 +52,7 @@ class State:
 
     @property
     def done(self) -> bool:
+        """Whether the budget is spent."""
         return self.batch.labels == self.budget
 
     def __repr__(self) -> str:
@@ -63,9 +64,13 @@ class Result:
     """A run's data, its final fit, and what each look estimated and decided."""
 
     x: Tensor
+    """The inputs, (n, k), in the order that they were labelled."""
     y: Tensor
+    """Their labels, (n,) or (n, c)."""
     fit: Fit
+    """The final fit, with the strategy's weights if it has any."""
     stages: tuple[Stage, ...]
+    """One for each time that the strategy looked at the labels."""
 
     @cached_property
     def contradicted(self) -> bool | None:
@@ -135,18 +140,18 @@ class Trainer:
         if not callable(oracle):
             raise TypeError(f"oracle is a {type(oracle).__name__}; pass a function of the inputs.")
         state = self.start(seed) if state is None else self._accepted(state)
-        likelihood = self.model.likelihood
+        likelihood, label_shape = self.model.likelihood, self.loop.setting.label_shape
         while not state.done:
             state = self._planned(state)
             x = self.ask(state)
             with _keeping(state, "The oracle failed"):
                 answer = oracle(x.clone())
             with _keeping(state, "The oracle's answer cannot be used", answer):
-                y = likelihood.arrange(answer, "oracle(x)", self._label_shape(x), x.device)
+                y = likelihood.arrange(answer, "oracle(x)", label_shape(x), x.device)
             usable = likelihood.usable(y)
             state = self._recorded(state, x[usable], y[usable])
             with _keeping(state, "The oracle's answer cannot all be used", answer):
-                likelihood.encode(answer, "oracle(x)", self._label_shape(x))
+                likelihood.encode(answer, "oracle(x)", label_shape(x))
         return self.result(state)
 
     def start(self, seed: int = 0, *, replicate: int = 0) -> State:
@@ -168,8 +173,9 @@ class Trainer:
         A row that was not asked for, such as the setting really applied, takes the place of the
         nearest unanswered one.
         """
-        rows = self.loop.setting.model.rows(x, "x")
-        labels = self.model.likelihood.encode(y, "y", self._label_shape(rows), rows.device)
+        setting = self.loop.setting
+        rows = setting.model.rows(x, "x")
+        labels = self.model.likelihood.encode(y, "y", setting.label_shape(rows), rows.device)
         state = self._planned(self._accepted(state))
         if len(rows) > (asked := state.batch.queue.shape[1]):
             raise ValueError(
@@ -189,9 +195,6 @@ class Trainer:
                 look.stage(setting.model, batch.data[:, : look.labels]) for look in batch.looks
             ]
         return Result(state.x, state.y, fit, tuple(stages))
-
-    def _label_shape(self, x: Tensor) -> tuple[int, int]:
-        return len(x), self.loop.setting.model.function.output_count
 
     def _accepted(self, state: State) -> State:
         """`state`, which another Trainer may have started, if this one can go on with it."""

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
-from torchal.design.whitening import estimable
 from torchal.estimation.divergence import Divergence
 from torchal.estimation.estimate import Estimate
 from torchal.estimation.objective import Observations
@@ -20,7 +19,7 @@ from torchal.models.data import Array, as_columns, as_tensor, require_finite
 from torchal.models.likelihoods import Likelihood
 from torchal.models.snapshot import Snapshot
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import estimable, gram_root, whiten
 
 Truth = Callable[[Tensor], Array]
 """Takes rows, (n, k), and returns the true module output for them."""
@@ -50,8 +49,9 @@ class World(ABC):
         except Exception:  # a loss that leaves torch, say for NumPy, may raise anything
             return torch.stack([self._one_loss(theta) for theta in fits.theta])
 
-    def least_loss(self) -> float:
-        raise ValueError("excess needs the KL loss; pass truth, and leave loss= out.")
+    def least_loss(self) -> float | None:
+        """The best loss within the model, where that can be found."""
+        return None
 
     def _one_loss(self, theta: Tensor, sizes: list[int] | None = None) -> Tensor:
         def predict(x: Array) -> Tensor:
@@ -65,9 +65,6 @@ class World(ABC):
         if loss.numel() != 1:
             raise ValueError(f"loss(predict) has shape {tuple(loss.shape)}; return one number.")
         return loss.reshape(())
-
-    def _label_shape(self, x: Tensor) -> tuple[int, int]:
-        return len(x), self._model.function.output_count
 
 
 class KnownTruth(World):
@@ -93,13 +90,13 @@ class KnownTruth(World):
     def losses(self, data: Observations, fits: Estimate) -> Tensor:
         return super().losses(data, fits) if self._loss else self._divergence(fits)
 
-    def least_loss(self) -> float:
-        return super().least_loss() if self._loss else self._divergence.least()
+    def least_loss(self) -> float | None:
+        return None if self._loss else self._divergence.least()
 
     def _true_outputs(self, x: Tensor) -> Tensor:
         def at(rows: Tensor) -> Tensor:
             outputs = self._truth(rows.clone())
-            return as_columns(outputs, "truth(x)", self._label_shape(rows), x.device)
+            return as_columns(outputs, "truth(x)", self._setting.label_shape(rows), x.device)
 
         return torch.cat([at(rows) for rows in _pieces(x)])
 
@@ -128,7 +125,7 @@ class NoiseAveraged(World):
         )
 
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
-        outputs = [self._model.function.outputs(self._truth, rows[None])[0] for rows in _pieces(x)]
+        outputs = [self._setting.outputs(self._truth, rows[None])[0] for rows in _pieces(x)]
         return self._model.likelihood.sample(torch.cat(outputs), uniform)
 
     def losses(self, data: Observations, fits: Estimate) -> Tensor:
@@ -138,7 +135,8 @@ class NoiseAveraged(World):
         )
         basis, null = whiten(root)
         losses = (self._population_root @ basis).square().sum((1, 2)) / 2
-        return losses.masked_fill(~estimable(self._population_root, root, null), torch.inf)
+        known = estimable(self._population_root, root.norm(dim=1), null, together=True)
+        return losses.masked_fill(~known, torch.inf)
 
     def least_loss(self) -> float:
         return 0.0
@@ -155,7 +153,7 @@ class UserOracle(World):
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         options = {"uniform": uniform[:, 0]} if self._seeded else {}
         likelihood, answer = self._model.likelihood, self._oracle(x.clone(), **options)
-        y = likelihood.arrange(answer, "oracle(x)", self._label_shape(x), x.device)
+        y = likelihood.arrange(answer, "oracle(x)", self._setting.label_shape(x), x.device)
         return y.masked_fill(~likelihood.usable(y)[:, None], torch.nan)
 
 
