@@ -1,5 +1,7 @@
 """Networks that between them use parameters in every way, and their gradients by plain autograd."""
 
+import warnings
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -78,6 +80,37 @@ def recurrent():
     return Wired(lambda m, x: m.head(m.cell(x)[0][:, -1]), **parts), normal(7, 4, 3)
 
 
+def recurrent_kinds():
+    def function(m, x):
+        both_ways, (hidden, cell) = m.projected(x.transpose(0, 1))
+        steps = m.relu(m.tanh(m.gru(both_ways)[0])[0])[1]
+        return steps[0] + hidden.sum((0, 2))[:, None] + cell[1, :, :2]
+
+    parts = {
+        "projected": nn.LSTM(3, 4, bidirectional=True, proj_size=2),
+        "gru": nn.GRU(4, 3, 2, bidirectional=True),
+        "tanh": nn.RNN(6, 3, bias=False),
+        "relu": nn.RNN(3, 2, nonlinearity="relu"),
+    }
+    with warnings.catch_warnings(action="ignore"):  # torch says once that oneDNN cannot project
+        parts["projected"](normal(1, 3))
+    return Wired(function, **parts), normal(7, 4, 3)
+
+
+def convolution_kinds():
+    def function(m, x):
+        frames = m.volume(x).tanh().flatten(0, 1)[:, :, None, :, 0]
+        lines = m.frame(frames.flatten(2).unflatten(2, (2, 2))).tanh().view(len(x), 3, -1)
+        return functional.conv1d(m.line(lines), m.bare, padding="valid", stride=[3]).flatten(1)
+
+    parts = {
+        "volume": nn.Conv3d(1, 3, (2, 1, 3), stride=(2, 1, 1), padding=(1, 0, 0)),
+        "frame": nn.Conv2d(2, 2, (1, 2), padding=(0, 2), dilation=(1, 3)),
+        "line": nn.Conv1d(3, 2, 3, padding="same", dilation=2, bias=False),
+    }
+    return Wired(function, bare=nn.Parameter(normal(1, 2, 7)), **parts), normal(7, 1, 3, 4, 3)
+
+
 def reused_and_bare():
     def function(m, x):
         hidden = m.twice(m.twice(x.mul_(2)).relu_()) * m.log_scale.exp()
@@ -136,4 +169,5 @@ def positional():
 ZOO = [
     *(convolutional, tied_embedding, sparse_bag, transformer, recurrent),
     *(reused_and_bare, aliased, branching, checkpointed, partly_frozen, bias_free, positional),
+    *(recurrent_kinds, convolution_kinds),
 ]

@@ -29,7 +29,7 @@ def formed(network, terms, count):
             if not left.is_floating_point():
                 left = functional.one_hot(left, total[name].shape[1]).float()
             term = left.mT @ term.right
-        total[name] += term
+        total[name] += term.view_as(total[name])
     return torch.cat([value.reshape(count, -1) for value in total.values()], 1)
 
 
@@ -49,7 +49,8 @@ def test_gradients_match_plain_autograd(make, term_cost):
 @pytest.mark.parametrize(
     ("make", "factored"),
     [
-        (networks.convolutional, {"7.weight"}),
+        (networks.convolutional, {"0.weight", "7.weight"}),
+        (networks.convolution_kinds, {"bare", "volume.weight", "line.weight"}),
         (networks.tied_embedding, {"words.weight"}),
         (networks.transformer, {"layer.linear1.weight", "layer.linear2.weight", "head.weight"}),
         (networks.reused_and_bare, {"twice.weight"}),
@@ -78,10 +79,25 @@ def test_sketches_keep_inner_products_on_average(make, width):
     assert (products.std(0) < (4 / width) ** 0.5 * lengths.outer(lengths)).all()
 
 
-def test_a_masked_transformer_takes_one_pass_for_all_rows():
-    module, rows = networks.positional()
-    terms = next(network_of(module, rows).gradients(rows, each_output))
-    assert isinstance(dict(terms)["head.weight"], Outer)
+@pytest.mark.parametrize(
+    "make",
+    [networks.positional, networks.recurrent, networks.recurrent_kinds, networks.convolution_kinds],
+)
+def test_one_pass_serves_all_rows(make):
+    module, rows = make()
+    network, passes = network_of(module, rows), []
+    next(
+        network.gradients(rows, lambda outputs: passes.append(len(outputs)) or each_output(outputs))
+    )
+    assert passes == [7]
+
+
+@pytest.mark.parametrize("columns", [32, 31, 30, 64])
+def test_the_gradient_of_one_input_is_spread_over_the_buckets(columns):
+    gradients = torch.zeros(1, 25, columns)
+    gradients[:, :, 3] = 1
+    sketch = Sketch({"weight": gradients[0]}, 32, seed=0)([("weight", gradients)])
+    assert sketch.count_nonzero() == 25
 
 
 def test_a_token_is_sketched_as_its_one_hot_vector():

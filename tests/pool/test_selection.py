@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import scipy.stats
@@ -251,3 +252,15 @@ def test_a_request_past_the_free_memory_is_refused_before_the_pool_is_run(monkey
     with pytest.raises(MemoryError, match=r"1,000,000 rows.* 2.8 GB.* 1.0 GB are free"):
         select(tal.Model(module, tal.Gaussian()), torch.zeros(10**6, 2), 5)
     assert len(seen) < 30
+
+
+def test_reduced_precision_is_suspended_and_put_back(request):
+    kinds, seen = (torch.backends.cudnn.conv, torch.backends.mkldnn.matmul), set()
+    for kind, setting in zip(kinds, ("tf32", "bf16"), strict=True):
+        request.addfinalizer(partial(setattr, kind, "fp32_precision", kind.fp32_precision))
+        kind.fp32_precision = setting
+    module = perceptron(4, 6, 1)
+    module.register_forward_pre_hook(lambda *_: seen.update(k.fp32_precision for k in kinds))
+    select(tal.Model(module, tal.Gaussian()), normal(20, 4), 2, width=8)
+    assert seen == {"ieee"}
+    assert [kind.fp32_precision for kind in kinds] == ["tf32", "bf16"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchal.models.data import as_tensor, require_row_shape
 from torchal.models.likelihoods import Categorical
 from torchal.models.model import BoundModel, Model
-from torchal.numerics.chunks import tile_size
+from torchal.numerics.chunks import memory_budget, slices, tile_size
 from torchal.pool.gradients import Network
 from torchal.pool.outputs import leading_factors
 from torchal.pool.rows import Rows
@@ -59,15 +59,14 @@ class Factors(ABC):
         return stored
 
     def information(self, chunks: Iterable[Tensor]) -> Tensor:
-        """The sum of F'F, in float64. Its lower left quarter is copied, not computed."""
-        half = self.width // 2
+        """The sum of F'F, in float64. Blocks below the diagonal are copied, not computed."""
         total = torch.zeros(self.width, self.width, dtype=torch.float64, device=self.device)
+        bands = slices(self.width, max(self.width // 8, 64))
         for chunk in chunks:
             rows = chunk.flatten(0, 1).double()
-            total[:half].addmm_(rows[:, :half].T, rows)
-            total[half:, half:].addmm_(rows[:, half:].T, rows[:, half:])
-        total[half:, :half] = total[:half, half:].T
-        return total
+            for band in bands:
+                total[band, band.start :].addmm_(rows[:, band].T, rows[:, band.start :])
+        return total.triu() + total.triu(1).T
 
     def tiles(self, factors: Tensor) -> tuple[Tensor, ...]:
         """A pool's factors in parts that are small enough to convert to float64."""
@@ -174,7 +173,8 @@ class Sketched(Factors):
         numbers = self._network.numbers_per_row(rows)
         numbers += 8 * self.rank * max(self.width, self.outputs)
         # A large network's weights must serve several rows each time that they are read.
-        return max(8 * tile_size(self.device) // numbers, min(_SMALL // 2 // numbers, 32))
+        wanted = max(16 * tile_size(self.device) // numbers, 32)
+        return min(wanted, memory_budget(self.device) // 2 // numbers)
 
     def _prepare(self, probe: Tensor) -> None:
         self._network.try_out(probe)

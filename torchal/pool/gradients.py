@@ -1,11 +1,12 @@
 """Each row's gradient of a large network, in the network's own dtype.
 
-Where a weight is only multiplied by inputs (`linear`) or indexed by them (`embedding`), a row's
-gradient is a short sum of outer products, and is handed over as their factors. Any other parameter
-is repeated once per row, as a view, so that one backward pass keeps the rows' gradients apart.
+Where a weight serves only in linear layers, convolutions or embeddings, a row's gradient is a sum
+of outer products. A short sum is handed over as its factors, and a long one is formed. Any other
+parameter is repeated once per row, as a view, so that one backward pass keeps the rows apart.
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -37,17 +38,20 @@ class Network(Replica):
     ) -> None:
         super().__init__(module, names, probe)
         self._term_cost = term_cost
-        self._factored: dict[int, str] = {}
+        self._tapped: dict[int, str] = {}
+        self._factored: set[str] = set()
         self._trials: dict[torch.Size, Taps] = {}
         self._batched = self._prepare_vmap(self.as_input(probe[:2]))
         if not self._batched:
-            self._factored, self._trials = {}, {}
+            self._tapped, self._factored, self._trials = {}, set(), {}
 
     def numbers_per_row(self, rows: Tensor) -> int:
         """About how many numbers each row of this shape keeps alive."""
         taps = self._trial(self.as_input(rows[:1]))
-        dense = sum(parameter.numel() for parameter in self._dense.values())
-        return taps.activations + dense + self._term_cost * taps.terms.total() // 4
+        return taps.activations + sum(
+            self._term_cost * taps.terms[name] // 4 if name in self._factored else value.numel()
+            for name, value in self.parameters.items()
+        )
 
     def gradients(self, rows: Tensor, weigh: Weigh) -> Iterator[Gradients]:
         """The gradients of each combination of the outputs in turn."""
@@ -55,21 +59,19 @@ class Network(Replica):
         if self._batched:
             return self._mapped(rows, weigh)
         by_row = zip(*(self._single(row, weigh) for row in rows.split(1)), strict=True)
-        return (list(zip(self._dense, map(_stack, *each), strict=True)) for each in by_row)
-
-    @property
-    def _dense(self) -> dict[str, Tensor]:
-        return {n: p for n, p in self.parameters.items() if id(p) not in self._factored}
+        return (list(zip(self.parameters, map(_stack, *each), strict=True)) for each in by_row)
 
     def _mapped(self, rows: Tensor, weigh: Weigh) -> Iterator[Gradients]:
         count, uses = len(rows), self._trial(rows[:1]).uses
-        dense = {name: _repeat(value, count) for name, value in self._dense.items()}
+        dense = {
+            n: _repeat(p, count) for n, p in self.parameters.items() if id(p) not in self._tapped
+        }
         shifts = [_repeat(use.zero, count) for use in uses]
 
         def call(dense: dict[str, Tensor], shifts: list[Tensor], row: Tensor) -> Any:
             replacements = {id(self.parameters[name]): value for name, value in dense.items()}
             module = self._copy(self.module, replacements)
-            with Taps(self._factored, shifts) as taps:
+            with Taps(self._tapped, shifts) as taps:
                 outputs = module(row[None])
             return outputs.reshape(-1), [use.argument for use in taps.uses]
 
@@ -77,20 +79,32 @@ class Network(Replica):
             warnings.filterwarnings("ignore", "There is a performance drop")
             outputs, arguments = vmap(call)(dense, shifts, rows)
         for slopes in _backward(outputs, [*dense.values(), *shifts], weigh):
-            terms: Gradients = list(zip(dense, slopes, strict=False))
+            # A weight's uses of one kind, such as the steps of a recurrence, make one sum.
+            sums: dict[tuple[str, torch.dtype], list[Outer]] = defaultdict(list)
             for use, argument, slope in zip(uses, arguments, slopes[len(dense) :], strict=True):
-                terms.append((use.name, use.outer(argument.detach(), slope)))
-            yield terms
+                sums[use.name, argument.dtype].append(use.outer(argument.detach(), slope))
+            yield [
+                *zip(dense, slopes, strict=False),
+                *((name, self._term(name, parts)) for (name, _), parts in sums.items()),
+            ]
+
+    def _term(self, name: str, parts: list[Outer]) -> Tensor | Outer:
+        outer = (
+            parts[0]
+            if len(parts) == 1
+            else Outer(*(torch.cat(s, 1) for s in zip(*parts, strict=True)))
+        )
+        return outer if name in self._factored else outer.formed(self.parameters[name].shape)
 
     def _single(self, row: Tensor, weigh: Weigh) -> list[Sequence[Tensor]]:
         """One row's gradients by plain autograd, which handles whatever `vmap` cannot."""
         outputs = self.module(row.clone()).reshape(1, -1)
-        return list(_backward(outputs, list(self._dense.values()), weigh))
+        return list(_backward(outputs, list(self.parameters.values()), weigh))
 
     @torch.no_grad()
     def _trial(self, row: Tensor) -> Taps:
         if row.shape not in self._trials:
-            with Taps(self._factored) as taps:
+            with Taps(self._tapped) as taps:
                 self.module(row.clone())
             self._trials[row.shape] = taps
         return self._trials[row.shape]
@@ -99,13 +113,13 @@ class Network(Replica):
         """Find the cheapest kind of copy with which `vmap` is right, if there is one."""
         for self._copy in (shallow_copy, deep_copy):
             with suppress(Exception):  # whatever it is, the module ran without taps and vmap
-                self._factored = self._choose_factored(rows[:1])
+                self._choose_taps(rows[:1])
                 if self._vmap_agrees(rows):
                     return True
         return False
 
-    def _choose_factored(self, row: Tensor) -> dict[int, str]:
-        """The weights, by id, that have no other use and are cheaper to leave in factors."""
+    def _choose_taps(self, row: Tensor) -> None:
+        """Find the weights that have no other use, and those that are cheaper left in factors."""
         leaves = list(self.parameters.values())
         names = {id(value): name for name, value in self.parameters.items()}
         with Taps(names) as taps:
@@ -113,10 +127,15 @@ class Network(Replica):
         leaks: Sequence[Tensor | None] = [None] * len(leaves)
         if total.requires_grad:
             leaks = torch.autograd.grad(total, leaves, allow_unused=True)
-        return {
-            id(value): name
-            for (name, value), leak in zip(self.parameters.items(), leaks, strict=True)
-            if leak is None and 0 <= (taps.terms[name] - 1) * self._term_cost < value.numel()
+        self._tapped = {
+            key: name
+            for (key, name), leak in zip(names.items(), leaks, strict=True)
+            if leak is None and taps.terms[name]
+        }
+        self._factored = {
+            name
+            for name in self._tapped.values()
+            if (taps.terms[name] - 1) * self._term_cost < self.parameters[name].numel()
         }
 
     def _vmap_agrees(self, rows: Tensor) -> bool:
@@ -127,11 +146,15 @@ class Network(Replica):
             return weights.expand(len(outputs), 1, -1)
 
         (terms,) = self._mapped(rows.clone(), weigh)
-        found = [term[-1].flatten() for _, term in terms if isinstance(term, Tensor)]
-        if not found:
-            return True
+        found = {name: torch.zeros_like(value) for name, value in self.parameters.items()}
+        for name, term in terms:
+            if isinstance(term, Outer):
+                term = Outer(term.left[-1:], term.right[-1:]).formed(found[name].shape)
+            found[name] += term[-1]
         (expected,) = self._single(rows[-1:], weigh)
-        return close(torch.cat(found), torch.cat([slope.flatten() for slope in expected]))
+        return close(
+            *(torch.cat([s.flatten() for s in each]) for each in (found.values(), expected))
+        )
 
 
 def _backward(outputs: Tensor, leaves: list[Tensor], weigh: Weigh) -> Iterator[Sequence[Tensor]]:

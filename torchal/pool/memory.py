@@ -26,7 +26,7 @@ def require_memory(count: int, factors: Factors) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
+    if device.type != "cpu":
         return 3 * 8 * memory_budget(device)  # which is a third of the free float64 numbers
     free: int = psutil.virtual_memory().available
     for file in _CONTAINER_LIMITS:

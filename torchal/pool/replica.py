@@ -1,13 +1,12 @@
 """A private copy of a large network, in its own dtype, checked on a few rows."""
 
-import copy
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
 from torchal.models.copies import deep_copy
-from torchal.models.snapshot import count_outputs
+from torchal.models.snapshot import count_outputs, not_differentiable
 
 
 class Replica:
@@ -82,10 +81,7 @@ class Replica:
             leaves = [*outsiders.values(), *self.parameters.values()]
             slopes = torch.autograd.grad(total, leaves, allow_unused=True)
         except RuntimeError as error:
-            raise ValueError(
-                f"{self._name} cannot be differentiated: {str(error).rstrip('.')}. Write its "
-                "forward in torch operations that have gradients."
-            ) from error
+            raise not_differentiable(self._name, error) from error
         for name, slope in zip(outsiders, slopes, strict=False):
             if slope is not None:
                 raise ValueError(
@@ -104,13 +100,7 @@ def _eval_copy(module: nn.Module, names: Collection[str]) -> nn.Module:
     copies = {id(buffer): buffer.clone() for buffer in module.buffers()}
     for name, value in module.named_parameters():
         copies[id(value)] = nn.Parameter(value.detach().clone(), name in names)
-    try:
-        duplicate = deep_copy(module, copies).eval()
-    except (TypeError, copy.Error) as error:
-        raise ValueError(
-            f"{type(module).__name__} cannot be copied ({error}); keep files, locks and "
-            "connections outside the module."
-        ) from error
+    duplicate = deep_copy(module, copies).eval()
     for part in duplicate.modules():
         if isinstance(part, nn.Embedding | nn.EmbeddingBag):
             part.sparse = part.scale_grad_by_freq = False  # aids to training that alter gradients
@@ -120,4 +110,5 @@ def _eval_copy(module: nn.Module, names: Collection[str]) -> nn.Module:
             # cuDNN differentiates only in training mode, and warns unless the weights adjoin.
             part.train().dropout = 0.0
             part.flatten_parameters()
+            vars(part)["flatten_parameters"] = lambda: None  # it would fail on vmap's weights
     return duplicate

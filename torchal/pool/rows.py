@@ -16,7 +16,7 @@ from torchal.models.data import Array, as_tensor, require_finite
 from torchal.models.model import Model
 from torchal.models.population import Population, as_population
 from torchal.models.tables import as_inputs
-from torchal.numerics.chunks import slices
+from torchal.numerics.chunks import slices, tile_size
 
 _PROBE_ROWS = 8
 _BATCH = 256
@@ -96,7 +96,8 @@ class _ArrayRows(Rows):
         super().__init__(name, len(array))
         self._array = array
         # Reading is cheap next to the network, so a bad row is reported before any real work.
-        for part in slices(len(array), 2**20 // max(math.prod(array.shape[1:]), 1)):
+        tile = tile_size(array.device if isinstance(array, Tensor) else torch.device("cpu"))
+        for part in slices(len(array), tile // max(math.prod(array.shape[1:]), 1)):
             require_finite(_as_batch(array[part], name), name, part.start)
 
     def _batches(self, size: int) -> Iterable[Array]:

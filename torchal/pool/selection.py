@@ -141,8 +141,15 @@ def select(
 
 @contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
-    """Plain eager autograd, whatever the caller has set. Its generators are put back after."""
+    """Plain eager autograd in full precision, whatever the caller has set, which is put back."""
+    backends: Any = torch.backends
     with ExitStack() as stack:
+        # TF32, which cuDNN uses by default, would leave the gradients 10 bits.
+        cudnn, mkldnn = backends.cudnn, backends.mkldnn
+        for kind in backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv:
+            if kind.fp32_precision in ("tf32", "bf16"):
+                stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+                kind.fp32_precision = "ieee"
         stack.enter_context(recording())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         # Samplers and data sets may draw random numbers.
