@@ -4,6 +4,7 @@ import torch
 from torchal.design import greedy as core
 from torchal.design.greedy import greedy
 from torchal.design.objectives import DeterminantCriterion, TraceCriterion
+from torchal.design.selector import Selector
 
 KINDS = ["trace", "determinant", "subset"]
 
@@ -70,13 +71,13 @@ def test_drafts_are_kept_only_where_plain_greedy_agrees(monkeypatch, kind, rank,
 
 
 def test_a_long_list_is_read_far_less_than_once_a_pick(monkeypatch):
-    factors, project, reads = normal(1, 20_000, 1, 128).float(), core._State.project, []
+    factors, project, reads = normal(1, 20_000, 1, 128).float(), Selector.project, []
 
     def counted(state, *arguments):
         reads.append(state.factors.shape[1] == 20_000)
         return project(state, *arguments)
 
-    monkeypatch.setattr(core._State, "project", counted)
+    monkeypatch.setattr(Selector, "project", counted)
     greedy(factors, DeterminantCriterion(), 100, fixed=normal(1, 1000, 128), repeats=False)
     assert sum(reads) < 20
 
@@ -161,3 +162,15 @@ def test_a_target_ruled_by_one_direction_leaves_the_others_their_digits():
     indices, gains = brute_force("trace", factors[0].double(), fixed[0], target[0], 8, False)
     assert picks.indices[0].tolist() == indices
     assert picks.gains[0].tolist() == pytest.approx(gains, rel=1e-3)
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_long_float32_list_keeps_its_digits_under_a_lopsided_target(rank):
+    factors, fixed = normal(2, 200, rank, 6).float(), normal(2, 9, 6, seed=2)
+    target = normal(1, 4, 6, seed=1) * torch.tensor([1e3, 1, 1, 1e-3])[:, None]
+    factors[:, 0, 0] = 1e2 * target[0, 0]
+    picks = greedy(factors, TraceCriterion(target), 8, fixed=fixed, repeats=False)
+    for r, own in enumerate(factors.double()):
+        indices, gains = brute_force("trace", own, fixed[r], target[0], 8, False)
+        assert picks.gains[r].tolist() == pytest.approx(gains, rel=1e-3)
+        assert picks.indices[r, 1:].tolist() == indices[1:]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchal.models.data import Array, as_tensor, require_finite
 from torchal.models.population import Quadrature
+from torchal.numerics.chunks import tile_size
 
 MAX_NODES = 20_000_000
 """The most rows that a space will lay out."""
@@ -106,7 +107,7 @@ def nearest_rows(rows: Tensor, among: Tensor) -> Tensor:
     low, high = among.flatten(1).aminmax(dim=0)
     scale = torch.where(high > low, high - low, 1.0)
     among, rows = (((each.flatten(1) - low) / scale).nan_to_num(0.0) for each in (among, rows))
-    if len(rows) * len(among) <= 2**22:
+    if len(rows) * len(among) <= 8 * tile_size(rows.device):
         return distances(rows, among).argmin(1)
     from scipy.spatial import KDTree  # slow to import
 

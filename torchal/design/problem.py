@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from torchal.design.criteria import AOptimal, Criterion, require_criterion
-from torchal.design.identifiability import InestimableError, is_redundant, listing, undetermined
+from torchal.design.identifiability import (
+    InestimableError,
+    TargetError,
+    is_redundant,
+    listing,
+    undetermined,
+)
 from torchal.design.layouts import nearest_rows
 from torchal.design.objectives import TraceCriterion, squared_lengths, transform
 from torchal.design.regions import Region
@@ -214,7 +220,8 @@ class Problem:
                 f"the space determines only {int(reference.rank.min())} combination(s) of the "
                 f"{self.theta.shape[1]} parameters, and leaves {listing(self.redundant)} "
                 "undetermined. Widen the space, change the parameters' values, freeze some, aim "
-                "at predictions on the space with IOptimal(), or set prior_sd."
+                "at predictions on the space with IOptimal(), or set prior_sd.",
+                self.redundant,
             )
         if wants_all and self.matrix.target is not None:
             self.target = self.target - reference.null @ torch.linalg.pinv(reference.null)
@@ -237,7 +244,7 @@ class Problem:
         sizes = torch.linalg.matrix_norm(self.target)
         if not (sizes.isfinite() & (sizes > 0)).all():
             state = "zero" if sizes.isfinite().all() else "not finite"
-            raise ValueError(
+            raise TargetError(
                 f"The gradient of the target of {self.criterion!r} is {state} at the parameters' "
                 "values; change the quantity or the population, or start the parameters elsewhere."
             )

@@ -96,7 +96,7 @@ class _Candidates(NamedTuple):
 
     def sensitivities(self, lens: Tensor) -> Tensor:
         cells = self.frame.cells
-        size = max(1, 2**17 // cells[0, :, 0].numel())
+        size = max(1, tile_size(cells.device) // 4 // cells[0, :, 0].numel())
         groups = [*cells.split(size, 2), *([self.extra[:, :, None]] if self.extra.numel() else [])]
         return torch.cat([over_scenarios(squared_lengths(transform(g, lens))) for g in groups], -1)
 

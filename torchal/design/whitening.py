@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchal.design.frame import Frame
 from torchal.design.objectives import MatrixCriterion, transform
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import estimable, gram_root, whiten
 
 FLOOR = 1e-8
 """A root of information, relative to equal weights, that is lost in rounding. Every direction gets
@@ -40,11 +40,11 @@ class Information(NamedTuple):
         return self.root.shape[-1] - self.unseen.sum(-1)
 
     def sees(self, target: Tensor) -> Tensor:
-        return estimable(target, self.root, self.null)
+        return estimable(target, self.root.norm(dim=-2), self.null, together=True)
 
     def variances(self, rows: Tensor) -> Tensor:
         """c' M^-1 c for each row c, (..., rows): infinite where M does not determine it."""
-        seen = estimable(rows[..., None, :], self.root[..., None, :, :], self.null[..., None, :, :])
+        seen = estimable(rows, self.root.norm(dim=-2), self.null)
         return (rows @ self.basis).square().sum(-1).masked_fill(~seen, math.inf)
 
     def log_volume(self) -> Tensor:
@@ -70,14 +70,6 @@ class Information(NamedTuple):
         if criterion.target is None:
             return -self.log_volume() / self.rank
         return torch.zeros_like(self.rank).masked_fill(~self.sees(target), math.inf)
-
-
-def estimable(target: Tensor, root: Tensor, null: Tensor) -> Tensor:
-    """Whether `target` has no part, beyond rounding, along the `null` directions of `root`."""
-    lengths = torch.linalg.vector_norm(root, dim=-2, keepdim=True)
-    size = torch.linalg.matrix_norm(target / torch.where(lengths > 0, lengths, 1.0))
-    unseen = torch.linalg.matrix_norm(target @ null)
-    return ~(unseen > 1e-7 * size)
 
 
 def root_of(factors: Tensor) -> Tensor:

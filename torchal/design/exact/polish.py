@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.climb import climb
-from torchal.design.exchange import COST_ROUNDING, Rules, Terms, log_volume
+from torchal.design.exact.exchange import COST_ROUNDING, Rules, Terms, log_volume
 from torchal.design.merging import merge_neighbours, same_levels, tidy
 from torchal.design.objectives import transform
 from torchal.design.problem import Cells, Problem

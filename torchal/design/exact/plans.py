@@ -1,4 +1,4 @@
-"""Exact designs: a whole number of runs at each setting."""
+"""The call that makes an exact plan, and what it returns."""
 
 from functools import partial
 from typing import Any
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from torchal.design.approximate import find_optimum, resources_of
 from torchal.design.criteria import Criterion, DOptimal
+from torchal.design.exact.search import Search
 from torchal.design.grids import Box
 from torchal.design.identifiability import InestimableError
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
-from torchal.design.search import Search
 from torchal.design.spaces import Bins, Centres, Points, Space
 from torchal.models.data import Array, require_count, require_positive
 from torchal.models.model import Model

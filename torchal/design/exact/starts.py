@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design.exchange import Rules
+from torchal.design.exact.exchange import Rules
 from torchal.design.greedy import greedy
 from torchal.design.objectives import DeterminantCriterion, squared_lengths, transform
 from torchal.design.problem import Problem

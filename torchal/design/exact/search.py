@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchal.design.allocation import Optimum, Resources
-from torchal.design.annealing import anneal, chain_count, descend
-from torchal.design.exchange import COST_ROUNDING, Chains, Rules, Terms, log_volume
-from torchal.design.identifiability import listing, undetermined
+from torchal.design.exact.annealing import anneal, chain_count, descend
+from torchal.design.exact.exchange import COST_ROUNDING, Chains, Rules, Terms, log_volume
+from torchal.design.exact.polish import polish
+from torchal.design.exact.starts import backbone, roundings
+from torchal.design.identifiability import TooFewRunsError, listing, undetermined
 from torchal.design.layouts import first_rows, nearest_rows
 from torchal.design.merging import distinguishable
-from torchal.design.polish import polish
 from torchal.design.problem import Cells, Problem
 from torchal.design.regions import Region
-from torchal.design.starts import backbone, roundings
 from torchal.design.weights import best_of_blocks
 from torchal.design.whitening import Information
 
@@ -202,18 +202,20 @@ class Search:
                 "the cheapest settings; raise it, or ask for fewer runs or distinct settings."
             )
 
-    def _too_few(self, plan: Tensor) -> ValueError:
+    def _too_few(self, plan: Tensor) -> TooFewRunsError:
         problem = self.problem
         information = problem.information(*self._tally(plan))
         limits = [f"{k}={v:g}" for k, v in self.resources._asdict().items() if v is not None]
         rank, needed = int(information.rank.min()), int(problem.reference.rank.max())
         names = listing(undetermined(problem.model, information, problem.reference))
         per_run = int(Information.of(self.optimum.support.factors[0]).rank.max().clamp(min=1))
-        return ValueError(
+        more = math.ceil((needed - rank) / per_run)
+        return TooFewRunsError(
             f"Too few runs for {problem.criterion!r}: with {' and '.join(limits)}, the best plan "
             f"determines {rank} of the {needed} combinations of parameters that the space can, and "
-            f"leaves {names} undetermined. Allow {math.ceil((needed - rank) / per_run)} more "
-            "run(s), pass earlier runs as given, or set prior_sd."
+            f"leaves {names} undetermined. Allow {more} more "
+            "run(s), pass earlier runs as given, or set prior_sd.",
+            more,
         )
 
 

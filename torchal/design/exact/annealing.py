@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design.exchange import Chains, Rules, Terms
+from torchal.design.exact.exchange import Chains, Rules, Terms
 
 _HOT, _COLD = 0.1, 0.015
 """Temperatures, in units of the loss that moving one run of a good plan tends to cause."""
