@@ -130,3 +130,8 @@ def test_a_risk_is_pickled_whole_though_its_truth_is_a_lambda():
     loaded = pickle.loads(pickle.dumps(risk))
     assert torch.equal(loaded.losses, risk.losses)
     assert loaded.mean - loaded.excess == pytest.approx(1)  # half the variance of x^2
+
+
+def test_conditional_risk_refuses_a_strategy_that_weights_its_fit():
+    with pytest.raises(ValueError, match="Auto makes its own final fit"):
+        tal.conditional_risk(tal.Trainer(CUBIC, tal.Auto(), scipy.stats.norm(), 50))

@@ -67,3 +67,9 @@ def test_the_labels_for_a_slopes_precision():
     uniform = scipy.stats.uniform(-1, 2)
     count = tal.labels_needed(line, tal.Box([-1], [1]), uniform, stderr=0.1, of="b")
     assert (count.passive, count.active) == (300, 100)
+
+
+def test_a_nonlinear_count_agrees_with_the_asymptotic_one_at_a_large_budget():
+    decay = tal.Model(tal.Formula("y ~ a*exp(-k*x)", {"a": 2, "k": 3}), tal.Gaussian(sd=0.05))
+    count = tal.labels_needed(decay, UNIT_BINS, POPULATION, risk=2 / (2 * 300), replicates=400)
+    assert count.passive == pytest.approx(300, rel=0.15)  # three standard errors

@@ -98,16 +98,16 @@ def test_every_tensor_names_its_device(strategy):
     assert stderr.isfinite().all()
 
 
-def test_cuda_makes_the_same_draws_and_losses(strategy, cuda):
-    on_cpu, on_gpu = build(strategy, Decay()), build(strategy, Decay().to(cuda))
+def test_another_device_makes_the_same_draws_and_losses(strategy, device):
+    on_cpu, on_gpu = build(strategy, Decay()), build(strategy, Decay().to(device))
     torch.testing.assert_close(
-        tal.risk(on_cpu, truth, 50, device=cuda).losses,
+        tal.risk(on_cpu, truth, 50, device=device).losses,
         tal.risk(on_cpu, truth, 50).losses,
         rtol=1e-5,
         atol=0,
     )
     result = tal.simulate(on_gpu, truth)
-    assert result.x.device == result.fit.stderr["theta"].device == cuda
+    assert result.x.device == result.fit.stderr["theta"].device == device
     torch.testing.assert_close(result.x.cpu(), tal.simulate(on_cpu, truth).x)
 
 

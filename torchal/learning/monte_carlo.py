@@ -12,13 +12,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchal.learning.loop import Loop
-from torchal.learning.strategy import Batch, Setting
+from torchal.learning.strategy import Batch, Setting, Strategy
 from torchal.learning.trainer import Result, State, Trainer
 from torchal.learning.world import Loss, NoiseAveraged, Truth, World, make_world
 from torchal.models.data import Array, Device, as_device, require_count
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import memory_budget, slices
-from torchal.numerics.lbfgs import Status
 
 _CPU_CHUNK = 2500
 """Enough replicates to hide Python's overhead. More only fall out of the cache."""
@@ -113,9 +112,15 @@ def conditional_risk(
 
     A run's loss is tr(G I^-1) / 2, with I the information in its inputs and its prior. That is the
     expected KL loss for a linear Gaussian model with no prior, where its standard error is about
-    a tenth of `risk`'s. For other models it is a first-order approximation.
+    a tenth of `risk`'s. For other models it is a first-order approximation. It assumes a plain
+    final fit, so it refuses `Auto`.
     """
     job = _Job.of(trainer, NoiseAveraged, seed, device)
+    if type(trainer.strategy).conclude is not Strategy.conclude:
+        raise ValueError(
+            f"{type(trainer.strategy).__name__} makes its own final fit, from which the noise cannot "
+            "be integrated out; use risk()."
+        )
     return job.run(replicates, executor, chunk_size, progress)
 
 
@@ -203,10 +208,8 @@ def _play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
 def _score(loop: Loop, world: World, seed: int, replicates: range) -> tuple[Tensor, Tensor]:
     """Each replicate's loss, and whether it failed."""
     batch = _play(loop, world, seed, replicates)
-    data, fits = loop.strategy.conclude(loop.setting, batch)
-    # A fit that never began still sits at its start, whose loss would mean nothing.
-    losses = world.losses(data, fits).masked_fill(fits.status == Status.NOT_FINITE, math.nan)
-    failed = (fits.status != Status.CONVERGED) | ~losses.isfinite()
+    losses, failed = world.score(loop.strategy, batch)
+    failed |= ~losses.isfinite()
     for look in batch.looks:
         failed |= look.failed
     return losses.cpu(), failed.cpu()
@@ -220,7 +223,7 @@ def _chunk_size(loop: Loop) -> int:
     size = memory_budget(setting.model.device) // (
         data + searches + loop.strategy.footprint(setting)
     )
-    return size if setting.model.device.type == "cuda" else min(size, _CPU_CHUNK)
+    return min(size, _CPU_CHUNK) if setting.model.device.type == "cpu" else size
 
 
 def _report_missing(losses: Tensor) -> None:

@@ -29,6 +29,8 @@ from torchal.models.quantities import Quantity
 
 _LARGEST_SIMULATED = 5000
 """Past this many labels the asymptotic count is close, and simulating would be slow."""
+_NEAR = 0.05
+"""A risk further than this from its target is no match, however large its standard error."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,11 @@ def labels_needed(
         if attains_limit and limit > _LARGEST_SIMULATED:
             return limit
 
-        def excess_at(budget: int) -> float:
-            trainer = Trainer(model, rule, population, budget)
-            return _own_risk(trainer, replicates, seed).mean / target
+        def risk_at(budget: int) -> Risk:
+            return _own_risk(Trainer(model, rule, population, budget), replicates, seed)
 
         fewest = rule.least_budget if isinstance(rule, ALA | ALA2) else 1
-        return _least_budget(excess_at, limit, fewest)
+        return _least_budget(risk_at, target, limit, fewest)
 
     passive_limit = _whole_labels(theory.passive_trace / (2 * target))
     active_limit = _whole_labels(theory.trace / (2 * target))
@@ -109,7 +110,7 @@ def best_pilot(
     replicates: int = 1000,
     seed: int = 0,
 ) -> int:
-    """The one of `pilots` at which ALA's simulated risk is least, on common random numbers.
+    """The one of `pilots` at which ALA's `conditional_risk` is least, on common random numbers.
 
     By default they are ten sizes from sqrt(T) / 2 to 0.6 T. Unlike t_op, this serves any w* and
     any budget.
@@ -121,7 +122,7 @@ def best_pilot(
     if len(pilots) == 0:
         raise ValueError("pilots is empty; list at least one size, or leave it out.")
     trainers = {pilot: Trainer(model, ALA(space, pilot), population, budget) for pilot in pilots}
-    return min(trainers, key=lambda pilot: _own_risk(trainers[pilot], replicates, seed).mean)
+    return min(trainers, key=lambda pilot: conditional_risk(trainers[pilot], replicates, seed).mean)
 
 
 def _checked_population(model: Model, population: Any) -> Population:
@@ -177,15 +178,18 @@ def _own_risk(trainer: Trainer, replicates: int, seed: int) -> Risk:
     return risk(trainer, truth, replicates, seed)
 
 
-def _least_budget(excess_at: Callable[[int], float], guess: int, fewest: int) -> int:
-    """Bracket, to 1%, the budget at which risk over its target falls to 1.
+def _least_budget(risk_at: Callable[[int], Risk], target: float, guess: int, fewest: int) -> int:
+    """The budget at which the risk falls to `target`, to 1% or as closely as simulation can tell.
 
     Each step, and the extrapolation past the largest simulated budget, takes risk to fall as 1 / T.
     """
     too_few, enough = fewest - 1, None
     budget = max(fewest, min(guess, _LARGEST_SIMULATED))
     while True:
-        excess = excess_at(budget)
+        simulated = risk_at(budget)
+        excess = simulated.mean / target
+        if abs(excess - 1) <= min(simulated.stderr / target, _NEAR):
+            return max(fewest, math.ceil(budget * excess))
         too_few, enough = (too_few, budget) if excess <= 1 else (budget, enough)
         margin, proposal = max(1, budget // 100), round(budget * min(excess, 2))
         if enough is not None:

@@ -17,11 +17,14 @@ from torchal.learning.ridge import regularised_estimate
 from torchal.learning.strategy import Batch, Look, Plan, Setting, Stage, Strategy
 from torchal.models.data import require_count
 from torchal.models.model import BoundModel
+from torchal.numerics.lbfgs import LBFGS
 from torchal.numerics.linalg import gram_root
 from torchal.numerics.streams import Streams
 
 _PILOT_PER_PARAMETER = 2
 _HEDGE_PERIOD = 5
+_NEAR_ENOUGH = LBFGS(tolerance=1e-7)
+"""A refit only steers the next picks. This leaves it about 1% of a standard error short."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ class Sequential(Strategy):
         count = picks.shape[1]
         slots = torch.arange(batch.labels, batch.labels + count, device=picks.device)
         random = fits.ridge.any(1)[:, None] & (slots % _HEDGE_PERIOD == 0)
+        if not random.any():
+            return picks
         return picks.index_put((random,), self._at_random(setting, batch, count)[random])
 
     def _nodes(self, setting: Setting) -> Tensor:
@@ -141,7 +146,8 @@ class Sequential(Strategy):
         """Go on from the last fit, and search afresh each time the labels have doubled."""
         last = batch.looks[-1] if batch.looks else None
         if isinstance(last, _Refit) and batch.labels < 2 * last.searched:
-            fits = estimate(setting.model, batch.data, last.theta[:, None], ridge=last.fits.ridge)
+            start, ridge = last.theta[:, None], last.fits.ridge
+            fits = estimate(setting.model, batch.data, start, ridge=ridge, solver=_NEAR_ENOUGH)
             searched = last.searched
         else:
             fits = regularised_estimate(setting, batch.data, setting.starts(batch))

@@ -12,13 +12,13 @@ from torch.func import vmap
 
 from torchal.estimation.divergence import Divergence
 from torchal.estimation.estimate import Estimate
-from torchal.estimation.objective import Observations
-from torchal.learning.strategy import Setting
+from torchal.learning.strategy import Batch, Setting, Strategy
 from torchal.models.copies import float64_copy
 from torchal.models.data import Array, as_columns, as_tensor, require_finite
 from torchal.models.likelihoods import Likelihood
 from torchal.models.snapshot import Snapshot
 from torchal.numerics.chunks import slices, tile_size
+from torchal.numerics.lbfgs import Status
 from torchal.numerics.linalg import estimable, gram_root, whiten
 
 Truth = Callable[[Tensor], Array]
@@ -38,7 +38,14 @@ class World(ABC):
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         """Responses, (n, c), to rows `x`, with U(0, 1) draws, (n, c), as the source of noise."""
 
-    def losses(self, data: Observations, fits: Estimate) -> Tensor:
+    def score(self, strategy: Strategy, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each finished replicate's loss, (R,), and whether its final fit fell short."""
+        _, fits = strategy.conclude(self._setting, batch)
+        # A fit that never began still sits at its start, whose loss would mean nothing.
+        losses = self._losses(fits).masked_fill(fits.status == Status.NOT_FINITE, torch.nan)
+        return losses, fits.status != Status.CONVERGED
+
+    def _losses(self, fits: Estimate) -> Tensor:
         """The user's loss for each fit, (R,)."""
         # One plain call raises the loss's own errors, and shows how many rows it predicts.
         sizes = [1]
@@ -87,8 +94,8 @@ class KnownTruth(World):
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
         return self._noise.sample(self._true_outputs(x), uniform)
 
-    def losses(self, data: Observations, fits: Estimate) -> Tensor:
-        return super().losses(data, fits) if self._loss else self._divergence(fits)
+    def _losses(self, fits: Estimate) -> Tensor:
+        return super()._losses(fits) if self._loss else self._divergence(fits)
 
     def least_loss(self) -> float | None:
         return None if self._loss else self._divergence.least()
@@ -128,15 +135,15 @@ class NoiseAveraged(World):
         outputs = [self._setting.outputs(self._truth, rows[None])[0] for rows in _pieces(x)]
         return self._model.likelihood.sample(torch.cat(outputs), uniform)
 
-    def losses(self, data: Observations, fits: Estimate) -> Tensor:
-        truths = self._truth.expand_as(fits.theta)
-        root = gram_root(
-            self._model.information_root(truths, data.x), fits.prior_precision(self._model)
-        )
+    def score(self, strategy: Strategy, batch: Batch) -> tuple[Tensor, Tensor]:
+        x = batch.data.x
+        root = self._model.information_root(self._truth.expand(len(x), -1), x)
+        root = gram_root(root, self._model.prior_precision.expand(len(x), -1))
         basis, null = whiten(root)
         losses = (self._population_root @ basis).square().sum((1, 2)) / 2
         known = estimable(self._population_root, root.norm(dim=1), null, together=True)
-        return losses.masked_fill(~known, torch.inf)
+        # With no final fit to make, none can fall short.
+        return losses.masked_fill(~known, torch.inf), torch.zeros_like(known)
 
     def least_loss(self) -> float:
         return 0.0
