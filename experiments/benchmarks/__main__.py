@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 BENCHMARKS = (
+    "features",
     "risk",
     "auto",
     "cluster",
@@ -11,7 +12,6 @@ BENCHMARKS = (
     "approximate_designs",
     "exact_designs",
     "pool_selection",
-    "command_line",
 )
 
 failed = []

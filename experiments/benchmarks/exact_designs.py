@@ -19,19 +19,12 @@ import torch
 from torch import Tensor
 
 import torchal as tal
-from experiments.benchmarks.quadratics import Quadratic, factorial, quadratic_terms
+from experiments.benchmarks.quadratics import Quadratic, factorial, quality
 from experiments.benchmarks.timing import report, timed, use_one_thread
 from experiments.common import Row, parser
 
 PEERS = Path(__file__).parent / "peers"
 ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
-
-
-def quality(plan: Tensor, grid: Tensor, kind: str) -> float:
-    information, moments = (f.T @ f / len(f) for f in map(quadratic_terms, (plan.cpu(), grid)))
-    if kind == "D":
-        return float((information.logdet() / len(information)).exp())
-    return float(torch.linalg.solve(information, moments).trace())
 
 
 def peer_plan(command: list[object]) -> Tensor:

@@ -22,3 +22,10 @@ def quadratic_terms(x: Tensor) -> Tensor:
 
 def factorial(levels: int, inputs: int) -> Tensor:
     return torch.cartesian_prod(*[torch.linspace(-1, 1, levels, dtype=torch.float64)] * inputs)
+
+
+def quality(plan: Tensor, grid: Tensor, kind: str) -> float:
+    information, moments = (f.T @ f / len(f) for f in map(quadratic_terms, (plan.cpu(), grid)))
+    if kind == "D":
+        return float((information.logdet() / len(information)).exp())
+    return float(torch.linalg.solve(information, moments).trace())

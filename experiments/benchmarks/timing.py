@@ -43,7 +43,11 @@ def in_new_process(job: Callable[..., Outcome], *arguments: Any) -> tuple[Outcom
 
 def _measure(job: Callable[..., Outcome], *arguments: Any) -> tuple[Outcome, float]:
     use_one_thread()
-    return job(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return job(*arguments), peak_megabytes()
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def report(folder: Path, name: str, rows: Sequence[Row]) -> None:

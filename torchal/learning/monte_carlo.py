@@ -118,8 +118,8 @@ def conditional_risk(
     job = _Job.of(trainer, NoiseAveraged, seed, device)
     if type(trainer.strategy).conclude is not Strategy.conclude:
         raise ValueError(
-            f"{type(trainer.strategy).__name__} makes its own final fit, from which the noise cannot "
-            "be integrated out; use risk()."
+            f"{type(trainer.strategy).__name__} makes its own final fit, from which the noise "
+            "cannot be integrated out; use risk()."
         )
     return job.run(replicates, executor, chunk_size, progress)
 

@@ -1,4 +1,5 @@
-# Prints AlgDesign's best plan for a full quadratic on the 3^k grid, one run a line.
+# Prints AlgDesign's best plan for a full quadratic on the 3^k grid, one run a line,
+# after a comment with the seconds that the search took.
 # Arguments: factors, runs, criterion (D or I), seconds, seed.
 arguments <- commandArgs(trailingOnly = TRUE)
 factors <- as.integer(arguments[1])
@@ -9,6 +10,7 @@ set.seed(as.integer(arguments[5]))
 grid <- AlgDesign::gen.factorial(3, factors)
 best <- NULL
 loss <- function(plan) if (criterion == "D") -plan$D else plan$I
+began <- Sys.time()
 deadline <- proc.time()[["user.self"]] + as.numeric(arguments[4])
 while (is.null(best) || proc.time()[["user.self"]] < deadline) {
   plan <- try(silent = TRUE, AlgDesign::optFederov(
@@ -20,4 +22,5 @@ while (is.null(best) || proc.time()[["user.self"]] < deadline) {
     best <- plan
   }
 }
+cat("#", difftime(Sys.time(), began, units = "secs"), "\n")
 write.table(best$design, row.names = FALSE, col.names = FALSE)
