@@ -40,11 +40,16 @@ def add_rows(text):
     Path("rates.csv").write_text(Path("rates.csv").read_text() + text)
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "torchal", "suggest", "--help"]
+def run_in_a_process(line):
+    """What a command printed, and the modules that it imported."""
+    command = [sys.executable, "-X", "importtime", "-m", "torchal", *line.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "--more" in done.stdout
+    return done.stdout, {each.rpartition("|")[2].strip() for each in done.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    printed, imported = run_in_a_process("suggest --help")
+    assert "--more" in printed
     assert "click" in imported
     assert not imported & {"torch", "numpy", "pydantic"}
 
@@ -90,6 +95,7 @@ def test_fit_takes_counts_with_their_trials_and_text_as_categories(torchal):
     Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nWild,30,8\n")
     result = json.loads(torchal('fit deaths.csv --surface "dead ~ strain" --trials n --json'))
     assert list(result["parameters"].values()) == pytest.approx([-np.log(3), np.log(9)])
+    assert "gives the logit" in torchal('fit deaths.csv --surface "dead ~ strain" --trials n')
 
 
 def test_fit_names_an_outlier_by_the_sheets_row(torchal):
@@ -165,10 +171,19 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
         ("init new --likelihood poisson", "formula for the log rate"),
         ("fit rates.csv --curve emax --input conc --response conc", "predicts conc from conc"),
         (FIT.replace("rate ~", ""), 'goes before "~"'),
-        (FIT.partition(" --start")[0], "--guess NAME=VALUE"),
-        (FIT.replace("K=0.1", "k=0.1"), "There is a guess for ['k']"),
+        (FIT.partition(" --start")[0], "give each parameter a starting value"),
+        (FIT.replace("K=0.1", "k=0.1"), "There is a starting value for ['k']"),
         (FIT.replace("K=0.1", "K=-0.02"), "row 2, column conc"),
         (FIT.replace("--start", "--fix"), "Every parameter is fixed"),
+        (
+            f"{FIT.replace('fit rates.csv', 'init new')} --likelihood poisson --setting conc=1,2",
+            "inside log(...)",
+        ),
+        (
+            'init new --formula "y ~ x/(x+K)" --guess K=1 --setting x=1,2 --likelihood bernoulli',
+            "Write the logit",
+        ),
+        (f"{FIT} --encoding klingon", "no encoding 'klingon'"),
         ("inti new", "No such command"),
     ],
 )
@@ -197,14 +212,17 @@ def test_a_round_that_cannot_be_planned_is_explained_without_python(torchal, opt
 
 
 @pytest.mark.parametrize(
-    ("counts", "family", "advice"),
-    [("0 0 1 1", "bernoulli", "fix a parameter"), ("1 90 2 80", "poisson", "--errors sandwich")],
+    ("counts", "family", "advice", "option"),
+    [
+        ("0 0 1 1", "bernoulli", "set prior_sd", "--prior-sd 5"),
+        ("1 90 2 80", "poisson", "use sandwich errors", "--errors sandwich"),
+    ],
 )
-def test_a_fits_advice_can_be_followed_from_the_terminal(torchal, counts, family, advice):
+def test_a_fits_advice_can_be_followed_from_the_terminal(torchal, counts, family, advice, option):
     Path("y.csv").write_text("x,y\n" + "".join(f"{x},{y}\n" for x, y in enumerate(counts.split())))
-    printed = torchal(f'fit y.csv --surface "y ~ x" --likelihood {family}')
-    assert advice in printed
-    assert not re.search(r"prior_sd|errors=", printed)
+    printed = torchal(line := f'fit y.csv --surface "y ~ x" --likelihood {family}')
+    assert advice in " ".join(printed.split())
+    assert advice not in " ".join(torchal(f"{line} {option}").split())
 
 
 def test_the_examples_ic50s_are_not_kept_beside_other_doses(torchal):

@@ -1,5 +1,7 @@
-"""The `torchal` command: arguments in, text out. Only a command that runs imports torch."""
+"""The `torchal` command: arguments in, text out. It imports only what a command needs."""
 
+import atexit
+import gc
 import io
 import json
 import os
@@ -31,19 +33,25 @@ def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], 
     return decorate
 
 
+def _named(items: Sequence[str], form: str) -> dict[str, str]:
+    found = {}
+    for item in items:
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not name or not equals or name in found:
+            raise click.BadParameter(f"{item!r} is not valid; write {form}, each name once.")
+        found[name] = value
+    return found
+
+
 def _pairs(*names: str, metavar: str = "NAME=VALUE", help: str) -> Callable[[Command], Command]:
     """A repeatable option, which arrives as a dict."""
-
-    def parse(_: click.Context, __: click.Parameter, items: Sequence[str]) -> dict[str, str]:
-        found = {}
-        for item in items:
-            name, equals, value = (part.strip() for part in item.partition("="))
-            if not name or not equals or name in found:
-                raise click.BadParameter(f"{item!r} is not valid; write {metavar}, each name once.")
-            found[name] = value
-        return found
-
-    return click.option(*names, multiple=True, metavar=metavar, callback=parse, help=help)
+    return click.option(
+        *names,
+        multiple=True,
+        metavar=metavar,
+        callback=lambda _, __, items: _named(items, metavar),
+        help=help,
+    )
 
 
 def _flag(*names: str, help: str) -> Callable[[Command], Command]:
@@ -59,6 +67,7 @@ _reading = _together(
         "--decimal", type=click.Choice(".,"), help="The decimal mark, if 1,234 is unclear."
     ),
     click.option("--worksheet", metavar="NAME", help="Which sheet of a workbook to read."),
+    click.option("--encoding", metavar="NAME", help="A code page other than Windows-1252."),
 )
 _model = _together(
     click.option("--formula", help='Such as "rate ~ Vm*conc/(K+conc)".'),
@@ -69,6 +78,7 @@ _model = _together(
     _pairs("--start", "--guess", "start", help='A guess, K=0.1, or a range, "K=0.01 to 50".'),
     _pairs("--fix", help="Hold a parameter at a value."),
     click.option("--positive", multiple=True, metavar="NAME", help="Keep a parameter above 0."),
+    click.option("--prior-sd", type=float, help="A normal prior around 0 on every parameter."),
     click.option(
         "--likelihood",
         type=click.Choice(["gaussian", "bernoulli", "binomial", "poisson"], case_sensitive=False),
@@ -104,10 +114,8 @@ def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Fit a model to a CSV or xlsx file."""
     from torchal.study.dataset import fit_table
 
-    recipe = _recipe(options)
-    recipe["likelihood"] |= {"sd": options["sd"], "sd_is_known": options["sd"] is not None or None}
-    chosen = {name: options[name] for name in ("inputs", "trials", "where", "module", "errors")}
-    fitted = fit_table(_sheet(data, options), recipe, **chosen)
+    names = ("inputs", "sd", "trials", "where", "module", "errors")
+    fitted = fit_table(_sheet(data, options), _sections(options), **{n: options[n] for n in names})
     if plot is not None:
         fitted.draw(plot)
     _show(fitted, as_json)
@@ -119,7 +127,13 @@ def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
 @_pairs("--setting", help='What the lab can make: "dose=0, 100 to 0.01 in 2-fold steps".')
 @click.option("--sd", type=float, help="A guess at the noise, for forecasts.")
 @click.option("--trials", type=int, help="The tries in one binomial run.")
-@click.option("--control", multiple=True, metavar="TEXT", help="In every round: dose=0,runs=2.")
+@click.option(
+    "--control",
+    multiple=True,
+    metavar="TEXT",
+    callback=lambda _, __, texts: [_named(text.split(","), "dose=0,runs=2") for text in texts],
+    help="In every round: dose=0,runs=2.",
+)
 @click.option("--shared", multiple=True, metavar="NAME", help="A setting that a round must share.")
 @click.option("--goal", multiple=True, help='Such as "IC50 within 1.15-fold".')
 @click.option("--data", type=_FILE, help="Earlier results to import.")
@@ -131,18 +145,14 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
     """
     from torchal.study import Study
 
-    sections = _recipe(options)
+    sections = _sections(options)
     sections["likelihood"] |= {"sd": options["sd"], "trials": options["trials"]}
-    controls = [
-        {name.strip(): value.strip() for name, _, value in (p.partition("=") for p in c.split(","))}
-        for c in options["control"]
-    ]
     study = Study.create(
         folder,
         data=data and _sheet(data, options),
         module=options["module"],
         settings={name: values or [] for name, values in options["setting"].items()},
-        round={"controls": controls or None, "shared": options["shared"] or None},
+        round={"controls": options["control"] or None, "shared": options["shared"] or None},
         goal={"aim": options["goal"] or None},
         **sections,
     )
@@ -235,6 +245,10 @@ def demo(plot: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 if it failed, and with 2 if its arguments were wrong."""
+    if arguments is None:
+        # The process is ours. Searching torch's objects for cycles would take a quarter of it.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -251,28 +265,19 @@ def _explained(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     if isinstance(error, ValueError):
-        from torchal.study.wording import reworded
-
-        return reworded(str(error))
+        return str(error)
     return f"{type(error).__name__}: {error} (set TORCHAL_TRACEBACK=1 to see where)"
 
 
-def _recipe(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that describe a model, as sections of study.toml."""
-    parameters: dict[str, Any] = options["start"] | {
-        name: {"fixed": click.FLOAT(value)} for name, value in options["fix"].items()
-    }
-    for name in options["positive"]:
-        given = parameters.get(name, {})
-        if isinstance(given, str):
-            given = {"range" if " to " in given else "guess": given}
-        parameters[name] = given | {"positive": True}
+def _sections(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that describe a model, under their names in study.toml."""
+    from torchal.study.phrases import parameter_section
+
+    keys = ("formula", "curve", "surface", "module", "response", "prior_sd")
     return {
-        "model": {
-            key: options[key] for key in ("formula", "curve", "surface", "module", "response")
-        },
+        "model": {key: options[key] for key in keys},
         "likelihood": {"family": options["likelihood"], "link": options["link"]},
-        "parameters": parameters,
+        "parameters": parameter_section(options["start"], options["fix"], options["positive"]),
         "seed": options["seed"],
     }
 
@@ -286,7 +291,7 @@ def _open(folder: Path, module: str | None) -> "Study":
 def _sheet(path: Path, options: dict[str, Any]) -> "Sheet":
     from torchal.study import Sheet
 
-    return Sheet(path, options["decimal"], options["worksheet"])
+    return Sheet(path, options["decimal"], options["worksheet"], options["encoding"])
 
 
 def _show(result: Any, as_json: bool) -> None:

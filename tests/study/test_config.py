@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from tests.study.bench import contents, measured
-from torchal.design import Continuous
 from torchal.study import Study, config
-from torchal.study.phrases import read_factor
+from torchal.study.phrases import Span, read_factor
 
 MODULE = """
 from pathlib import Path
@@ -32,7 +31,7 @@ def edit(study, old, new):
 @pytest.mark.parametrize(
     ("phrase", "factor"),
     [
-        ("0 to 10", Continuous(0, 10)),
+        ("0 to 10", Span(0, 10)),
         ("0.1 to 0.4 in steps of 0.1", [0.1, 0.2, 0.3, 0.4]),
         ([0, "8 to 1 in 2-fold steps"], [0, 1, 2, 4, 8]),
         ("0, 1e-3 to 0.1 in 10-fold steps", [0, 0.001, 0.01, 0.1]),
@@ -60,14 +59,16 @@ def test_settings_are_short_phrases(phrase, factor):
         ("sd", 'family = "binomial"', "needs trials"),
         ("IC50", "EC50 = 1", "has E0, Einf, IC50, slope, not EC50"),
         ("IC50", 'IC50 = "50 to 1"', r"\[parameters\] IC50: '50 to 1'"),
-        ("IC50", 'IC50 = "-1 to 50"', "IC50 from -"),
+        ("IC50", 'IC50 = "-1 to 50"', "IC50 is positive, but its range begins at -1"),
+        ("IC50", 'IC50 = { range = "1 to 50", bounds = [0, 9] }', "beyond its bounds"),
+        ("dose", 'dose = "0.1-50"', "write it like"),
         ("dose", 'dose = "100 to 1 by halves"', "write it like"),
         ("dose", 'dose = "0 to 1 in steps of 1e-12"', "limit of 10,000 levels"),
         ("dose", 'dose = "0, 1,000, 10,000"', "commas .* are unclear"),
         ("dose", 'dose = "0,5 to 10 in steps of 1"', "commas .* are unclear"),
         ("dose", 'dose = "0,1,0,5,1,0"', "commas .* are unclear"),
         ("dose", "dose = []", "which values of dose"),
-        ("dose", "dose = [0, 1]", "No design .* can estimate"),
+        ("dose", "dose = [0, 1]", "Add settings"),
         ("dose", "status = [0, 1]", "already have a column named 'status'"),
         ("controls", "controls = [{ conc = 0 }]", r"give \['dose'\]"),
         ("controls", "controls = [{ dose = 0, runs = 16 }]", "16 controls"),
@@ -102,7 +103,7 @@ def test_what_cannot_be_seen_in_the_file_does_not_matter(study):
     edit(study, "name", 'name = "=My drug"')
     path = study.folder / "study.toml"
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
-    assert study.add({"dose": [1], "é": [2]}).changed[0].id == "My-drug-D1-01"
+    assert study.add({"dose": [1], "é": [2]}).changed[0].id.startswith("My-drug-D1-")
 
 
 def test_the_new_file_offers_every_key_and_keeps_every_value(tmp_path):
@@ -137,7 +138,7 @@ def test_settings_may_be_widened_later_but_not_renamed(study):
     assert {run.settings["dose"] for run in study.suggest(8).runs} == {0, 0.3, 1000}
     edit(study, "dose", "conc = [0, 0.3, 1000]")
     edit(study, "controls", "")
-    with pytest.raises(ValueError, match="has no conc"):
+    with pytest.raises(ValueError, match="now has conc as a number"):
         study.status()
 
 

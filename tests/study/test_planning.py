@@ -100,6 +100,7 @@ def test_counts_that_scatter_too_much_do_not_meet_the_goal_early(tmp_path, count
         assert status.progress[0].margin == pytest.approx(1.96 * math.sqrt(100 / 12), rel=1e-3)
         assert status.goal_met
         return
+    assert float(study.fit().stderr["rate"]) == pytest.approx(math.sqrt(variance / 11), rel=1e-3)
     runs = np.arange(12, 200)
     margins = scipy.stats.t.ppf(0.975, runs - 1) * np.sqrt(variance / runs)
     assert status.progress[0].margin == pytest.approx(margins[0], rel=1e-3)

@@ -38,7 +38,7 @@ def reported(tmp_path_factory):
         results = measured(study.suggest(16).runs, seed) | {"note": [MARKUP] + [""] * 15}
         results[RESPONSE] = results.pop("response")
         study.tell(results)
-    study.tell({"id": ["drug-R2-05"], RESPONSE: [results[RESPONSE][4] + 60]}, correct=True)
+    study.tell({"id": [results["id"][4]], RESPONSE: [results[RESPONSE][4] + 60]}, correct=True)
     study.report()
     return study
 
@@ -47,8 +47,9 @@ def test_the_page_has_the_fit_the_outlier_each_round_and_its_origins(reported):
     html = (reported.folder / "report.html").read_text(encoding="utf-8")
     text, status = Page(html).text, reported.status()
     assert all(line in text for line in status.verdict)
-    assert re.findall(r'class="flagged"><td class="id">([\w-]+)', html) == ["drug-R2-05"]
-    assert status.outliers == ["drug-R2-05"]
+    assert re.findall(r'class="flagged"><td class="id">([\w-]+)', html) == status.outliers
+    assert status.outliers == [reported.runs[20].id]
+    assert str(status).count(reported.runs[20].id) == 1
     assert f"had {reported.runs[20].replaced[0].value}" in text
     assert text.count("Forecast") == len(re.findall(r"IC50 = .*<br>", html)) == 2
     assert f"torch {torch.__version__}" in text

@@ -127,7 +127,7 @@ def test_a_command_gives_up_on_a_lock_that_stays_held_but_reading_goes_on(study,
     [
         ("\n]\n}", "", "damaged"),
         ('"pending"', '"done"', "needs a value"),
-        ("R1-02", "R1-01", "two runs have one id"),
+        ('-02"', '-01"', "two runs have one id"),
         ('"format": 1', '"format": 2', "format 2.*upgrade"),
     ],
 )

@@ -101,9 +101,17 @@ def test_frames_and_dicts_are_tables_too():
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("доза", "cp1251"), ("濃度", "cp932")])
-def test_the_header_settles_the_code_page(saved, name, encoding):
-    table = Table(saved(f"{name};y\n0,5;2\n".encode(encoding)), [name])
-    assert table.number(0, name) == Decimal("0.5")
+def test_another_code_page_is_asked_for_and_then_read(saved, name, encoding):
+    path = saved(f"{name};y\n0,5;2\n".encode(encoding))
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        Table(path, [name])
+    assert Table(Sheet(path, encoding=encoding), [name]).number(0, name) == Decimal("0.5")
+
+
+@pytest.mark.parametrize("note", ["µ", "°", "± 5", "有沉淀", "мутный"])
+def test_a_little_unicode_among_many_numbers_is_not_taken_for_a_code_page(saved, note):
+    rows = "".join(f"{row / 7:.2f},{row},\n" for row in range(30_000))
+    assert read(saved(f"dose,réponse,note\n{rows}1,2,{note}\n"))[-1] == (1, 2, note)
 
 
 def test_a_single_column_keeps_its_decimal_commas(saved):
@@ -193,8 +201,9 @@ def test_oversized_files_are_refused_before_they_are_parsed(saved, tmp_path):
     with pytest.raises(ValueError, match="limit of 64 MB"):
         read(tmp_path / "data.csv")
     with zipfile.ZipFile(tmp_path / "packed.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as z:
-        z.writestr("xl/worksheets/sheet1.xml", bytes(65 * 2**20))
-    with pytest.raises(ValueError, match="unpacks to more than the limit of 64 MB"):
+        for part in range(257):
+            z.writestr(f"xl/worksheets/sheet{part}.xml", bytes(2**20))
+    with pytest.raises(ValueError, match="unpacks to more than the limit of 256 MB"):
         read(tmp_path / "packed.xlsx")
     with pytest.raises(ValueError, match="limit of 1,048,576"):
         read(saved(CLEAN + "\n" * 2**20))
@@ -277,6 +286,23 @@ def test_a_damaged_file_gives_finite_numbers_or_a_message_with_its_name(saved, c
     except ValueError as error:
         outcome = str(error)
     assert "data.csv" in outcome or np.isfinite([row[:2] for row in outcome]).all()
+
+
+@fuzzed
+@given(
+    st.lists(st.text("01259.,-e _'", max_size=7) | st.from_regex(r"\A[0-9]{1,3}[.,][0-9]{3}\Z")),
+    st.sampled_from(",;\t"),
+    st.sampled_from([None, ".", ","]),
+)
+def test_a_column_read_at_once_agrees_with_its_cells_read_one_by_one(saved, texts, delimiter, mark):
+    stream = io.StringIO()
+    rows = [["x", "y"], *([text, 1] for text in [*texts, "7"])]
+    csv.writer(stream, delimiter=delimiter).writerows(rows)
+    table = Table(Sheet(saved(stream.getvalue()), mark), ["x", "y"])
+    *others, last = table.plain_numbers("x")
+    assert last == 7
+    for row, value in enumerate(others):
+        assert value is None or value == float(table.number(row, "x"))
 
 
 def test_thousands_in_a_german_tab_file_are_not_taken_for_decimals(saved):

@@ -1,5 +1,7 @@
 """Results go into the record once, as they were measured, or not at all."""
 
+import shutil
+
 import openpyxl
 import pandas as pd
 import pytest
@@ -140,6 +142,19 @@ def test_every_bad_cell_is_reported_and_the_good_rows_are_not_recorded(study, tm
     assert contents(study.folder) == before
 
 
+def test_neither_a_namesake_nor_a_copy_takes_a_studys_sheet(study, tmp_path):
+    namesake = Study.create(tmp_path / "elsewhere" / "drug")
+    copy = Study(shutil.copytree(study.folder, tmp_path / "copy"))
+    namesake.suggest(16)
+    copy.suggest(8, more=True)
+    sheets = [study.runs, study.suggest(8, more=True).runs]
+    for other, runs in zip((namesake, copy), sheets, strict=True):
+        before = contents(other.folder)
+        with pytest.raises(ValueError, match="not a sheet of this study"):
+            other.tell(measured(runs))
+        assert contents(other.folder) == before
+
+
 def test_counts_are_checked_against_the_trials_that_were_really_made(tmp_path):
     study = Study.create(
         tmp_path / "beetles",
@@ -166,16 +181,16 @@ def test_an_import_keeps_true_replicates_but_takes_no_table_twice(study, tmp_pat
     assert len(study.add(tmp_path / "old.csv").changed) == 5
     assert study.add(EARLIER[::-1]).changed == []
     grown = pd.concat([EARLIER, pd.DataFrame({"Dose": [0], "Response": [99.5]})])
-    assert [run.id for run in study.add(grown).changed] == ["drug-D2-01"]
+    assert [(run.batch, run.value) for run in study.add(grown).changed] == [(2, 99.5)]
     assert study.add(grown).changed == []
     assert len(study.add(EARLIER, again=True).changed) == 5
 
 
 def test_an_edited_copy_of_an_import_is_not_counted_a_second_time(study):
-    study.add(EARLIER)
+    runs = study.add(EARLIER).changed
     with pytest.raises(ValueError, match="repeats 4 of the 5 rows"):
         study.add(EARLIER.replace(31, 13))
-    study.tell({"id": ["drug-D1-03"], "response": [13]}, correct=True)
+    study.tell({"id": [runs[2].id], "response": [13]}, correct=True)
     assert study.add(EARLIER).changed == study.add(EARLIER.replace(31, 13)).changed == []
 
 
@@ -202,6 +217,7 @@ def test_a_round_without_its_ids_is_not_imported_beside_its_pending_runs(study):
 
 def test_a_zero_beside_a_status_of_below_the_limit_is_no_zero(study):
     study.tell(sheet := one(study.runs[0], response=0, status="<LOD"))
+    assert study.tell(one(study.runs[1], response="TNTC")).changed[0].status == "censored"
     study.add({"dose": [70], "response": [0], "status": ["BLQ"]})
     found = [(run.status, run.value, run.reported) for run in (study.runs[0], study.runs[-1])]
     assert found == [("censored", None, "<LOD"), ("censored", None, "BLQ")]

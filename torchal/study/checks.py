@@ -1,33 +1,64 @@
-"""Rows of a table that a model or its likelihood rules out."""
+"""What a model or its likelihood rules out."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from torchal.models import Binomial, Likelihood, Model
-from torchal.models.data import finite_rows
+from torchal.models import Binomial, Formula, Gaussian, Model, Poisson
+from torchal.models.data import as_tensor, finite_rows
 from torchal.models.model import BoundModel
 from torchal.study.tables import Table
 
+_MOST_LOG_RATE = 20
+"""As the logarithm of a count, this is 500 million."""
+
+
+def require_link_scale(model: Model, x: Tensor) -> None:
+    """Refuse a formula that is plainly a mean count or a chance. Its fit would look sound."""
+    if isinstance(model.likelihood, Gaussian) or not isinstance(model.module, Formula):
+        return
+    bound = BoundModel(model, x)
+    if bound.function.is_linear:
+        return
+    outputs = bound.function.call(bound.start, x)
+    if isinstance(model.likelihood, Poisson):
+        has_log = re.search(r"\b(log|ln) *\(", model.module.formula)
+        if not has_log and outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE:
+            raise ValueError(
+                "For poisson data a formula gives the log of the mean count, but at its guesses "
+                f"this one reaches {outputs.max():.3g}. If it is the mean itself, put it inside "
+                "log(...); if not, give closer guesses."
+            )
+        return
+    # A logit runs off at extreme settings, and a chance does not.
+    outputs = torch.cat([outputs, *(bound.function.call(bound.start, k * x) for k in (1e-3, 1e3))])
+    if 0 <= outputs.min() < outputs.max() <= 1:
+        raise ValueError(
+            "For yes-or-no data a formula gives the logit of the chance, but this one stays "
+            "between 0 and 1, as the chance itself does. Write the logit, such as "
+            '"killed ~ slope*log(dose/LD50)", or log(p/(1 - p)) with your formula for p.'
+        )
+
 
 def check_responses(
-    likelihood: Likelihood,
+    model: Model,
     table: Table,
     column: str,
-    values: Mapping[int, float],
-    trials: Mapping[int, int | None],
+    rows: Sequence[int],
+    values: Sequence[float],
+    trials: Sequence[int | None] | None,
 ) -> None:
-    """Note each row of `table` whose value the likelihood rules out."""
-    groups: dict[int | None, list[int]] = {}
-    for row in values:
-        groups.setdefault(trials[row], []).append(row)
-    for count, rows in groups.items():
-        y = torch.tensor([values[row] for row in rows], dtype=torch.float64, device="cpu")
-        for broken, remedy in (Binomial(count) if count else likelihood).violations(y):
-            for place in broken.nonzero()[:, 0].tolist():
-                rule = remedy.partition(", so")[0]  # the rest speaks of Python's arguments
-                table.fault(rows[place], column, f"it is {y[place]:g}, but {rule}")
+    """Note each of the `rows` whose value the likelihood rules out."""
+    groups: dict[int | None, list[int]] = {} if trials else {None: list(range(len(rows)))}
+    for place, count in enumerate(trials or ()):
+        groups.setdefault(count, []).append(place)
+    for count, places in groups.items():
+        y = as_tensor([values[place] for place in places], column, "cpu")
+        for broken, rule in (Binomial(count) if count else model.likelihood).violations(y):
+            for each in broken.nonzero()[:, 0].tolist():
+                table.fault(rows[places[each]], column, f"it is {y[each]:g}, but {rule}")
 
 
 def check_settings(

@@ -1,10 +1,11 @@
 """study.toml: what it may say. Reading it runs no code."""
 
 import difflib
+import math
 import re
 import tomllib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -18,11 +19,18 @@ from pydantic import (
     model_validator,
 )
 
-from torchal.design.grids import Continuous
 from torchal.models.expression import split_response
-from torchal.models.likelihoods.links import LinkName
-from torchal.study.phrases import Aim, Factor, as_number, read_factor, read_range
-from torchal.study.record import Settings, require_format
+from torchal.study.phrases import (
+    Aim,
+    Factor,
+    Span,
+    as_number,
+    read_factor,
+    read_parameter,
+    read_range,
+)
+from torchal.study.record import Run, Settings, describe, require_format
+from torchal.study.results import Layout
 from torchal.study.text import clean, folded
 
 FILE = "study.toml"
@@ -102,7 +110,7 @@ class LikelihoodSection(_Section):
     power: Annotated[Finite, Field(ge=0)] = 0.0
     floor: Annotated[Finite, Field(ge=0)] = 0.0
     trials: Count | None = None
-    link: Annotated[LinkName, BeforeValidator(_keyword)] = "logit"
+    link: Annotated[Literal["logit", "probit", "cloglog"], BeforeValidator(_keyword)] = "logit"
 
     @model_validator(mode="after")
     def _suits_the_family(self) -> Self:
@@ -128,25 +136,19 @@ class Parameter(_Section):
     bounds: tuple[float, float] | None = None
     positive: bool = False
 
+    @model_validator(mode="after")
+    def _range_is_within_bounds(self) -> Self:
+        low, high = self.bounds or (-math.inf, math.inf)
+        if self.range and not low <= self.range[0] < self.range[1] <= high:
+            raise ValueError(f"its range reaches beyond its bounds, {low:g} to {high:g}; narrow it")
+        return self
+
     @property
     def start(self) -> float | None:
         if self.fixed is not None or self.guess is not None or self.range is None:
             return self.guess if self.fixed is None else self.fixed
         low, high = self.range
         return low * (high / low) ** 0.5 if low * high > 0 else (low + high) / 2
-
-
-def _parameter(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return value
-    if (number := as_number(value)) is not None:
-        return {"guess": number}
-    try:
-        return {"range": read_range(value)}
-    except ValueError:
-        raise ValueError(
-            f'{value!r:.60} is not valid; give a guess, or a range such as "0.01 to 50"'
-        ) from None
 
 
 class RoundSection(_Section):
@@ -178,7 +180,7 @@ class Recipe(_Section):
 
     model: ModelSection
     likelihood: LikelihoodSection = LikelihoodSection()
-    parameters: dict[Name, Annotated[Parameter, BeforeValidator(_parameter)]] = {}
+    parameters: dict[Name, Annotated[Parameter, BeforeValidator(read_parameter)]] = {}
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     @model_validator(mode="after")
@@ -223,8 +225,33 @@ class Config(Recipe):
         return {
             name: list(map(str, factor))
             for name, factor in self.settings.items()
-            if not isinstance(factor, Continuous) and factor and isinstance(factor[0], str)
+            if not isinstance(factor, Span) and factor and isinstance(factor[0], str)
         }
+
+    @property
+    def layout(self) -> Layout:
+        trials = "trials" if self.likelihood.family == "binomial" else None
+        return Layout(list(self.settings), self.labels, self.model.response_name, trials)
+
+    def extent(self, name: str) -> tuple[float, float] | None:
+        """The least and the greatest value of a numeric setting."""
+        factor = self.settings[name]
+        if isinstance(factor, Span):
+            return factor.low, factor.high
+        return None if name in self.labels or not factor else (float(factor[0]), float(factor[-1]))
+
+    def require_settings_of(self, runs: Sequence[Run]) -> None:
+        """The file may be edited, but not so that recorded runs lose their meaning."""
+        labels = self.labels
+        for run in runs:
+            for name in self.settings:
+                value = run.settings.get(name)
+                if not (value in labels[name] if name in labels else isinstance(value, float)):
+                    now = f"one of the labels {labels[name][:20]}" if name in labels else "a number"
+                    raise ValueError(
+                        f"{run.id} was recorded at {describe(run.settings)}, but {FILE} now has "
+                        f"{name} as {now}; undo the change to [settings], or start a new study."
+                    )
 
     def controls(self) -> list[Settings]:
         """One for each control run. It leaves out what the round shares."""
@@ -252,6 +279,14 @@ class Config(Recipe):
 Schema = TypeVar("Schema", bound=Recipe)
 
 
+def plain(value: Any) -> Any:
+    """Only what TOML has: arrays become lists, and a key whose value is None is dropped."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items() if item is not None}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
 def validated(schema: type[Schema], content: Mapping[str, Any], name: str) -> Schema:
     """Raises one ValueError that lists every fault."""
     try:
@@ -260,7 +295,8 @@ def validated(schema: type[Schema], content: Mapping[str, Any], name: str) -> Sc
         lines = []
         for fault in error.errors()[:20]:
             section, *keys = [clean(str(part))[:60] for part in fault["loc"]] or [""]
-            place = f"[{section}] {keys[0]}" if keys else section
+            is_table = keys or isinstance(content.get(section), Mapping)
+            place = " ".join([f"[{section}]", *keys[:1]]) if is_table else section
             problem = (
                 fault["msg"].removeprefix("Value error, ").replace("Field required", "missing")
             )
@@ -277,8 +313,8 @@ def parse(text: str) -> Config:
         content = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(
-            f"{FILE} cannot be read: {error}. Text goes between straight double quotes, and "
-            "numbers take a decimal point."
+            f"{FILE} cannot be read: {error}. Text goes between straight double quotes, numbers "
+            "take a decimal point and no unit, and a key is given once."
         ) from None
     require_format(content.get("format"), FILE)
     return validated(Config, content, FILE)

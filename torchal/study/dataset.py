@@ -1,6 +1,7 @@
 """One table fitted without a study: `torchal fit`."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,20 +9,18 @@ from typing import Any
 
 from torchal.estimation import Fit
 from torchal.estimation.summary import listed
-from torchal.models import Binomial, Model, ResponseSurface
-from torchal.study.checks import check_responses, check_settings
-from torchal.study.config import Recipe, validated
+from torchal.models import Model, ResponseSurface
+from torchal.study.checks import check_responses, check_settings, require_link_scale
+from torchal.study.config import Recipe, plain, validated
 from torchal.study.files import write_whole
-from torchal.study.findings import fit_json, picture
+from torchal.study.findings import fit_json, picture, summary
 from torchal.study.modelling import build_model, quiet_fit
-from torchal.study.numerals import readings
+from torchal.study.numerals import readings, shapes, spell
 from torchal.study.own_code import UserModule
 from torchal.study.record import describe
 from torchal.study.results import Layout
 from torchal.study.tables import Source, Table
-from torchal.study.templating import plain
 from torchal.study.text import counted, folded
-from torchal.study.wording import reworded
 
 _PICTURES = ("png", "svg", "pdf")
 
@@ -47,7 +46,7 @@ class TableFit:
         write_whole(path, picture(self.fit, self.layout, kind))
 
     def __str__(self) -> str:
-        lines = [reworded(self.fit.summary(rows=[f"row {number}" for number in self.rows]))]
+        lines = [summary(self.fit, [f"row {number}" for number in self.rows])]
         lines += [
             f"Left out {counted(len(rows), 'row')} as {reason}: {listed(rows)}."
             for reason, rows in self.left_out.items()
@@ -60,13 +59,16 @@ def fit_table(
     sections: Mapping[str, Any],
     *,
     inputs: Sequence[str] = (),
+    sd: float | None = None,
     trials: str | None = None,
     where: Mapping[str, str] | None = None,
     module: UserModule = None,
     errors: str | None = None,
 ) -> TableFit:
-    """`sections` are those of study.toml that describe a model. `trials` is a column or a count."""
+    """`sections` are as in study.toml. `sd` is a known one, and `trials` a column or a count."""
     content, where = plain(sections), where or {}
+    if sd is not None:
+        content["likelihood"] |= {"sd": sd, "sd_is_known": True}
     if trials is not None:
         count = int(trials) if trials.isdecimal() else 1
         content["likelihood"] = {"family": "binomial", "trials": count} | content["likelihood"]
@@ -90,7 +92,10 @@ def fit_table(
         hint += "" if surface else " A parameter needs --start NAME=VALUE."
     required = dict.fromkeys([*names, response, *where, *([column] if column else [])])
     table = Layout(names, {}, response).table(source, *required, hint=hint)
-    rows = [row for row in range(len(table)) if _is_chosen(table, row, where)]
+    rows = list(range(len(table)))
+    for name, wanted in where.items():
+        chosen = {cell for cell in set(table.columns[name]) if _agree(spell(cell), wanted)}
+        rows = [row for row in rows if table.columns[name][row] in chosen]
     if not rows:
         raise ValueError(f"No row of {table.name} has {describe(dict(where))}; check the spelling.")
     labels = _categories(table, rows, names) if surface else {}
@@ -105,52 +110,56 @@ def fit_table(
 def _fit_rows(
     model: Model, layout: Layout, table: Table, rows: list[int], options: Mapping[str, Any]
 ) -> TableFit:
-    values: dict[int, float] = {}
+    values = table.plain_numbers(layout.response)
+    for row in table.filled_rows("status"):
+        values[row] = None
     left_out: dict[str, list[int]] = {}
-    for row in rows:
+    for row in [row for row in rows if values[row] is None]:
         status, value, _ = layout.outcome(table, row, strict=False)
         if status == "done" and value is not None:
             values[row] = float(value)
         else:
             reason = "blank" if status == "pending" else status
             left_out.setdefault(reason, []).append(table.row_numbers[row])
+    used = [row for row in rows if values[row] is not None]
+    y = [values[row] or 0.0 for row in used]
     # A row whose response is at fault still has its other cells looked at.
-    wanted = sorted({*values, *table.faulty_rows})
-    settings = {row: layout.settings(table, row) for row in wanted}
-    tries = {row: layout.trial_count(table, row, required=True) for row in values}
-    check_responses(model.likelihood, table, layout.response, values, tries)
-    table.raise_faults()
-    if not values:
-        raise ValueError(f"{table.name} has no number in its column {layout.response!r}.")
-    x = model.rows({name: [settings[row][name] for row in values] for name in layout.inputs})
-    counts = (
-        list(tries.values()) if isinstance(model.likelihood, Binomial) and layout.trials else None
+    wanted = used + [row for row in table.faulty_rows if values[row] is None]
+    settings = {name: layout.setting_column(table, wanted, name) for name in layout.inputs}
+    trials = (
+        [layout.trial_count(table, row, required=True) for row in used] if layout.trials else None
     )
+    check_responses(model, table, layout.response, used, y, trials)
+    table.raise_faults()
+    if not used:
+        raise ValueError(f"{table.name} has no number in its column {layout.response!r}.")
+    x = model.rows(settings)
+    require_link_scale(model, x)
     try:
-        fitted = quiet_fit(model, x, list(values.values()), trials=counts, **options)
+        fitted = quiet_fit(model, x, y, trials=trials, **options)
     except ValueError:
-        check_settings(model, x, table, list(values), layout.inputs)  # to name the sheet's rows
+        check_settings(model, x, table, used, layout.inputs)  # to name the sheet's rows
         table.raise_faults()
         raise
-    return TableFit(fitted, layout, [table.row_numbers[row] for row in values], left_out)
+    return TableFit(fitted, layout, [table.row_numbers[row] for row in used], left_out)
 
 
-def _is_chosen(table: Table, row: int, where: Mapping[str, str]) -> bool:
-    def agree(text: str, wanted: str) -> bool:
-        number = readings(wanted).get(".", math.nan)
-        return folded(text) == folded(wanted) or number in readings(text).values()
-
-    return all(agree(table.text(row, column), wanted) for column, wanted in where.items())
+def _agree(text: str, wanted: str) -> bool:
+    number = readings(wanted).get(".", math.nan)
+    return folded(text) == folded(wanted) or number in readings(text).values()
 
 
 def _categories(table: Table, rows: list[int], names: Sequence[str]) -> dict[str, list[str]]:
     """The labels of each column that holds mostly text, in order of appearance."""
     found = {}
     for name in names:
-        texts = [table.text(row, name) for row in rows if table.text(row, name)]
-        if 2 * sum(not readings(text) for text in texts) > len(texts):
+        cells = [cell for row in rows if (cell := table.columns[name][row]) != ""]
+        forms = Counter(shapes(cells))
+        if 2 * sum(count for form, count in forms.items() if form and not readings(form)) > len(
+            cells
+        ):
             spellings: dict[str, str] = {}
-            for text in texts:
+            for text in map(spell, dict.fromkeys(cells)):
                 spellings.setdefault(folded(text), text)
             found[name] = list(spellings.values())
     return found

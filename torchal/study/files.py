@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import filelock
 
 LOCK_SECONDS = 120.0
 
-_UNICODE = ("utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be")
-_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp932", "gbk", "cp949", "cp950")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+"""A table of numbers has too few words to tell one code page from another."""
 
 
 def read_bytes(path: Path, megabytes: int) -> bytes:
@@ -24,22 +24,15 @@ def read_bytes(path: Path, megabytes: int) -> bytes:
     return content
 
 
-def decodings(content: bytes, name: str) -> Iterator[str]:
-    """Each text that `content` could be, the likeliest first.
-
-    A table of numbers has too few words to tell code pages apart, so the Western one leads.
-    """
-    matches = charset_normalizer.from_bytes(
-        content, threshold=4.0, cp_isolation=[*_UNICODE, *_CODE_PAGES], preemptive_behaviour=False
-    )
-    if not matches:
-        raise ValueError(f"{name} is not text; save it as UTF-8.")
-    for match in sorted(matches, key=_preference):
-        yield str(match).removeprefix("\N{BYTE ORDER MARK}")
-
-
-def _preference(match: charset_normalizer.CharsetMatch) -> tuple[bool, ...]:
-    return not match.bom, *(name not in match.could_be_from_charset for name in ("utf_8", "cp1252"))
+def as_text(content: bytes, name: str, encoding: str | None = None) -> str:
+    """Unicode or Windows-1252, unless the `encoding` is named."""
+    found = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)
+    try:
+        return content.decode(encoding or found["encoding"] or "utf-8").removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"{name} is not text in {encoding or 'Unicode or Windows-1252'}; save it as UTF-8."
+        ) from None
 
 
 def write_whole(path: Path, content: bytes) -> None:

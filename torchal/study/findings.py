@@ -1,13 +1,24 @@
-"""A fit as JSON and as a picture."""
+"""A fit as text, as JSON and as a picture."""
 
 import io
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torchal.estimation import Fit
+from torchal.models import Gaussian, Poisson
 from torchal.study.results import Layout
-from torchal.study.wording import reworded
+
+
+def summary(fit: Fit, rows: Sequence[str], level: float = 0.95) -> str:
+    """The fit's own, and its scale: "count ~ a + b*x" alone would be read as the mean."""
+    likelihood, text = fit.model.likelihood, str(fit.summary(level, rows))
+    if isinstance(likelihood, Gaussian):
+        return text
+    link = getattr(likelihood, "link", None)
+    scale = "log of the mean count" if isinstance(likelihood, Poisson) else f"{link} of the chance"
+    return f"{text}\nThe model gives the {scale}."
 
 
 def finite(value: Any) -> Any:
@@ -30,7 +41,7 @@ def fit_json(fit: Fit, level: float = 0.95) -> dict[str, Any]:
         "intervals": {n: finite([each.low.tolist(), each.high.tolist()]) for n, each in intervals},
         "sd": finite(fit.sd),
         "lack_of_fit_p": test and test.p_value,
-        "message": reworded(fit.message),
+        "message": fit.message,
     }
 
 

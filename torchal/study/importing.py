@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from torchal.study.lab import Lab
-from torchal.study.record import Record, Result, Run
+from torchal.study.record import Record, Result, Run, new_ids
 from torchal.study.tables import Source
-from torchal.study.telling import Told, check_results, read_result
+from torchal.study.telling import Told, read_result
 from torchal.study.text import counted, folded
+
+if TYPE_CHECKING:
+    from torchal.study.lab import Lab
 
 Rows: TypeAlias = Counter[tuple[str, ...]]
 
@@ -17,30 +19,34 @@ _BEYOND_CHANCE = 4
 """Fewer rows than this often have a pending round's settings by accident."""
 
 
-def add(lab: Lab, record: Record, source: Source, *, again: bool) -> Told:
+def add(lab: "Lab", record: Record, source: Source, *, again: bool) -> Told:
     """A table that holds all the rows of an earlier import or round adds only its other rows."""
     table = lab.layout.table(source, *lab.inputs, lab.layout.response)
     known = {folded(run.id) for run in record.runs}
     if any(folded(table.text(row, "id")) in known for row in range(len(table))):
         raise ValueError(f"{table.name} holds this study's ids; record it with `torchal tell`.")
     trials = lab.config.likelihood.trials
+    rows = [row for row in range(len(table)) if not table.is_blank(row, lab.layout.response)]
     results = {
-        row: read_result(lab, table, row, lab.layout.settings(table, row), trials, strict=False)
-        for row in range(len(table))
-        if not table.is_blank(row, lab.layout.response)
+        row: read_result(lab.layout, table, row, settings, trials, strict=False)
+        for row, settings in zip(rows, lab.layout.settings(table, rows), strict=True)
     }
-    check_results(lab, table, results)
+    lab.check(table, results)
     table.raise_faults()
 
     are_counts = lab.config.likelihood.family != "gaussian"
     seen = Rows() if again else _seen(record, table.name, list(results.values()), are_counts)
     batch = 1 + max((run.batch for run in record.runs), default=0)
-    changed: list[Run] = []
+    fresh = []
     for result in results.values():
-        seen[_key(result)] -= 1
-        if seen[_key(result)] < 0:
-            identifier = f"{lab.config.name}-D{batch}-{len(changed) + 1:02}"
-            changed.append(Run(**dict(result), id=identifier, round=0, batch=batch))
+        key = _key(result)
+        seen[key] -= 1
+        if seen[key] < 0:
+            fresh.append(result)
+    changed = [
+        Run(**dict(result), id=id, round=0, batch=batch)
+        for id, result in zip(new_ids(lab.config.name, f"D{batch}", len(fresh)), fresh, strict=True)
+    ]
     if not again:
         _require_unplanned(record, table.name, changed)
     remarks = []

@@ -4,21 +4,23 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchal.design.grids import Continuous, Grid
+from torchal.design import Continuous, Grid
 from torchal.models.expression import names, parse
 from torchal.models.formula import Expression
 from torchal.models.model import BoundModel
 from torchal.models.tables import level_codes
-from torchal.study.checks import undefined
+from torchal.study.checks import check_responses, check_settings, require_link_scale, undefined
 from torchal.study.config import FILE, Config
 from torchal.study.modelling import build_model
 from torchal.study.own_code import UserModule
-from torchal.study.record import Run, Settings, describe
-from torchal.study.results import Layout
+from torchal.study.phrases import Span
+from torchal.study.record import Result, Settings, describe
+from torchal.study.tables import Table
 
 _MAX_ROUNDED_TOGETHER = 10
 
@@ -39,8 +41,7 @@ class Lab:
                 f"{FILE}: the model does not use the setting {unused[0]!r}; remove it."
             )
         self._labels = dict(getattr(self.model.module, "input_levels", {}))
-        trials = "trials" if config.likelihood.family == "binomial" else None
-        self.layout = Layout(self.inputs, config.labels, config.model.response_name, trials)
+        self.layout = config.layout
         self._allowed = self._rule(config.round.allowed)
 
     @cached_property
@@ -66,6 +67,7 @@ class Lab:
                 f"The module has {bound.function.output_count} outputs, and a study has one "
                 "response; for several, use Trainer."
             )
+        require_link_scale(self.model, self.candidates)
         return bound
 
     def require_defined(self, rows: Tensor, remedy: str) -> None:
@@ -83,9 +85,12 @@ class Lab:
                 allowed &= (rows != row).any(1)
             return allowed
 
-        factors = {n: [held[n]] if n in held else self.config.settings[n] for n in self.inputs}
+        factors: dict[str, Any] = {
+            n: [held[n]] if n in held else self.config.settings[n] for n in self.inputs
+        }
         is_free = self._allowed is None and not avoided
-        grid = Grid(factors, constraint=None if is_free else constraint)
+        ranges = {n: Continuous(f.low, f.high) for n, f in factors.items() if isinstance(f, Span)}
+        grid = Grid(factors | ranges, constraint=None if is_free else constraint)
         return grid.bind(self.model)
 
     def rows(self, settings: Sequence[Settings]) -> Tensor:
@@ -104,29 +109,25 @@ class Lab:
             for row in rows.tolist()
         ]
 
-    def require_settings_of(self, runs: Sequence[Run]) -> None:
-        """The configuration may be edited, but not so that recorded runs lose their meaning."""
-        labels = self.config.labels
-        for run in runs:
-            for name in self.inputs:
-                value = run.settings.get(name)
-                if not (value in labels[name] if name in labels else isinstance(value, float)):
-                    raise ValueError(
-                        f"{run.id} was recorded at {run.settings}, which has no {name} that {FILE} "
-                        "now allows; undo the change to [settings], or start a new study."
-                    )
-
-    def span(self, name: str) -> tuple[float, float] | None:
-        """The least and the greatest value of a numeric setting."""
-        factor = self.config.settings[name]
-        if isinstance(factor, Continuous):
-            return factor.low, factor.high
-        return None if name in self._labels or not factor else (float(factor[0]), float(factor[-1]))
+    def check(self, table: Table, results: Mapping[int, Result]) -> None:
+        """Note each row of `table` whose result the model or its likelihood rules out."""
+        done = {row: each for row, each in results.items() if each.status == "done"}
+        values = [each.value or 0.0 for each in done.values()]
+        trials = [each.trials for each in done.values()]
+        check_responses(self.model, table, self.layout.response, list(done), values, trials)
+        rows = [
+            row
+            for row, result in results.items()
+            if result.status in ("done", "pending") and len(result.settings) == len(self.inputs)
+        ]
+        if rows:
+            x = self.rows([results[row].settings for row in rows])
+            check_settings(self.model, x, table, rows, self.inputs)
 
     def _rounded(self, row: list[float]) -> list[float]:
         """The closest row of short numbers that is still allowed."""
         choices = [
-            _short_neighbours(value, factor) if isinstance(factor, Continuous) else [value]
+            _short_neighbours(value, factor) if isinstance(factor, Span) else [value]
             for value, factor in zip(row, map(self.config.settings.get, self.inputs), strict=True)
         ]
         if self._allowed is None:
@@ -152,7 +153,7 @@ class Lab:
         return self._allowed(columns) > 0
 
 
-def _short_neighbours(value: float, factor: Continuous) -> list[float]:
+def _short_neighbours(value: float, factor: Span) -> list[float]:
     """The short numbers on either side of `value`, the closer first."""
     step = (factor.high - factor.low) / 200
     # A range that stays on one side of 0 may hold doses of very different sizes.

@@ -21,14 +21,11 @@ _FORMS = {
     )
     for mark, other in (MARKS, MARKS[::-1])
 }
-_USUAL = re.compile(r"-?[0-9]{1,20}\.(?:[0-9]{1,2}|[0-9]{4,})")
-"""The commonest form that has one reading. Trying it first makes long files a third faster."""
+_SHAPE = str.maketrans("23456789", "11111111")
 
 
 def readings(text: str) -> dict[str, Decimal]:
     """The value of `text` under each decimal mark that makes it a finite number."""
-    if _USUAL.fullmatch(text):
-        return {".": Decimal(text)}
     text = text if text.isascii() else text.translate(_SIGNS)
     found = {}
     for mark, form in _FORMS.items():
@@ -37,6 +34,12 @@ def readings(text: str) -> dict[str, Decimal]:
             if math.isfinite(value):
                 found[mark] = value
     return found
+
+
+def shapes(cells: Iterable[object]) -> list[str]:
+    """Each text with 1 for every digit but 0. It reads as the text does, and a column has few."""
+    texts = [cell if isinstance(cell, str) else "" for cell in cells]
+    return "\n".join(texts).translate(_SHAPE).split("\n")
 
 
 class Style(NamedTuple):
@@ -49,8 +52,8 @@ class Style(NamedTuple):
     has_hundreds: bool
 
 
-def style_of(cells: Iterable[object]) -> Style:
-    found = {text: readings(text) for text in set(cells) if isinstance(text, str)}
+def style_of(texts: Iterable[str]) -> Style:
+    found = {text: readings(text) for text in texts}
     return Style(
         {mark for marks in found.values() if len(marks) == 1 for mark in marks},
         any(marks and "." in text and "," in text for text, marks in found.items()),

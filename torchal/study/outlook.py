@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torchal.design import optimal_design
-from torchal.design.grids import Continuous
 from torchal.design.scenarios import scenarios
 from torchal.design.whitening import Information
 from torchal.estimation import Fit
@@ -20,8 +19,9 @@ from torchal.models.curves import Curve
 from torchal.study.goal import Goal
 from torchal.study.lab import Lab
 from torchal.study.modelling import quiet_fit
-from torchal.study.phrases import Aim
+from torchal.study.phrases import Aim, Span
 from torchal.study.record import MAX_RUNS, Run
+from torchal.study.refusals import in_plain_words
 
 _USUAL_SLOPES = (0.5, 2.0)
 _DEPTH = 1e-3
@@ -42,12 +42,19 @@ class Outlook:
     @cached_property
     def fit(self) -> Fit | None:
         """None until there are as many results as parameters."""
-        if len(self.done) < (1 if self._bound.has_prior else len(self._bound.start)):
-            return None
+        enough = 1 if self._bound.has_prior else len(self._bound.start)
+        return self._fit() if len(self.done) >= enough else None
+
+    @cached_property
+    def reported(self) -> Fit | None:
+        """The fit, with errors from the residuals if those scatter more than was stated."""
+        return self.fit if self.excess is None else self._fit(errors="sandwich")
+
+    def _fit(self, **options: Any) -> Fit:
         config, x = self.lab.config, self.counted[: len(self.done)]
         y, planned = [run.value for run in self.done], config.likelihood.trials
         trials = [run.trials or planned for run in self.done] if planned else None
-        return quiet_fit(self.lab.model, x, y, trials=trials, seed=config.seed)
+        return quiet_fit(self.lab.model, x, y, trials=trials, seed=config.seed, **options)
 
     @cached_property
     def fitted(self) -> Tensor | None:
@@ -98,16 +105,20 @@ class Outlook:
         """The user's ranges. What a named curve was told nothing of may lie anywhere in reach."""
         given, module = self.lab.config.parameters, self.lab.model.module
         ranges = {n: p.range for n, p in given.items() if p.range and p.fixed is None}
-        # A positive scale said to be "0 to 50" is as likely to be small as large.
-        for name in getattr(module, "positive_parameters", ()):
-            if name in ranges and ranges[name][0] == 0:
-                ranges[name] = _DEPTH * ranges[name][1], ranges[name][1]
+        for name, (low, high) in ranges.items():
+            if given[name].positive or name in getattr(module, "positive_parameters", ()):
+                if low < 0:
+                    raise ValueError(
+                        f"{name} is positive, but its range begins at {low:g}; raise it."
+                    )
+                # A positive scale said to be "0 to 50" is as likely to be small as large.
+                ranges[name] = low or _DEPTH * high, high
         if isinstance(module, Curve):
             sizes = self.lab.candidates[:, 0].abs()
-            high = sizes.max().view(1, 1)
-            is_range = isinstance(self.lab.config.settings[self.lab.inputs[0]], Continuous)
-            low = sizes.where(sizes > (_DEPTH * high if is_range else 0), high).min().view(1, 1)
-            for name, nodes in module.grid(low, high).items():
+            top = sizes.max().view(1, 1)
+            is_range = isinstance(self.lab.config.settings[self.lab.inputs[0]], Span)
+            least = sizes.where(sizes > (_DEPTH * top if is_range else 0), top).min().view(1, 1)
+            for name, nodes in module.grid(least, top).items():
                 if name not in given or given[name].start is None:
                     reach = float(nodes.min()), float(nodes.max())
                     ranges[name] = _USUAL_SLOPES if name == "slope" else reach
@@ -162,6 +173,7 @@ class Outlook:
         met = self._margins(theta, roots, count + counts, self.noise) <= self.goal.limits
         return next(iter(counts[met.all(1)].long().tolist()), math.inf)
 
+    @in_plain_words()
     def _typical_run(self, runs: float) -> Tensor:
         """The root of the mean information of so many well-chosen runs, controls included."""
         assert self.estimate is not None

@@ -2,16 +2,15 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 
-from torchal.design.grids import Continuous, Stepped
 from torchal.study.numerals import spell
 from torchal.study.text import clean
 
 MAX_LEVELS = 10_000
-
-Factor: TypeAlias = Continuous | list[float] | list[str]
 
 _MEANINGLESS_FOLD = 1000
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
@@ -20,6 +19,17 @@ _RANGE = re.compile(
 )
 _AIM = re.compile(rf"(.+) within ({_NUMBER})([- ]?fold| ?%)?", re.I)
 _FORMS = '"0 to 10", "20 to 40 in steps of 5" or "100 to 0.01 in 2-fold steps"'
+
+
+@dataclass(frozen=True)
+class Span:
+    """A setting that can be made anywhere from `low` to `high`."""
+
+    low: float
+    high: float
+
+
+Factor: TypeAlias = Span | list[float] | list[str]
 
 
 def as_number(value: Any) -> float | None:
@@ -40,13 +50,47 @@ def read_range(value: Any) -> tuple[float, float]:
     return low, high
 
 
+def read_parameter(value: Any) -> Any:
+    """A bare guess or range, as the table that it is short for."""
+    if isinstance(value, Mapping):
+        return value
+    if (number := as_number(value)) is not None:
+        return {"guess": number}
+    try:
+        read_range(value)
+    except ValueError:
+        raise ValueError(
+            f'{value!r:.60} is not valid; give a guess, or a range such as "0.01 to 50"'
+        ) from None
+    return {"range": value}
+
+
+def parameter_section(
+    guesses: Mapping[str, str], fixed: Mapping[str, str], positive: Iterable[str]
+) -> dict[str, Any]:
+    """[parameters], from the command line's three ways to speak of one."""
+
+    def typed(text: str) -> float | str:
+        return text if (number := as_number(text)) is None else number
+
+    section: dict[str, Any] = {name: typed(text) for name, text in guesses.items()}
+    section |= {name: {"fixed": typed(text)} for name, text in fixed.items()}
+    for name in positive:
+        section[name] = read_parameter(section.get(name, {})) | {"positive": True}
+    return section
+
+
 def read_factor(value: Any) -> Factor:
     """A range, or a list of numbers, series or labels. In one text, commas part the items."""
     items = _split(value) if isinstance(value, str) else value
+    if isinstance(value, str) and re.fullmatch(
+        rf"{_NUMBER} ?[-:\N{{EN DASH}}] ?{_NUMBER}", clean(value)[:400]
+    ):
+        raise ValueError(f"{value!r:.60} cannot be read; write it like {_FORMS}")
     parts = [_item(item) for item in (items if isinstance(items, list | tuple) else [items])]
-    if len(parts) == 1 and isinstance(parts[0], Continuous):
+    if len(parts) == 1 and isinstance(parts[0], Span):
         return parts[0]
-    if any(isinstance(part, Continuous) for part in parts):
+    if any(isinstance(part, Span) for part in parts):
         raise ValueError("a range that is one of several items needs steps, as in " + _FORMS)
     levels = list(dict.fromkeys(x for part in parts if isinstance(part, list) for x in part))
     _require_few(len(levels))
@@ -65,7 +109,7 @@ def _split(text: str) -> list[str]:
     return items
 
 
-def _item(item: Any) -> Continuous | list[Any]:
+def _item(item: Any) -> Span | list[Any]:
     if (number := as_number(item)) is not None:
         return [number]
     if not isinstance(item, str) or not (text := clean(item)) or len(text) > 200:
@@ -82,9 +126,10 @@ def _item(item: Any) -> Continuous | list[Any]:
         if not 0 < (step := float(match[3])) < math.inf:
             raise ValueError(f"{text!r} needs a step above 0")
         _require_few((high - low) / step)
-        return Stepped(low, high, step).levels()
+        start, end, stride = (Decimal(repr(x)) for x in (low, high, step))  # 3 x 0.1 is 0.3
+        return [float(start + k * stride) for k in range(int((end - start) / stride) + 1)]
     if not match[4]:
-        return Continuous(low, high)
+        return Span(low, high)
     if low <= 0 or not 1 < (fold := float(match[4])) < math.inf:
         raise ValueError(f"{text!r} needs ends above 0 and a fold above 1; list 0 beside it")
     # The slack lets "100 to 0.049" reach 0.048828125.

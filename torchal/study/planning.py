@@ -3,15 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design import Continuous, Grid, exact_design
+from torchal.design import Grid, exact_design
 from torchal.study.outlook import Outlook
-from torchal.study.record import Record, Settings
+from torchal.study.phrases import Span
+from torchal.study.record import Record, Round, Run, Settings, new_ids, now
+from torchal.study.refusals import in_plain_words
 from torchal.study.stances import Stance, stances
 from torchal.study.text import counted
 
@@ -23,6 +26,33 @@ _BREADTH_SHARE = 1 / 8
 _RESOLUTION = 40
 """Settings closer than one part in this many of a factor's extent test nothing between them."""
 _EFFORT = 0.3
+
+
+def book(outlook: Outlook, record: Record, n: int) -> Record:
+    """The record with a new round of `n` runs."""
+    config, number = outlook.lab.config, len(record.rounds) + 1
+    planned, stance = plan(outlook, record, n)
+    runs = [
+        Run(id=id, round=number, settings=settings, trials=config.likelihood.trials)
+        for id, settings in zip(new_ids(config.name, f"R{number}", n), planned, strict=True)
+    ]
+    entry = Round(
+        number=number,
+        booked=now(),
+        seed=config.seed,
+        version=versions(),
+        basis=stance.basis,
+        forecast=forecast(outlook, planned),
+    )
+    return record.updated(runs, entry)
+
+
+def versions() -> str:
+    try:
+        own = version("torchal")
+    except PackageNotFoundError:
+        own = "(not installed)"
+    return f"torchal {own}, torch {torch.__version__}"
 
 
 def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stance]:
@@ -59,6 +89,7 @@ def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
     return f"Forecast {where}, {100 * outlook.goal.confidence:g}% confidence: {'; '.join(parts)}."
 
 
+@in_plain_words()
 def _plan(
     outlook: Outlook, stance: Stance, censored: list[Settings], n: int, seed: int
 ) -> list[Settings]:
@@ -130,7 +161,7 @@ def _ruler(outlook: Outlook) -> Callable[[Tensor], Tensor]:
 
     def along(name: str, grid: Tensor, column: Tensor) -> Tensor:
         factor = lab.config.settings[name]
-        if not isinstance(factor, Continuous):
+        if not isinstance(factor, Span):
             return torch.searchsorted(grid, column).to(column.dtype) / max(len(grid) - 1, 1)
         share = ((column - factor.low) / (factor.high - factor.low)).clamp(min=0)
         # A curve over a range that reaches down to 0 may do all its bending near there.

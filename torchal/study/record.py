@@ -1,13 +1,14 @@
 """Everything that was booked and measured, kept in one file that is replaced whole."""
 
 import json
+import secrets
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
-from torchal.study.files import decodings, read_bytes, write_whole
+from torchal.study.files import read_bytes, write_whole
 from torchal.study.numerals import spell
 
 FORMAT = 1
@@ -112,6 +113,17 @@ class Record(_Entry):
 EMPTY = Record(format=1, rounds=(), runs=())
 
 
+def new_ids(name: str, group: str, count: int) -> list[str]:
+    """Ids such as drug-R1-kqtf-01, for a round or an import.
+
+    The letters come from the system and not from the seed, so that neither a study of the same
+    name nor a copy of this folder has these ids, and none can take the other's sheet.
+    """
+    letters = "".join(secrets.choice("bcdfghjkmnpqrstvwxz") for _ in range(4))
+    width = max(len(str(count)), 2)
+    return [f"{name}-{group}-{letters}-{place:0{width}}" for place in range(1, count + 1)]
+
+
 def describe(settings: Settings) -> str:
     return ", ".join(f"{name} {spell(value)}" for name, value in settings.items())
 
@@ -132,18 +144,17 @@ def load(folder: Path) -> Record:
         if any(folder.glob("round-[0-9]*")):
             raise ValueError(
                 f"{folder} has sheets, but {FILE}, which holds its results, is missing; restore "
-                "it. To start afresh, copy study.toml to an empty folder, and change its name key."
+                "it. To start afresh, copy study.toml to an empty folder."
             )
         return EMPTY
-    text = next(decodings(read_bytes(folder / FILE, megabytes=256), FILE))
     try:
-        content = json.loads(text)
+        content = json.loads(read_bytes(folder / FILE, megabytes=256))
         require_format(content.get("format") if isinstance(content, dict) else None, FILE)
         return Record.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))!r}: {first['msg']}"
-    except (json.JSONDecodeError, RecursionError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = str(error)
     raise ValueError(
         f"{folder / FILE} is damaged ({cause}) and was left as it is; repair it, or restore a copy."

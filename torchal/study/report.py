@@ -3,14 +3,14 @@
 import base64
 import platform
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from torchal.study.booking import versions
 from torchal.study.findings import picture
 from torchal.study.numerals import spell
 from torchal.study.outlook import Outlook
+from torchal.study.planning import versions
 from torchal.study.record import FORMAT, Record, Round, Run, describe, now
 from torchal.study.status import Progress, progress_of, status_of
 from torchal.study.telling import outcome_text
@@ -42,7 +42,7 @@ def is_report(path: Path) -> bool:
 
 
 def page(outlook: Outlook, record: Record, config_text: str) -> str:
-    lab, fit = outlook.lab, outlook.fit
+    lab, fit = outlook.lab, outlook.reported
     status, section = status_of(outlook, record), lab.config.model
     formula = getattr(lab.model.module, "formula", section.module)
     residuals = [] if fit is None else fit.residuals.flatten().tolist()
@@ -55,7 +55,7 @@ def page(outlook: Outlook, record: Record, config_text: str) -> str:
         "history": list(_history(outlook, record)),
         "layout": lab.layout,
         "lines": [
-            _line(run, lab.inputs, by_id.get(run.id), run.id in status.outliers)
+            _line(run, lab.layout.inputs, by_id.get(run.id), run.id in status.outliers)
             for run in record.runs
         ],
         "written": now(),
@@ -76,7 +76,7 @@ def _history(outlook: Outlook, record: Record) -> Iterator[Step]:
             yield Step(entry, counts, progress_of(then) if counts["done"] else [])
 
 
-def _line(run: Run, inputs: list[str], residual: float | None, is_outlier: bool) -> Line:
+def _line(run: Run, inputs: Sequence[str], residual: float | None, is_outlier: bool) -> Line:
     result = outcome_text(run) + (
         f" of {run.trials}" if run.trials and run.status == "done" else ""
     )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchal.study.record import Settings, State
 from torchal.study.sheets import MAX_ROWS
@@ -24,7 +24,7 @@ _STATUSES: dict[str, State | None] = {
 _CENSORED = re.compile(
     r"[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]=? ?"
     r"([-+]?[\d.,].*|[a-z]*lo[dq].*|[dq]l)"
-    r"|(below |above )?[blu]?lo[dq]|b(lq|ql|dl)",
+    r"|(below |above )?[blu]?lo[dq]|b(lq|ql|dl)|tntc",
     re.I,
 )
 _APPLIED = ("actual {}", "{} actual", "applied {}", "{} applied")
@@ -70,16 +70,33 @@ class Layout:
         table.fault(row, column, f"{text[:60]!r} is not one of {list(labels)[:20]}")
         return None
 
-    def settings(self, table: Table, row: int) -> Settings:
-        """Every input of a row. One that is at fault is left out."""
-        found = ((name, self.setting(table, row, name)) for name in self.inputs)
-        return {n: v if isinstance(v, str) else float(v) for n, v in found if v is not None}
+    def setting_column(self, table: Table, rows: Sequence[int], name: str) -> list[Any]:
+        """One input in each of the `rows`: a float or a label, or None where it is at fault."""
+        if name in self.labels:
+            labels = set(self.labels[name])
+            plain: list[Any] = [cell if cell in labels else None for cell in table.columns[name]]
+        else:
+            plain = table.plain_numbers(name)
+        for row in table.filled_rows(*(form.format(name) for form in _APPLIED)):
+            plain[row] = None
+        for row in [row for row in rows if plain[row] is None]:
+            found = self.setting(table, row, name)
+            plain[row] = float(found) if isinstance(found, Decimal) else found
+        return [plain[row] for row in rows]
+
+    def settings(self, table: Table, rows: Sequence[int]) -> list[Settings]:
+        """Every input of each of the `rows`. One that is at fault is left out."""
+        columns = [self.setting_column(table, rows, name) for name in self.inputs]
+        return [
+            {name: cell for name, cell in zip(self.inputs, row, strict=True) if cell is not None}
+            for row in zip(*columns, strict=True)
+        ]
 
     def read_settings(self, source: Source) -> list[Settings]:
         """The rows of a plan or a population, each as often as a column of replicates says."""
         table = Table(source, self.inputs, [n for n in _REPEATS if n not in self.inputs])
         column = next((name for name in table.columns if name not in self.inputs), None)
-        rows = [self.settings(table, row) for row in range(len(table))]
+        rows = self.settings(table, range(len(table)))
         counts = [_count(table, row, column) or 1 if column else 1 for row in range(len(table))]
         table.raise_faults()
         if sum(counts) > MAX_ROWS:

@@ -6,18 +6,23 @@ from torchal.design import score
 from torchal.study.outlook import Outlook
 from torchal.study.planning import forecast, plan
 from torchal.study.record import Record, Settings
+from torchal.study.refusals import in_plain_words
 from torchal.study.stances import stances
 from torchal.study.text import counted
 
 
 @dataclass(frozen=True)
 class Score:
+    """How good a plan is. Printed, it is what `torchal score` shows."""
+
     runs: int
+    """How many runs it has."""
     efficiency: float
     """The information for the goal, earlier runs included, over the most that is possible."""
     forecast: str
+    """The precision to expect once its results are in, as a sentence."""
     suggested: "Score | None" = None
-    """None if no round is so small."""
+    """The score of the round that `suggest` would make. None if no round is so small."""
 
     def __str__(self) -> str:
         plans = {f"Your plan of {counted(self.runs, 'run')}": self}
@@ -29,6 +34,7 @@ class Score:
         )
 
 
+@in_plain_words()
 def score_plan(outlook: Outlook, record: Record, own: list[Settings]) -> Score:
     lab = outlook.lab
     lab.require_defined(lab.rows(own), "leave that out of the plan")

@@ -10,10 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from torchal.study.files import decodings, read_bytes
+from torchal.study.files import as_text, read_bytes
 from torchal.study.numerals import spell
 
 MAX_MEGABYTES = 64
+MAX_UNPACKED_MEGABYTES = 256
 MAX_ROWS = 2**20
 MAX_CELLS = 20_000_000
 HEADER_ROWS = 200
@@ -27,7 +28,7 @@ _FORMULA = re.compile(r"'*[-=+@\t\r]")
 
 
 class Grid(NamedTuple):
-    """One way to read a file: a worksheet, or text in one encoding cut at one delimiter."""
+    """One way to read a file: a worksheet, or text cut at one delimiter."""
 
     head: list[list[Any]]
     rows: Iterator[list[Any]]
@@ -36,19 +37,18 @@ class Grid(NamedTuple):
     delimiter: str = ""
 
 
-def read_grids(path: Path) -> Iterator[list[Grid]]:
-    """Groups of rival readings of a file, the likeliest group first."""
+def read_grids(path: Path, encoding: str | None) -> list[Grid]:
+    """The rival readings of a file."""
     content = read_bytes(path, MAX_MEGABYTES)
     if content.startswith(b"PK\x03\x04"):
-        yield _worksheets(content, path.name)
-    elif content.startswith(b"\xd0\xcf\x11\xe0"):
+        return _worksheets(content, path.name)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise ValueError(f"{path.name} is an old or password-protected workbook; save it as xlsx.")
-    else:
-        for text in decodings(content, path.name):
-            rows, cells = (max(map(text.count, marks)) for marks in ("\r\n", _DELIMITERS))
-            if rows > MAX_ROWS or cells > MAX_CELLS:
-                raise ValueError(f"{path.name} is {_TOO_LONG}.")
-            yield [_delimited(text, delimiter, path.name) for delimiter in _DELIMITERS]
+    text = as_text(content, path.name, encoding)
+    rows, cells = (max(map(text.count, marks)) for marks in ("\r\n", _DELIMITERS))
+    if rows > MAX_ROWS or cells > MAX_CELLS:
+        raise ValueError(f"{path.name} is {_TOO_LONG}.")
+    return [_delimited(text, delimiter, path.name) for delimiter in _DELIMITERS]
 
 
 def _delimited(text: str, delimiter: str, name: str) -> Grid:
@@ -84,8 +84,10 @@ def _worksheets(content: bytes, name: str) -> list[Grid]:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions that it skips
-            if sum(part.file_size for part in archive.infolist()) > MAX_MEGABYTES * 2**20:
-                raise ValueError(f"it unpacks to more than the limit of {MAX_MEGABYTES} MB")
+            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_MEGABYTES * 2**20:
+                raise ValueError(
+                    f"it unpacks to more than the limit of {MAX_UNPACKED_MEGABYTES} MB"
+                )
             sheets = load(data_only=False)
             formulas = [
                 (title, i, j)

@@ -7,12 +7,11 @@ from typing import Any
 
 from torchal.estimation import Fit
 from torchal.estimation.summary import listed
-from torchal.study.findings import finite, fit_json
+from torchal.study.findings import finite, fit_json, summary
 from torchal.study.outlook import Outlook
 from torchal.study.phrases import Aim
 from torchal.study.record import MAX_RUNS, Record
 from torchal.study.text import counted
-from torchal.study.wording import reworded
 
 _POOR_FIT = 0.01
 
@@ -37,22 +36,32 @@ class Progress:
 
 @dataclass(frozen=True)
 class Status:
+    """Where a study stands. Printed, it is what `torchal status` shows."""
+
     name: str
+    """The study's name."""
     rounds: int
+    """How many rounds are booked."""
     counts: dict[str, int]
     """The number of runs that have each status."""
     fit: Fit | None
+    """None until there are as many results as parameters."""
     fitted: list[str]
     """The id of each of the fit's rows."""
     aims: list[Aim]
+    """What the goal asks for."""
     confidence: float
+    """The level of every interval."""
     progress: list[Progress]
+    """Each aim's `estimate`, `margin` and `is_met`."""
     goal_met: bool | None
-    """None if there is no goal."""
+    """Whether every aim is met. None if there is no goal."""
     runs_needed: float | None
-    """Beyond the pending ones. It is infinite if out of reach, and None if not yet known."""
+    """The runs needed beyond those pending: infinite if out of reach, None if not yet known."""
     outliers: list[str]
+    """The ids of possible outliers. They stay in the fit until they are excluded."""
     cautions: list[str]
+    """Sentences on what could make the estimates mislead."""
 
     @property
     def tally(self) -> str:
@@ -61,7 +70,7 @@ class Status:
 
     @property
     def summary(self) -> str:
-        return "" if self.fit is None else reworded(self.fit.summary(self.confidence, self.fitted))
+        return "" if self.fit is None else summary(self.fit, self.fitted, self.confidence)
 
     @property
     def verdict(self) -> list[str]:
@@ -84,6 +93,7 @@ class Status:
         return f"It needs about {counted(int(self.runs_needed), 'more run')}{beyond}."
 
     def as_json(self) -> dict[str, Any]:
+        """What `torchal status --json` prints."""
         progress = [
             {
                 "aim": str(each.aim),
@@ -119,7 +129,7 @@ def progress_of(outlook: Outlook) -> list[Progress]:
 
 
 def status_of(outlook: Outlook, record: Record) -> Status:
-    goal, fit = outlook.goal, outlook.fit
+    goal, fit = outlook.goal, outlook.reported
     progress = progress_of(outlook) if goal.is_set else []
     is_met = outlook.estimate is not None and all(each.is_met for each in progress)
     fitted = [run.id for run in outlook.done]
@@ -136,24 +146,22 @@ def status_of(outlook: Outlook, record: Record) -> Status:
         goal_met=is_met if goal.is_set else None,
         runs_needed=0 if is_met and goal.is_set else outlook.runs_needed(),
         outliers=outliers,
-        cautions=_cautions(outlook, record, outliers),
+        cautions=_cautions(outlook, record),
     )
 
 
-def _cautions(outlook: Outlook, record: Record, outliers: list[str]) -> list[str]:
-    fit, cautions = outlook.fit, []
+def _cautions(outlook: Outlook, record: Record) -> list[str]:
+    fit, cautions = outlook.reported, []
     if outlook.excess is not None:
         cautions.append(
             f"The results scatter {outlook.excess:.3g} times as widely as the likelihood says. The "
-            "goal and the forecasts allow for that, but the table of estimates does not."
+            "errors, the goal and the forecasts allow for that."
         )
     if fit is not None and (test := fit.lack_of_fit()) and test.p_value < _POOR_FIT:
         cautions.append(
             f"The model does not follow the data (p = {test.p_value:.2g}), so its intervals may "
             "mislead; look at the report."
         )
-    if outliers:
-        cautions.append(f"Possible outliers, which are still in the fit: {listed(outliers)}.")
     if censored := [run.id for run in record.having("censored")]:
         cautions.append(
             f"Beyond a limit of detection, and so left out, which can bias the fit near that "

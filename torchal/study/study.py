@@ -1,27 +1,31 @@
-"""A campaign's folder, and everything that can be done with it."""
+"""A campaign's folder, and everything that can be done with it.
+
+Importing torch takes a second, so what needs the model is imported by the methods that use it.
+"""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from torchal.estimation import Fit
-from torchal.models.data import require_count
-from torchal.study import config, importing, record, report, telling
-from torchal.study.booking import Suggestion, book, is_sheet_of, sheet_rows, untouched_round
-from torchal.study.files import decodings, locked, read_bytes, require_unused, write_whole
-from torchal.study.goal import Goal
-from torchal.study.lab import Lab
-from torchal.study.outlook import Outlook
-from torchal.study.own_code import UserModule
+from torchal.study import importing, record, telling
+from torchal.study.booking import Suggestion, is_sheet_of, sheet_rows, untouched_round
+from torchal.study.config import FILE, MAX_ROUND, Config, parse
+from torchal.study.files import as_text, locked, read_bytes, require_unused, write_whole
 from torchal.study.record import Record, Run
-from torchal.study.scoring import Score, score_plan
 from torchal.study.sheets import sheet_bytes
-from torchal.study.status import Status, status_of
 from torchal.study.tables import Source
 from torchal.study.telling import Told
-from torchal.study.templating import new_config
 from torchal.study.text import counted
+
+if TYPE_CHECKING:
+    from torchal.estimation import Fit
+    from torchal.study.lab import Lab
+    from torchal.study.outlook import Outlook
+    from torchal.study.own_code import UserModule
+    from torchal.study.scoring import Score
+    from torchal.study.status import Status
 
 Where = str | os.PathLike[str]
 
@@ -32,27 +36,33 @@ class Study:
     A study whose model is Python code needs that `module`: an nn.Module, or "file.py:name".
     """
 
-    def __init__(self, folder: Where, *, module: UserModule = None) -> None:
-        self.folder, self._module = Path(folder), module
-        self._parsed: tuple[str, Lab] | None = None
-        if not (self.folder / config.FILE).is_file():
-            raise ValueError(f"There is no {config.FILE} in {folder}; `torchal init` makes one.")
+    def __init__(self, folder: Where, *, module: "UserModule" = None) -> None:
+        self.folder = Path(folder)
+        """Where the study's files are."""
+        self._module = module
+        self._built: Lab | None = None
+        if not (self.folder / FILE).is_file():
+            raise ValueError(f"There is no {FILE} in {folder}; `torchal init` makes one.")
 
     @classmethod
     def create(
-        cls, folder: Where, *, data: Source = None, module: UserModule = None, **sections: Any
+        cls, folder: Where, *, data: Source = None, module: "UserModule" = None, **sections: Any
     ) -> Self:
         """Write a commented study.toml, and import earlier `data`.
 
         The keywords are the file's own: `model`, `likelihood`, `parameters`, `settings`, `round`
         and `goal` take dicts. With no model, it is an IC50 study, to be edited.
         """
+        from torchal.study.goal import Goal
+        from torchal.study.lab import Lab
+        from torchal.study.templating import new_config
+
         folder = Path(folder)
         if module is not None:
             named = os.fspath(module) if isinstance(module, str | Path) else type(module).__name__
             sections["model"] = {"module": named, **sections.get("model", {})}
         text = new_config(folder.resolve().name, sections)
-        lab = Lab(config.parse(text), module)
+        lab = Lab(parse(text), module)
         if [] not in lab.config.settings.values():
             Goal(lab, folder)
         earlier = (
@@ -60,10 +70,10 @@ class Study:
         )
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            for name in (config.FILE, record.FILE):
+            for name in (FILE, record.FILE):
                 if os.path.lexists(folder / name):
                     raise ValueError(f"{folder} already holds a study; choose another folder.")
-            write_whole(folder / config.FILE, text.encode())
+            write_whole(folder / FILE, text.encode())
             record.save(folder, record.EMPTY.updated(earlier))
         return cls(folder, module=module)
 
@@ -72,6 +82,7 @@ class Study:
 
     @property
     def runs(self) -> tuple[Run, ...]:
+        """Every run, oldest first, with its `id`, `round`, `settings`, `status` and `value`."""
         return record.load(self.folder).runs
 
     def suggest(
@@ -88,10 +99,13 @@ class Study:
         While the latest round has no result, that round is given again. `more` books another
         beside it, and `replace` withdraws it first.
         """
-        if n is not None and require_count(n, "n") > config.MAX_ROUND:
-            raise ValueError(f"A round of {n:,} runs is over the limit of {config.MAX_ROUND:,}.")
+        from torchal.models.data import require_count
+        from torchal.study.planning import book
+
+        if n is not None and require_count(n, "n") > MAX_ROUND:
+            raise ValueError(f"A round of {n:,} runs is over the limit of {MAX_ROUND:,}.")
         with locked(self.folder):
-            lab, kept = self._open()
+            config, kept = self._open()
             waiting = untouched_round(kept)
             if replace and (more or not waiting):
                 raise ValueError("--replace needs a latest round without results, and no --more.")
@@ -109,77 +123,99 @@ class Study:
                 if replace:
                     kept = kept.updated([_withdrawn(run) for run in waiting])
                 if is_new:
-                    kept = book(self._outlook(lab, kept), kept, n or lab.config.round.runs)
+                    kept = book(self._outlook(config, kept), kept, n or config.round.runs)
                     # The record goes first: a lost sheet is written again by the next call.
                     record.save(self.folder, kept)
-                write_whole(path, sheet_bytes(path, sheet_rows(lab, kept.of_round(number))))
+                rows = sheet_rows(config.layout, kept.of_round(number))
+                write_whole(path, sheet_bytes(path, rows))
         return Suggestion(kept.rounds[-1], kept.of_round(number), path, is_new)
 
     def tell(self, sheet: Source, *, correct: bool = False) -> Told:
         """Record results by their ids. Only with `correct` may they differ from earlier ones."""
-        return self._change(lambda lab, kept: telling.tell(lab, kept, sheet, correct=correct))
+        return self._change(
+            lambda config, kept: telling.tell(
+                config, kept, sheet, partial(self._lab, config), correct=correct
+            )
+        )
 
     def add(self, data: Source, *, again: bool = False) -> Told:
         """Import runs that were not suggested. Only with `again` do the same rows come in twice."""
-        return self._change(lambda lab, kept: importing.add(lab, kept, data, again=again))
+        return self._change(
+            lambda config, kept: importing.add(self._lab(config), kept, data, again=again)
+        )
 
-    def fit(self) -> Fit:
+    def fit(self) -> "Fit":
+        """The model fitted to the runs that are done."""
         outlook = self._outlook(*self._open())
-        if outlook.fit is None:
+        if outlook.reported is None:
             raise ValueError(f"{counted(len(outlook.done), 'result')} cannot be fitted; add more.")
-        return outlook.fit
+        return outlook.reported
 
-    def status(self) -> Status:
-        lab, kept = self._open()
-        return status_of(self._outlook(lab, kept), kept)
+    def status(self) -> "Status":
+        """The estimates, whether the goal is met, and how many more runs it needs."""
+        from torchal.study.status import status_of
 
-    def score(self, plan: Source) -> Score:
+        config, kept = self._open()
+        return status_of(self._outlook(config, kept), kept)
+
+    def score(self, plan: Source) -> "Score":
         """Judge a `plan`, one row for each run, beside the round that `suggest` would make."""
-        lab, kept = self._open()
-        own = lab.layout.read_settings(plan)
-        if len(own) > config.MAX_ROUND:
-            raise ValueError(
-                f"A plan of {len(own):,} runs is over the limit of {config.MAX_ROUND:,}."
-            )
+        from torchal.study.scoring import score_plan
+
+        config, kept = self._open()
+        own = config.layout.read_settings(plan)
+        if len(own) > MAX_ROUND:
+            raise ValueError(f"A plan of {len(own):,} runs is over the limit of {MAX_ROUND:,}.")
         # A plan is an alternative to a round that has not begun, not an addition to it.
         kept = kept.updated([_withdrawn(run) for run in untouched_round(kept)])
-        return score_plan(self._outlook(lab, kept), kept, own)
+        return score_plan(self._outlook(config, kept), kept, own)
 
     def export(self, sheet: Where) -> Path:
         """Write every run to a new sheet, which can be edited and told back."""
-        (lab, kept), path = self._open(), Path(sheet)
+        (config, kept), path = self._open(), Path(sheet)
         require_unused(path)
-        write_whole(path, sheet_bytes(path, sheet_rows(lab, kept.runs, by_round=True)))
+        write_whole(path, sheet_bytes(path, sheet_rows(config.layout, kept.runs, by_round=True)))
         return path
 
     def report(self, page: Where | None = None) -> Path:
         """Write one self-contained HTML page. It replaces an earlier report, but no other file."""
-        (lab, kept), path = self._open(), Path(page or self.folder / "report.html")
+        from torchal.study import report
+
+        (config, kept), path = self._open(), Path(page or self.folder / "report.html")
         if not report.is_report(path):
             require_unused(path)
-        write_whole(path, report.page(self._outlook(lab, kept), kept, self._text()).encode())
+        write_whole(path, report.page(self._outlook(config, kept), kept, self._text()).encode())
         return path
 
-    def _change(self, find: Callable[[Lab, Record], Told]) -> Told:
+    def _change(self, find: Callable[[Config, Record], Told]) -> Told:
         with locked(self.folder):
-            lab, kept = self._open()
-            told = find(lab, kept)
+            config, kept = self._open()
+            told = find(config, kept)
             if told.changed:
                 record.save(self.folder, kept.updated(told.changed))
         return told
 
     def _text(self) -> str:
-        return next(decodings(read_bytes(self.folder / config.FILE, megabytes=1), config.FILE))
+        return as_text(read_bytes(self.folder / FILE, megabytes=1), FILE)
 
-    def _open(self) -> tuple[Lab, Record]:
-        text = self._text()
-        if self._parsed is None or self._parsed[0] != text:
-            self._parsed = text, Lab(config.parse(text), self._module)
-        lab, kept = self._parsed[1], record.load(self.folder)
-        lab.require_settings_of(kept.runs)
-        return lab, kept
+    def _open(self) -> tuple[Config, Record]:
+        config, kept = parse(self._text()), record.load(self.folder)
+        config.require_settings_of(kept.runs)
+        return config, kept
 
-    def _outlook(self, lab: Lab, kept: Record) -> Outlook:
+    def _lab(self, config: Config) -> "Lab":
+        from torchal.study.lab import Lab
+
+        # The order of the settings matters to a module, and dicts are equal in any order.
+        if self._built is None or repr(self._built.config) != repr(config):
+            self._built = Lab(config, self._module)
+        return self._built
+
+    def _outlook(self, config: Config, kept: Record) -> "Outlook":
+        from torchal.study.goal import Goal
+        from torchal.study.outlook import Outlook
+
+        lab = self._lab(config)
         return Outlook(lab, Goal(lab, self.folder), kept.runs)
 
 

@@ -4,14 +4,14 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import islice, zip_longest
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from torchal.study.numerals import MARKS, Style, readings, spell, style_of
+from torchal.study.numerals import MARKS, Style, readings, shapes, spell, style_of
 from torchal.study.sheets import Cell, Grid, read_grids
 from torchal.study.text import clean, counted, matches
 
@@ -20,20 +20,32 @@ MAX_FAULTS_SHOWN = 200
 _MISSING = frozenset({"", "na", "n/a", "nan", "<na>", "#n/a"})
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|summe?|mean|average|gesamt|mittelwert):?", re.I)
 _SUMMARY_ROWS = 6
+_PLAIN = re.compile(r"[-+]?[01]*[.,]?[01]*([eE][-+]?[01]{1,2})?")
+"""The shapes that `float` can take, once a decimal comma is a point."""
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A file, with the answers to the two questions that it may leave open."""
+    """A CSV or xlsx file, with the answers to the questions that it may leave open."""
 
     path: str | os.PathLike[str]
+    """The file."""
     decimal: str | None = None
-    """"." or ",": the decimal mark in numbers such as 1,234."""
+    """The decimal mark, "." or ",", in numbers such as 1,234."""
     worksheet: str | None = None
+    """Which sheet of a workbook to read, if several have the columns."""
+    encoding: str | None = None
+    """The code page, such as "cp1251", of text that is neither Unicode nor Windows-1252."""
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, *MARKS):
             raise ValueError(f"decimal={self.decimal!r} is not valid; use '.' or ','.")
+        try:
+            b"1234".decode(self.encoding or "ascii", "ignore")
+        except LookupError:
+            raise ValueError(
+                f"There is no encoding {self.encoding!r}; name one such as cp1251 or shift-jis."
+            ) from None
 
 
 Source: TypeAlias = Any
@@ -52,24 +64,22 @@ class Table:
         self._decimal = source.decimal if is_file else None
         self._faults: list[tuple[int, str]] = []
         self._styles: dict[str, Style] = {}
-        groups = _grids(source) if is_file else [[_frame_grid(source)]]
-        grid, top = self._find_header(groups, required, hint)
+        grids = _grids(source) if is_file else [_frame_grid(source)]
+        grid, top = self._find_header(grids, required, hint)
         self._delimiter = grid.delimiter
         header = [spell(_cell(value)) for value in grid.head[top]]
         places = self._places(header, [*required, *optional], required)
-        body = [
-            (number, cells)
-            for number, row in enumerate(islice(grid.rows, top + 1, None), start=top + 2)
-            if (cells := [_cell(value) for value in row]).count("") < len(cells)
+        rows = list(islice(grid.rows, top + 1, None))
+        columns = {name: self._column(rows, place) for name, place in places.items()}
+        filled = [
+            cell != "" or any(_cell(value) != "" for value in row)
+            for cell, row in zip(columns[required[0]], rows, strict=True)
         ]
-        if not body:
+        self.row_numbers = list(compress(range(top + 2, top + 2 + len(rows)), filled))
+        if not self.row_numbers:
             raise ValueError(f"{self.name} has no rows below its header.")
-        self.row_numbers = [number for number, _ in body]
-        self.columns = {
-            name: [cells[place] if place < len(cells) else "" for _, cells in body]
-            for name, place in places.items()
-        }
-        self._check_layout(len(header), [cells for _, cells in body])
+        self.columns = {name: list(compress(cells, filled)) for name, cells in columns.items()}
+        self._check_layout(len(header), list(compress(rows, filled)))
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -81,23 +91,47 @@ class Table:
     def is_blank(self, row: int, column: str) -> bool:
         return self.text(row, column).lower() in _MISSING
 
+    def filled_rows(self, *columns: str) -> list[int]:
+        """The rows that have anything in one of these columns, which need not be there."""
+        found = (self.columns.get(column, ()) for column in columns)
+        return [row for cells in found for row, cell in enumerate(cells) if cell != ""]
+
     def number(self, row: int, column: str, remedy: str = "correct it") -> Decimal | None:
         """The cell's number, or None once its fault has been noted."""
         cell = self.columns[column][row]
         if not isinstance(cell, str):
             return Decimal(spell(cell))
-        found = readings(cell)
-        if len(set(found.values())) == 1:
-            return found.popitem()[1]
-        if not found:
-            self.fault(row, column, _not_a_number(cell, row, remedy))
-            return None
-        if mark := self._decimal or self._mark_meant(cell, column):
-            return found[mark]
-        either = " or ".join(spell(float(value)) for value in sorted(found.values()))
-        remedy = "name the decimal mark with --decimal . or --decimal ,"
-        self.fault(row, column, f"{cell!r} could be {either}; {remedy}")
+        if (value := self._reading(cell, column)) is not None:
+            return value
+        if found := readings(cell):
+            either = " or ".join(spell(float(value)) for value in sorted(found.values()))
+            remedy = "name the decimal mark with --decimal . or --decimal ,"
+            self.fault(row, column, f"{cell!r} could be {either}; {remedy}")
+        else:
+            self.fault(row, column, _not_a_number(cell, remedy, self._may_hold_units(row)))
         return None
+
+    def plain_numbers(self, column: str) -> list[float | None]:
+        """A whole column at once, with None for each cell that `number` has to look at."""
+        cells = self.columns[column]
+        forms = shapes(cells)
+        self._styles[column] = style_of(distinct := set(forms))
+        plain = {
+            form
+            for form in distinct
+            if _PLAIN.fullmatch(form)
+            and len(form) < 100
+            and (value := self._reading(form, column)) is not None
+            and value == Decimal(form.replace(",", "."))
+        }
+        return [
+            cell
+            if not isinstance(cell, str)
+            else float(cell.replace(",", "."))
+            if form in plain
+            else None
+            for cell, form in zip(cells, forms, strict=True)
+        ]
 
     def fault(self, row: int, column: str | None, problem: str) -> None:
         where = f"{self.name}, row {self.row_numbers[row]}"
@@ -116,13 +150,31 @@ class Table:
             first = f"{counted(len(self._faults), 'problem')} in {self.name}; nothing was changed."
             raise ValueError("\n  ".join([first, *lines]))
 
+    def _column(self, rows: list[list[Any]], place: int) -> list[Cell]:
+        cells = [row[place] if place < len(row) else "" for row in rows]
+        is_tidy = self._delimiter and " " not in (text := "".join(cells)) and clean(text) == text
+        return cells if is_tidy else list(map(_cell, cells))
+
+    def _may_hold_units(self, row: int) -> bool:
+        return row == 0 and not any(readings(self.text(0, name)) for name in self.columns)
+
+    def _reading(self, cell: str, column: str) -> Decimal | None:
+        found = readings(cell)
+        if len(set(found.values())) < 2:
+            return next(iter(found.values()), None)
+        mark = self._decimal or self._mark_meant(cell, column)
+        return found[mark] if mark else None
+
+    def _style(self, column: str) -> Style:
+        if column not in self._styles:
+            self._styles[column] = style_of(set(shapes(self.columns[column])))
+        return self._styles[column]
+
     def _mark_meant(self, cell: str, column: str) -> str | None:
         """The decimal mark of a cell such as 1,234, if the rest of the table settles it."""
         own, other = MARKS if "." in cell else MARKS[::-1]
-        if not self._styles:
-            self._styles = {name: style_of(cells) for name, cells in self.columns.items()}
-        here = self._styles[column]
-        styles = [here] if here.marks else list(self._styles.values())
+        here = self._style(column)
+        styles = [here] if here.marks else list(map(self._style, self.columns))
         marks = set[str]().union(*(style.marks for style in styles))
         if marks:
             is_grouped = marks == {other} and any(style.is_grouped for style in styles)
@@ -132,33 +184,34 @@ class Table:
         return own if own == "." and not in_doubt else None
 
     def _find_header(
-        self, groups: Iterable[list[Grid]], required: Sequence[str], hint: str
+        self, grids: list[Grid], required: Sequence[str], hint: str
     ) -> tuple[Grid, int]:
         """The first row that names every required column, in the reading that suits it best."""
         nearest: tuple[int, list[str], list[str]] = (0, list(required), [])
-        for grids in groups:
-            found = []
-            for grid in grids:
-                for top, row in enumerate(grid.head):
-                    header = [spell(_cell(value)) for value in row]
-                    missing = [name for name in required if not matches(name, header)]
-                    if not missing:
-                        found.append((grid, top))
-                        break
-                    named = [text for text in header if text]
-                    closeness = 1000 * (len(required) - len(missing)) + len(named)
-                    if closeness > nearest[0]:
-                        nearest = (closeness, missing, named)
-            if len(found) > 1 and (titles := [g.worksheet for g, _ in found if g.worksheet]):
-                raise ValueError(
-                    f"{self.name} has these columns on several worksheets, {titles}; "
-                    "choose one with --worksheet."
-                )
-            if found:
-                return max(found, key=lambda pair: len(pair[0].head[pair[1]]))
+        found = []
+        for grid in grids:
+            for top, row in enumerate(grid.head):
+                header = [spell(_cell(value)) for value in row]
+                missing = [name for name in required if not matches(name, header)]
+                if not missing:
+                    found.append((grid, top))
+                    break
+                named = [text for text in header if text]
+                closeness = 1000 * (len(required) - len(missing)) + len(named)
+                if closeness > nearest[0]:
+                    nearest = (closeness, missing, named)
+        if len(titles := [grid.worksheet for grid, _ in found if grid.worksheet]) > 1:
+            raise ValueError(
+                f"{self.name} has these columns on several worksheets, {titles}; "
+                "choose one with --worksheet."
+            )
+        if found:
+            return max(found, key=lambda pair: len(pair[0].head[pair[1]]))
         _, missing, named = nearest
         if not named:
             raise ValueError(f"{self.name} is empty.")
+        if grids[0].delimiter and not ("".join(missing).isascii() or "".join(named).isascii()):
+            hint = " If their letters look wrong, save it as UTF-8, or add --encoding CODE-PAGE."
         raise ValueError(
             f"{self.name} has no column named {' or '.join(map(repr, missing))}; its columns seem "
             f"to be {[text[:40] for text in named[:30]]}.{hint}"
@@ -183,11 +236,11 @@ class Table:
             raise ValueError(f"{self.name} has no column named {lacking[0]!r}.")
         return places
 
-    def _check_layout(self, width: int, rows: list[list[Cell]]) -> None:
-        if self._delimiter:
+    def _check_layout(self, width: int, rows: list[list[Any]]) -> None:
+        if self._delimiter and max(map(len, rows)) > width:
             usual = max(width, min(map(len, rows))) if self._delimiter == "," else math.inf
             for row, cells in enumerate(rows):
-                if len(cells) > usual or any(cell != "" for cell in cells[width:]):
+                if len(cells) > usual or any(map(clean, cells[width:])):
                     self.fault(
                         row,
                         None,
@@ -195,9 +248,13 @@ class Table:
                         "decimal commas, save the file with semicolons or as xlsx",
                     )
         for row in range(1, len(rows))[-_SUMMARY_ROWS:]:
-            place, label = next((i, cell) for i, cell in enumerate(rows[row]) if cell != "")
+            cells = list(map(_cell, rows[row]))
+            place, label = next((i, cell) for i, cell in enumerate(cells) if cell != "")
             is_summary = isinstance(label, str) and _SUMMARY.fullmatch(label)
-            if is_summary and sum(cells[place : place + 1] == [label] for cells in rows) == 1:
+            if (
+                is_summary
+                and sum(each[place : place + 1] == [rows[row][place]] for each in rows) == 1
+            ):
                 self.fault(row, None, f"{label!r} looks like a summary, not a run; delete the row")
 
 
@@ -210,25 +267,24 @@ def _cell(value: Any) -> Cell:
     return "" if value is None or str(value) in ("nan", "<NA>") else clean(str(value))
 
 
-def _not_a_number(cell: str, row: int, remedy: str) -> str:
+def _not_a_number(cell: str, remedy: str, may_be_unit: bool) -> str:
     if cell.endswith("%"):
         remedy = "write it as a plain number, without the percent format"
     elif cell.startswith("="):
         remedy = "open the file in a spreadsheet and save it, so that the formula has a value"
-    elif row == 0 and cell and not re.search(r"\d", cell):
+    elif may_be_unit and cell:
         remedy += ", or delete the row if it holds units"
     return f"{cell[:60]!r} is not a number; {remedy}" if cell else f"it is blank; {remedy}"
 
 
-def _grids(sheet: Sheet) -> Iterable[list[Grid]]:
-    for grids in read_grids(Path(sheet.path)):
-        titles = [grid.worksheet for grid in grids if grid.worksheet]
-        if sheet.worksheet is None or not titles:
-            yield grids
-        elif places := matches(sheet.worksheet, titles):
-            yield [grids[places[0]]]
-        else:
-            raise ValueError(f"There is no worksheet {sheet.worksheet!r}; choose one of {titles}.")
+def _grids(sheet: Sheet) -> list[Grid]:
+    grids = read_grids(Path(sheet.path), sheet.encoding)
+    titles = [grid.worksheet for grid in grids if grid.worksheet]
+    if sheet.worksheet is None or not titles:
+        return grids
+    if places := matches(sheet.worksheet, titles):
+        return [grids[places[0]]]
+    raise ValueError(f"There is no worksheet {sheet.worksheet!r}; choose one of {titles}.")
 
 
 def _frame_grid(frame: Any) -> Grid:
@@ -241,4 +297,4 @@ def _frame_grid(frame: Any) -> Grid:
     columns = [list(frame[name]) for name in names]
     if len(set(map(len, columns))) > 1:
         raise ValueError(f"The table's columns have lengths {list(map(len, columns))}; use one.")
-    return Grid([names], iter([names, *map(list, zip_longest(*columns))]))
+    return Grid([names], iter([names, *map(list, zip(*columns, strict=True))]))

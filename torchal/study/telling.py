@@ -7,13 +7,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import compress
+from typing import TYPE_CHECKING
 
-from torchal.study.checks import check_responses, check_settings
-from torchal.study.lab import Lab
+from torchal.study.config import Config
 from torchal.study.numerals import rounded_copies, spell
 from torchal.study.record import Record, Result, Run, Settings, describe, now
+from torchal.study.results import Layout
 from torchal.study.tables import Source, Table
 from torchal.study.text import counted, folded
+
+if TYPE_CHECKING:
+    from torchal.study.lab import Lab
 
 _SETTING_DIGITS = 3
 _RESPONSE_DIGITS = 6
@@ -26,10 +30,13 @@ class Told:
     """What `Study.tell` or `Study.add` recorded."""
 
     source: str
+    """The file's name."""
     changed: list[Run]
     """The runs that are new or different, as they now stand."""
     unchanged: int
+    """How many rows were blank or known."""
     remarks: list[str] = field(default_factory=list)
+    """Corrections, and settings that were not the planned ones."""
 
     def __str__(self) -> str:
         counts = Counter(run.status for run in self.changed)
@@ -39,17 +46,23 @@ class Told:
         return "\n  ".join([f"{self.source}: {recorded}{rest}.", *self.remarks])
 
 
-def tell(lab: Lab, record: Record, source: Source, *, correct: bool) -> Told:
-    hint = " Keep the sheet's ids; only runs that were never suggested go in with `torchal import`."
-    table = lab.layout.table(source, "id", lab.layout.response, hint=hint)
+def tell(
+    config: Config, record: Record, source: Source, lab: Callable[[], "Lab"], *, correct: bool
+) -> Told:
+    """The `lab` takes a second to load, so it is asked only what the plan has not settled."""
+    layout = config.layout
+    hint = " Use this study's own sheet; runs that it never suggested go in with `torchal import`."
+    table = layout.table(source, "id", layout.response, hint=hint)
     runs = _identify(table, record)
-    settings, remarks = _applied(lab, table, runs)
+    settings, remarks = _applied(config, table, runs)
     results = {
-        row: read_result(lab, table, row, settings[row], run.trials, strict=True)
+        row: read_result(layout, table, row, settings[row], run.trials, strict=True)
         for row, run in runs.items()
     }
-    _restore_digits(lab, table, runs, results)
-    check_results(lab, table, results)
+    _restore_digits(layout, table, runs, results)
+    takes_any_number = config.likelihood.family == "gaussian" and not config.likelihood.power
+    if not takes_any_number or any(settings[row] != run.settings for row, run in runs.items()):
+        lab().check(table, results)
 
     changed = []
     for row, run in runs.items():
@@ -70,6 +83,13 @@ def tell(lab: Lab, record: Record, source: Source, *, correct: bool) -> Told:
 
 def _identify(table: Table, record: Record) -> dict[int, Run]:
     known = {folded(run.id): run for run in record.runs}
+    given = [text for row in range(len(table)) if (text := table.text(row, "id"))]
+    if given and known.keys().isdisjoint(map(folded, given)):
+        own = f"this study's are like {record.runs[-1].id}" if known else "this study has no runs"
+        raise ValueError(
+            f"{table.name} is not a sheet of this study: its ids are like {given[0][:80]!r}, and "
+            f"{own}. Check the folder, or add runs that it never suggested with `torchal import`."
+        )
     runs: dict[int, Run] = {}
     first_rows: dict[str, int] = {}
     for row in range(len(table)):
@@ -80,8 +100,7 @@ def _identify(table: Table, record: Record) -> dict[int, Run]:
                     row, "id", "it is blank; an unplanned run goes in with `torchal import`"
                 )
         elif (run := known.get(folded(text))) is None:
-            like = f"its ids are like {record.runs[-1].id}" if known else "it has no runs yet"
-            table.fault(row, "id", f"{text[:80]!r} is not a run of this study; {like}")
+            table.fault(row, "id", f"{text[:80]!r} is not a run of this study")
         elif first_rows.setdefault(run.id, row) != row:
             first = table.row_numbers[first_rows[run.id]]
             table.fault(row, "id", f"{run.id} is also in row {first}; keep one of the two")
@@ -91,14 +110,14 @@ def _identify(table: Table, record: Record) -> dict[int, Run]:
 
 
 def _applied(
-    lab: Lab, table: Table, runs: Mapping[int, Run]
+    config: Config, table: Table, runs: Mapping[int, Run]
 ) -> tuple[dict[int, Settings], list[str]]:
     """Each row's settings, and remarks on any cell that was not taken at its word."""
     applied = {row: dict(run.settings) for row, run in runs.items()}
-    remarks = []
-    for name in lab.inputs:
-        labels = lab.layout.labels.get(name, ())  # one of them may be "NA"
-        columns = {row: lab.layout.column(table, row, name) for row in runs}
+    layout, remarks = config.layout, []
+    for name in layout.inputs:
+        labels = layout.labels.get(name, ())  # one of them may be "NA"
+        columns = {row: layout.column(table, row, name) for row in runs}
         given = [
             row
             for row, column in columns.items()
@@ -106,7 +125,7 @@ def _applied(
         ]
         if len(given) < len(runs):
             remarks.append(f"Where the sheet gives no {name}, the recorded one stands.")
-        shown = {row: lab.layout.setting(table, row, name) for row in given}
+        shown = {row: layout.setting(table, row, name) for row in given}
         pairs = {
             row: (cell, float(applied[row][name]))
             for row, cell in shown.items()
@@ -119,12 +138,12 @@ def _applied(
         for row in shown.keys() - copies:
             if (cell := shown[row]) is not None:
                 applied[row][name] = cell if isinstance(cell, str) else float(cell)
-                _check_reach(lab, table, row, name, applied[row][name])
+                _check_reach(config, table, row, name, applied[row][name])
     return applied, remarks
 
 
-def _check_reach(lab: Lab, table: Table, row: int, name: str, value: float | str) -> None:
-    low, high = lab.span(name) or (0.0, 0.0)
+def _check_reach(config: Config, table: Table, row: int, name: str, value: float | str) -> None:
+    low, high = config.extent(name) or (0.0, 0.0)
     reach = _FAR * (high - low)
     if isinstance(value, float) and reach and not low - reach <= value <= high + reach:
         problem = f"{spell(value)} is far outside the lab's {low:g} to {high:g}"
@@ -132,15 +151,15 @@ def _check_reach(lab: Lab, table: Table, row: int, name: str, value: float | str
 
 
 def read_result(
-    lab: Lab, table: Table, row: int, settings: Settings, trials: int | None, *, strict: bool
+    layout: Layout, table: Table, row: int, settings: Settings, trials: int | None, *, strict: bool
 ) -> Result:
     """`trials` stands where the row gives no number of its own."""
-    status, value, reported = lab.layout.outcome(table, row, strict=strict)
+    status, value, reported = layout.outcome(table, row, strict=strict)
     return Result(
         settings=settings,
         status=status,
         value=None if value is None else float(value),
-        trials=lab.layout.trial_count(table, row) or trials,
+        trials=layout.trial_count(table, row) or trials,
         reported=reported,
         note=table.text(row, "note"),
         source=table.name,
@@ -149,11 +168,11 @@ def read_result(
 
 
 def _restore_digits(
-    lab: Lab, table: Table, runs: Mapping[int, Run], results: dict[int, Result]
+    layout: Layout, table: Table, runs: Mapping[int, Run], results: dict[int, Result]
 ) -> None:
     """A response that is the recorded one, as saved again by a spreadsheet, is no conflict."""
     pairs = {
-        row: (table.number(row, lab.layout.response) or Decimal(0), recorded)
+        row: (table.number(row, layout.response) or Decimal(0), recorded)
         for row, run in runs.items()
         if (recorded := run.value) is not None and results[row].value is not None
     }
@@ -161,20 +180,6 @@ def _restore_digits(
     for row, copy in zip(pairs, copies, strict=True):
         update = {"value": runs[row].value} if copy else {}
         results[row] = results[row].model_copy(update=update)
-
-
-def check_results(lab: Lab, table: Table, results: Mapping[int, Result]) -> None:
-    values = {row: each.value or 0.0 for row, each in results.items() if each.status == "done"}
-    trials = {row: results[row].trials for row in values}
-    check_responses(lab.model.likelihood, table, lab.layout.response, values, trials)
-    rows = [
-        row
-        for row, result in results.items()
-        if result.status in ("done", "pending") and len(result.settings) == len(lab.inputs)
-    ]
-    if rows:
-        x = lab.rows([results[row].settings for row in rows])
-        check_settings(lab.model, x, table, rows, lab.inputs)
 
 
 def _kept(run: Run, new: Result) -> dict[str, object]:

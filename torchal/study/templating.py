@@ -8,7 +8,6 @@ from typing import Any
 from torchal.models import Formula, ResponseSurface
 from torchal.study import config
 from torchal.study.modelling import NAMED_CURVES
-from torchal.study.phrases import as_number
 from torchal.study.record import FORMAT
 
 EXAMPLE: dict[str, dict[str, Any]] = {
@@ -39,14 +38,15 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 def new_config(folder_name: str, sections: Mapping[str, Any]) -> str:
     """The text of study.toml. Inputs without settings are left for the user to fill in."""
     content: dict[str, Any] = {key: {} for key in EXAMPLE}
-    content |= {"format": FORMAT, "name": config.slug(folder_name), "seed": 0} | plain(sections)
+    content |= {"format": FORMAT, "name": config.slug(folder_name), "seed": 0} | config.plain(
+        sections
+    )
     if not content["model"] or list(content["model"]) == ["response"]:
         content = _over_example(content)
     recipe = {key: content[key] for key in config.Recipe.model_fields}
     blanks = _inputs(config.validated(config.Recipe, recipe, config.FILE))
     content["settings"] = ({key: [] for key in blanks} | content["settings"]) or {"dose": []}
     config.validated(config.Config, content, config.FILE)
-    content["parameters"] = _with_numbers(content["parameters"])
     return render(config.FILE, content | {"curves": NAMED_CURVES})
 
 
@@ -60,28 +60,12 @@ def _over_example(content: dict[str, Any]) -> dict[str, Any]:
     return content | {key: section | content[key] for key, section in example.items()}
 
 
-def _with_numbers(value: Any) -> Any:
-    """A number typed on the command line is written as one, not as text."""
-    if isinstance(value, Mapping):
-        return {key: _with_numbers(item) for key, item in value.items()}
-    number = as_number(value) if isinstance(value, str) else None
-    return value if number is None else number
-
-
 def _inputs(recipe: config.Recipe) -> tuple[str, ...]:
     if recipe.model.formula:
         return (
             Formula(recipe.model.formula, dict.fromkeys(recipe.parameters, 1.0)).input_names or ()
         )
     return ResponseSurface(recipe.model.surface).input_names if recipe.model.surface else ()
-
-
-def plain(value: Any) -> Any:
-    """Only what TOML has: arrays become lists, and a key whose value is None is dropped."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items() if item is not None}
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return list(map(plain, value)) if isinstance(value, list | tuple | range) else value
 
 
 def _toml(value: Any) -> str:
