@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import standin
+
 
 @pytest.fixture(scope="session")
 def reference_data():
@@ -16,8 +18,19 @@ def reference_data():
     return folder
 
 
+@pytest.fixture(params=["cuda", "standin"])
+def device(request):
+    """A device that is not the CPU: a GPU where there is one, and otherwise a strict stand-in."""
+    if torch.cuda.is_available() != (request.param == "cuda"):
+        pytest.skip("no CUDA device" if request.param == "cuda" else "there is a real GPU")
+    return torch.device("cuda", 0) if request.param == "cuda" else standin.device()
+
+
 @pytest.fixture
-def cuda():
-    if not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
-    return torch.device("cuda", 0)
+def cuda(device):
+    return device
+
+
+def pytest_collection_modifyitems(items):
+    # The stand-in cannot be unregistered, so the other tests go first.
+    items.sort(key=lambda item: "device" in item.fixturenames)

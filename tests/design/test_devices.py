@@ -39,11 +39,11 @@ def test_the_default_device_is_never_used():
     assert {error.device.type for error in errors} == {"cpu"}
 
 
-def test_cuda_agrees_with_the_cpu(cuda):
+def test_another_device_agrees_with_the_cpu(device):
     model = logistic()
     expected = designs(model)
-    model.module.to(cuda)
+    model.module.to(device)
     for design, reference in zip(designs(model), expected, strict=True):
-        assert design.points.device == cuda
+        assert design.points.device == device
         exact = isinstance(design, tal.ExactDesign)
         assert design.value == pytest.approx(reference.value, rel=0.02 if exact else 1e-5)

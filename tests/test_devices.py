@@ -1,0 +1,207 @@
+"""Every public call gives on a second device what it gives on the CPU, and leaves it there."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchal as tal
+from experiments.paper.problems import UNIT_BINS, cubic
+from torchal.numerics.streams import Streams
+
+CPU = torch.device("cpu")
+BETA = scipy.stats.beta(2, 3)
+
+
+@pytest.fixture
+def agree(device):
+    """Compares `job(device)` with `job(cpu)`, whose tensors must be on `home` if that is given."""
+
+    def compare(job, home=device, rtol=1e-5):
+        found = job(device)
+        assert {leaf.device for leaf in tree_leaves(found) if torch.is_tensor(leaf)} <= {home}
+        found = tree_map(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, found)
+        torch.testing.assert_close(found, job(CPU), rtol=rtol, atol=1e-9, equal_nan=True)
+
+    return compare
+
+
+def uniform(*shape, device, seed=0):
+    return torch.from_numpy(np.random.default_rng(seed).random(shape)).to(device)
+
+
+def linear(inputs, outputs, device):
+    module = nn.Linear(inputs, outputs)
+    nn.utils.vector_to_parameters(
+        uniform((inputs + 1) * outputs, device=CPU).float(), module.parameters()
+    )
+    return module.to(device)
+
+
+def line(device, **settings):
+    return tal.Model(tal.Polynomial(1).to(device), tal.Gaussian(sd=0.3), **settings)
+
+
+def saturation(device):
+    return tal.Model(tal.MichaelisMenten(Vm=1, K=0.3).to(device), tal.Gaussian(sd=0.05))
+
+
+def everything_about(fit, x):
+    assert fit.converged
+    assert fit.names[0] in fit.summary()
+    return [
+        *(fit.parameters, fit.stderr, fit.covariance, fit.intervals(), fit.deviance),
+        *(fit.derive(fit.names[0]), fit.predict(x), fit.band(x), fit.residuals, fit.outliers()),
+        *(fit.lack_of_fit().p_value, fit.x, fit.y, fit.used, tal.fisher(fit.model, x)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "outputs"),
+    [
+        (tal.Gaussian(), 1),
+        (tal.Gaussian(sd=(0.1, 0.3)), 2),
+        (tal.Gaussian(power=1, floor=0.1), 1),
+        (tal.Bernoulli(link="probit"), 1),
+        (tal.Binomial(500, link="cloglog"), 1),
+        (tal.Poisson(), 1),
+        (tal.Categorical(), 3),
+    ],
+    ids=repr,
+)
+def test_a_fit_under_each_likelihood(agree, likelihood, outputs):
+    def job(device):
+        x, module = uniform(60, 2, device=device), linear(2, outputs, device)
+        noise = tal.Gaussian(sd=0.1) if likelihood.estimates_dispersion else likelihood
+        draws = uniform(60, outputs, device=device, seed=1)
+        y = noise.decode(noise.sample(module(x.float()).detach().double(), draws))
+        return everything_about(tal.fit(tal.Model(module, likelihood), x, y), x[:3])
+
+    agree(job)
+
+
+def test_a_weighted_fit_of_a_curve_and_its_plot(agree):
+    def job(device):
+        x = 2 * uniform(30, device=device)
+        y = x / (0.5 + x) + uniform(30, device=device, seed=1) / 10
+        model = tal.Model(tal.MichaelisMenten().to(device), tal.Gaussian(), bounds={"Vm": (0, 9)})
+        fit = tal.fit(model, x, y, weights=(4 * x).floor(), errors="sandwich")
+        curve, _ = tal.plot.fit(fit, Figure().subplots(2))
+        drawn = curve.lines[0].get_ydata().tolist()
+        return everything_about(fit, x), fit.sample(3), fit.band(x, kind="observation"), drawn
+
+    agree(job)
+
+
+def test_a_design_whose_options_are_on_the_device_and_its_plots(agree):
+    def job(device):
+        model, x = saturation(device), uniform(12, device=device)
+        design = tal.optimal_design(
+            model, tal.Points(x), tal.IOptimal(x[:5]), given=x[:2], cost=1 + x, budget=9
+        )
+        aim = tal.COptimal(x[:2])
+        plan = tal.exact_design(model, tal.Points(x), aim, 3, repeats=False, effort=0.05)
+        mine = tal.score(model, tal.Design(x[:3], x[3:6]), tal.Box(x.min(), x.max()), n=4)
+        for plot in (tal.plot.sensitivity, tal.plot.prediction_variance):
+            assert plot(mine, Figure().subplots()).lines
+        return [
+            (each.value, each.stderr, each.sensitivity(x), each.prediction_variance(x))
+            for each in (design, plan, mine)
+        ], (design.points, design.weights, mine.stderr_of("K"), mine.efficiency)
+
+    agree(job, rtol=1e-4)
+
+
+def test_a_pool_of_any_kind(agree):
+    def job(device):
+        model = tal.Model(linear(3, 2, device), tal.Poisson(), prior_sd=2)
+        pool = uniform(40, 3, device=device)
+        picked = [
+            tal.select(model, pool, 3, exclude=pool[:, 0] > 0.8, target=[BETA] * 3, width=4),
+            tal.select(model, DataLoader(TensorDataset(pool), 16), 3, criterion=tal.DOptimal()),
+            tal.select(model, pool.cpu().numpy(), 3, given=pool[:2], criterion=tal.AOptimal()),
+        ]
+        return [(each.indices, each.gains) for each in picked]
+
+    agree(job, home=CPU, rtol=1e-4)
+
+
+POPULATIONS = {
+    "list": lambda device: [BETA],
+    "rows": lambda device: uniform(50, device=device),
+    "torch": lambda device: torch.distributions.Uniform(*torch.tensor([0.0, 1.0]).unbind()),
+}
+
+
+@pytest.mark.parametrize("population", POPULATIONS.values(), ids=POPULATIONS)
+def test_a_run_on_each_population(agree, population):
+    def job(device):
+        trainer = tal.Trainer(line(device), tal.ALA(UNIT_BINS, 6), population(device), 12)
+        state = trainer.start(seed=1)
+        while not state.done:
+            x = trainer.ask(state)
+            state = trainer.tell(state, x.tolist(), cubic(x).cpu().numpy())
+        result = trainer.result(state)
+        assert repr(result)
+        return result.x, result.y, result.fit.stderr, result.stages[0].weights
+
+    agree(job)
+
+
+def test_risk_of_a_replay_and_of_a_module(agree):
+    def job(device):
+        x = (5 * uniform(40, device=device)).floor() / 4
+        replay = tal.Replay(x, cubic(x) + uniform(40, device=device, seed=1))
+        trainer = tal.Trainer(line(CPU), tal.ALA(tal.Points(replay.levels), 8), replay.x, 16)
+        replayed = tal.risk(trainer, oracle=replay.oracle, loss=replay.loss, device=device)
+        known = tal.risk(trainer, saturation(CPU).module, 70, device=device)
+        averaged = tal.conditional_risk(trainer, 70, device=device)
+        return replayed.losses, known.losses, known.excess, averaged.losses
+
+    agree(job, home=CPU)
+
+
+def test_the_theory_and_the_planning_calls(agree):
+    def job(device):
+        model = saturation(device)
+        theory = tal.Asymptotics(model, UNIT_BINS, BETA)
+        count = tal.labels_needed(line(device), UNIT_BINS, BETA, rmse=0.1, replicates=20)
+        pilot = tal.best_pilot(model, UNIT_BINS, BETA, 30, pilots=[6, 20], replicates=20)
+        return theory.weights, theory.alpha, theory.risk(500, 40), count.active, pilot
+
+    agree(job, rtol=1e-4)
+
+
+def test_draws_made_by_several_threads_are_those_of_one(device, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    ours, plain = (Streams(3, range(50, 900), place) for place in (device, CPU))
+
+    def betas(generator, count):
+        return BETA.rvs((count, 20), random_state=generator)
+
+    assert ours.uniform("noise", 7).cpu().equal(plain.uniform("noise", 7))
+    assert ours.draw("inputs", betas).cpu().equal(plain.draw("inputs", betas))
+
+
+LEAKS = {
+    "a host operand": lambda x: x + torch.ones(3),
+    "a host operand in a join": lambda x: torch.cat([x, torch.ones(3)]),
+    "a host result": lambda x: torch.zeros(()).add_(x[0]),
+    "a host table": lambda x: torch.ones(3)[x.long()],
+    "a host index to gather": lambda x: x.gather(0, torch.tensor([0])),
+    "a host operand under vmap": lambda x: torch.vmap(lambda one: one * torch.ones(2))(x),
+    "a host generator": lambda x: x.normal_(generator=torch.Generator()),
+    "NumPy": np.asarray,
+    "an integer product": lambda x: x.long()[None] @ x.long()[:, None],
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS.values(), ids=LEAKS)
+def test_the_device_refuses_what_the_cpu_accepts(device, leak):
+    leak(torch.ones(3))
+    with pytest.raises((RuntimeError, TypeError), match=r"cpu|numpy|not implemented"):
+        leak(torch.ones(3, device=device))
