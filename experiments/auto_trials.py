@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -44,9 +43,7 @@ def sugiyama(points: sweep.Sweep) -> Iterator[common.Row]:
 def perceptron(points: sweep.Sweep) -> Iterator[common.Row]:
     """2T times the risk. `Auto` is given no prior."""
     fewer = max(points.options.replicates // PERCEPTRON_SHARE, 2)
-    options = argparse.Namespace(**vars(points.options) | {"replicates": fewer})
-    bare = tal.Model(tal.SigmoidPerceptron(hidden=3), tal.Gaussian(sd=problems.PERCEPTRON_SD))
-    with_prior = dataclasses.replace(bare, prior_sd=10.0)
+    bare, with_prior = problems.perceptron_model(), problems.perceptron_model(prior_sd=10.0)
     for budget in (100, 300):
         ala = tal.ALA(problems.PERCEPTRON_BINS, pilot=round(4 * budget**0.5))
         for name, model, strategy in (
@@ -54,9 +51,10 @@ def perceptron(points: sweep.Sweep) -> Iterator[common.Row]:
             ("Auto", bare, tal.Auto()),
             ("ALA, prior", with_prior, ala),
         ):
-            yield dataclasses.replace(points, options=options).point(
+            yield points.point(
                 {"trial": "Perceptron", "setting": budget, "strategy": name},
                 tal.Trainer(model, strategy, problems.PERCEPTRON_POPULATION, budget),
+                replicates=fewer,
                 truth=problems.perceptron,
             )
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.stats import sem
 from tqdm import tqdm
 
 import torchal as tal
@@ -82,11 +83,11 @@ def summary(label: str, own: list[Outcome], ladder: list[Outcome]) -> Row:
         "guess over truth": label,
         "campaigns": len(own),
         "study wells": wells.mean(),
-        "study stderr": wells.std(ddof=1) / len(own) ** 0.5,
+        "study stderr": sem(wells),
         "ladder wells": rival.mean(),
-        "ladder stderr": rival.std(ddof=1) / len(own) ** 0.5,
+        "ladder stderr": sem(rival),
         "saving": 1 - ratio,
-        "saving stderr": (wells - ratio * rival).std(ddof=1) / rival.mean() / len(own) ** 0.5,
+        "saving stderr": sem(wells - ratio * rival) / rival.mean(),
         "study coverage": float(np.mean([each.covered for each in own])),
         "ladder coverage": float(np.mean([each.covered for each in ladder])),
         "unfinished": sum(not each.met for each in (*own, *ladder)),

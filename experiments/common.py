@@ -53,9 +53,23 @@ def parser(description: str | None, replicates: int | None = None) -> argparse.A
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--replicates", type=int, default=replicates, help="runs for each point")
     options.add_argument("--seed", type=int, default=0)
-    options.add_argument("--device", default="cpu", help="cpu or cuda")
+    options.add_argument("--device", type=_present, default="cpu", help="cpu, cuda or cuda:N")
     options.add_argument("--output", type=Path, default=ROOT / "figures", help="where to write")
     return options
+
+
+def _present(device: str) -> str:
+    if device != "cpu":
+        import torch  # slow to import
+
+        try:
+            torch.ones(1, device=device).item()
+        except (AssertionError, ImportError, RuntimeError) as error:
+            reason = str(error).splitlines()[0]
+            raise argparse.ArgumentTypeError(
+                f"{device!r} is not available here; use cpu. ({reason})"
+            ) from error
+    return device
 
 
 def reference_data(*path: str) -> Path:
@@ -74,6 +88,10 @@ def draw_band(axes: Axes, rows: Sequence[Row], x: str, y: str, error: str, **sty
     (line,) = axes.plot(across, value, **style)
     colour = line.get_color()
     axes.fill_between(across, value - spread, value + spread, color=colour, alpha=0.2, lw=0)
+
+
+def draw_limit(axes: Axes, risk: float, label: str) -> None:
+    axes.axhline(risk, color="black", ls="--", lw=0.9, label=label)
 
 
 def save(folder: Path, name: str, rows: Sequence[Row], figure: Figure | None = None) -> None:

@@ -32,10 +32,11 @@ class Sweep:
         trainer: tal.Trainer,
         scale: float | None = None,
         measure: Callable[..., tal.Risk] | None = None,
+        replicates: int | None = None,
         **world: Any,
     ) -> common.Row:
         """One row of a figure's numbers. `scale` multiplies the risk, and is 2T by default."""
-        replicates, seed = self.options.replicates, self.options.seed
+        replicates, seed = replicates or self.options.replicates, self.options.seed
         name = "_".join(map(str, [*labels.values(), trainer.budget, replicates, seed]))
         file = self.finished / f"{name}.json"
         if not file.exists():

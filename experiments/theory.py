@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import torchal as tal
 from experiments import common, sweep
-from experiments.paper.problems import CUBIC, UNIT_BINS, cubic
+from experiments.paper.problems import CUBIC, UNIT_BINS, cubic, cubic_model
 
 LARGE = 20_000
 LARGE_PILOTS = (100, 200, 400, 747, 1500, 3000, 6000)
@@ -39,8 +39,10 @@ def theory_of(regime: str) -> tal.Asymptotics:
     return tal.Asymptotics(CUBIC, space, scipy.stats.beta(*shape))
 
 
-def trainer_of(regime: str, strategy: tal.Strategy, budget: int) -> tal.Trainer:
-    return tal.Trainer(CUBIC, strategy, scipy.stats.beta(*REGIMES[regime][0]), budget)
+def trainer_of(
+    regime: str, strategy: tal.Strategy, budget: int, device: str = "cpu"
+) -> tal.Trainer:
+    return tal.Trainer(cubic_model(device), strategy, scipy.stats.beta(*REGIMES[regime][0]), budget)
 
 
 def expansions(points: sweep.Sweep) -> Iterator[common.Row]:
@@ -64,17 +66,16 @@ def adaptivity(points: sweep.Sweep) -> Iterator[common.Row]:
             f"ALA2({t1}, {t2})": tal.ALA2(space, t1, t2),
         }
         for name, strategy in strategies.items():
-            labels, trainer = (
-                {"regime": regime, "strategy": name},
-                trainer_of(regime, strategy, LARGE),
-            )
+            labels = {"regime": regime, "strategy": name}
+            trainer = trainer_of(regime, strategy, LARGE)
             yield points.point(labels, trainer, measure=tal.conditional_risk)
 
 
 def covariances(options: argparse.Namespace) -> Iterator[common.Row]:
     """Entry 0 is w, and entries 1 to 5 are xi."""
     for regime, name in (("w*=0", "alpha"), ("0<w*<1", "beta")):
-        trainer = trainer_of(regime, tal.ALA(UNIT_BINS, COVARIANCE_PILOT), COVARIANCE_PILOT + 1)
+        strategy = tal.ALA(UNIT_BINS, COVARIANCE_PILOT)
+        trainer = trainer_of(regime, strategy, COVARIANCE_PILOT + 1, options.device)
         plans = []
         for replicate in range(options.replicates):
             (stage,) = tal.simulate(trainer, cubic, options.seed, replicate=replicate).stages
@@ -101,7 +102,7 @@ def draw_expansion(axes: Axes, rows: list[common.Row], regime: str, budget: int)
     pilots = np.geomspace(curve[0]["pilot"], curve[-1]["pilot"]).round().astype(int).tolist()
     predicted = [2 * budget * theory.risk(budget, pilot) for pilot in pilots]
     axes.plot(pilots, predicted, color=common.VERMILION, label="Theorem 3.1")
-    axes.axhline(theory.trace, color="black", ls="--", lw=0.9, label="Limit")
+    common.draw_limit(axes, theory.trace, "Limit")
     if theory.share == 0:
         axes.axvline(
             theory.optimal_pilot(budget), color=common.GREY, ls=":", label="$t_{op}$ (3.9)"

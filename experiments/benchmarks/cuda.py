@@ -18,60 +18,62 @@ Job = Callable[[], float]
 """Does the timed work, and returns a number by which to compare the devices' answers."""
 
 
+class Run(NamedTuple):
+    size: int
+    device: str
+    seed: int
+
+    def rows(self, inputs: int) -> Tensor:
+        generator = torch.Generator().manual_seed(self.seed)
+        rows = torch.randn(self.size, inputs, generator=generator, dtype=torch.float64)
+        return rows.to(self.device)
+
+    def model(self, build: Callable[[], nn.Module]) -> tal.Model:
+        torch.manual_seed(self.seed)
+        return tal.Model(build().to(self.device), tal.Gaussian(sd=1))
+
+    def scaled_risk(self, trainer: tal.Trainer, truth: Callable[[Tensor], Tensor]) -> float:
+        risk = tal.risk(trainer, truth, self.size, self.seed, device=self.device, progress=False)
+        return 2 * trainer.budget * risk.mean
+
+
 class Case(NamedTuple):
     name: str
-    prepare: Callable[[int, str], Job]
+    prepare: Callable[[Run], Job]
     size: int
     cpu_size: int
     """Smaller where the CPU works through equal chunks, so that its time is proportional."""
 
 
-def rows(count: int, inputs: int, device: str) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randn(count, inputs, generator=generator, dtype=torch.float64).to(device)
-
-
-def seeded(build: Callable[[], nn.Module], device: str) -> tal.Model:
-    torch.manual_seed(0)
-    return tal.Model(build().to(device), tal.Gaussian(sd=1))
-
-
-def perceptron_risk(replicates: int, device: str) -> Job:
-    likelihood = tal.Gaussian(sd=problems.PERCEPTRON_SD)
-    model = tal.Model(tal.SigmoidPerceptron(3), likelihood, prior_sd=10)
-    strategy = tal.ALA(problems.PERCEPTRON_BINS, pilot=69)
+def perceptron_risk(run: Run) -> Job:
+    model, strategy = problems.perceptron_model(10), tal.ALA(problems.PERCEPTRON_BINS, pilot=69)
     trainer = tal.Trainer(model, strategy, problems.PERCEPTRON_POPULATION, budget=300)
-    return lambda: (
-        600 * tal.risk(trainer, problems.perceptron, replicates, device=device, progress=False).mean
-    )
+    return lambda: run.scaled_risk(trainer, problems.perceptron)
 
 
-def cubic_risk(strategy: tal.Strategy, replicates: int, device: str) -> Job:
+def cubic_risk(strategy: tal.Strategy, run: Run) -> Job:
     trainer = tal.Trainer(problems.CUBIC, strategy, scipy.stats.beta(2, 3), budget=200)
-    return lambda: (
-        400 * tal.risk(trainer, problems.cubic, replicates, device=device, progress=False).mean
-    )
+    return lambda: run.scaled_risk(trainer, problems.cubic)
 
 
-def fit(count: int, device: str) -> Job:
-    x, noise = rows(count, 2, device).T
-    model = seeded(lambda: tal.SigmoidPerceptron(3), device)
+def fit(run: Run) -> Job:
+    model, (x, noise) = run.model(lambda: tal.SigmoidPerceptron(3)), run.rows(2).T
     return lambda: tal.fit(model, x, problems.perceptron(x) + noise / 10).objective
 
 
-def fisher(count: int, device: str) -> Job:
-    model = seeded(lambda: nn.Sequential(nn.Linear(8, 20), nn.Tanh(), nn.Linear(20, 1)), device)
-    x = rows(count, 8, device)
+def fisher(run: Run) -> Job:
+    model = run.model(lambda: nn.Sequential(nn.Linear(8, 20), nn.Tanh(), nn.Linear(20, 1)))
+    x = run.rows(8)
     return lambda: float(tal.fisher(model, x).trace())
 
 
-def optimal_design(count: int, device: str) -> Job:
-    model, space = seeded(lambda: nn.Linear(19, 1), device), tal.Points(rows(count, 19, device))
+def optimal_design(run: Run) -> Job:
+    model, space = run.model(lambda: nn.Linear(19, 1)), tal.Points(run.rows(19))
     return lambda: tal.optimal_design(model, space, tal.DOptimal()).value
 
 
-def exact_design(count: int, device: str) -> Job:
-    model, space = seeded(lambda: nn.Linear(19, 1), device), tal.Points(rows(count, 19, device))
+def exact_design(run: Run) -> Job:
+    model, space = run.model(lambda: nn.Linear(19, 1)), tal.Points(run.rows(19))
     return lambda: tal.exact_design(model, space, tal.DOptimal(), n=40).value
 
 
@@ -90,18 +92,18 @@ CASES = (
 
 
 @cache
-def measure(prepare: Callable[[int, str], Job], size: int, device: str) -> tuple[float, float]:
-    return timed(prepare(size, device))
+def measure(prepare: Callable[[Run], Job], run: Run) -> tuple[float, float]:
+    return timed(prepare(run))
 
 
 def main(options: argparse.Namespace) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a CUDA device, and torch sees none.")
+    device, seed = options.device, options.seed
+    gpu = torch.cuda.get_device_name(device)
     table: list[common.Row] = []
     for name, prepare, size, cpu_size in CASES:
-        measure(prepare, size // 2000 + 20, "cuda")  # loads the kernels
-        gpu_seconds, gpu_answer = measure(prepare, size, "cuda")
-        cpu_seconds, cpu_answer = measure(prepare, cpu_size, "cpu")
+        measure(prepare, Run(size // 2000 + 20, device, seed))  # loads the kernels
+        gpu_seconds, gpu_answer = measure(prepare, Run(size, device, seed))
+        cpu_seconds, cpu_answer = measure(prepare, Run(cpu_size, "cpu", seed))
         table.append(
             {
                 "case": name,
@@ -112,7 +114,7 @@ def main(options: argparse.Namespace) -> None:
                 "speedup": cpu_seconds / cpu_size / (gpu_seconds / size),
                 "gpu_answer": gpu_answer,
                 "cpu_answer": cpu_answer,
-                "gpu": torch.cuda.get_device_name(),
+                "gpu": gpu,
                 "cpu_threads": torch.get_num_threads(),
             }
         )
@@ -121,4 +123,6 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main(common.parser(__doc__).parse_args())
+    parser = common.parser(__doc__)
+    parser.set_defaults(device="cuda")
+    main(parser.parse_args())

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from scipy.stats import sem
 from sklearn.datasets import load_digits
 
 import torchal as tal
@@ -99,7 +100,7 @@ def main(options: argparse.Namespace) -> None:
                     "selection": selection,
                     "labels": count,
                     "error": float(column.mean()),
-                    "stderr": float(column.std(ddof=1) / len(column) ** 0.5),
+                    "stderr": float(sem(column)),
                 }
                 for count, column in zip(BUDGETS, rates.T, strict=True)
             ]

@@ -47,7 +47,7 @@ def draw(rows: list[common.Row], shape: tuple[int, int]) -> Figure:
             axes, curve, "budget", "risk", "stderr", label=label, color=colour, marker=marker
         )
     axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
-    axes.axhline(limits.trace, color="black", ls="--", lw=0.9, label="Active limit (3.5)")
+    common.draw_limit(axes, limits.trace, "Active limit (3.5)")
     axes.set(xlabel="Labels $T$", ylabel="$2T \\times$ risk")
     axes.set_ylim(bottom=limits.trace - 0.1)
     axes.set_title(f"Beta{shape}, $w^* = {limits.share:.3g}$")

@@ -23,8 +23,7 @@ LEGEND = {
 
 def measure(points: sweep.Sweep) -> Iterator[common.Row]:
     for fit, prior_sd in PRIORS.items():
-        likelihood = tal.Gaussian(sd=problems.PERCEPTRON_SD)
-        model = tal.Model(tal.SigmoidPerceptron(hidden=3), likelihood, prior_sd=prior_sd)
+        model = problems.perceptron_model(prior_sd)
         for budget in BUDGETS:
             strategies: dict[str, tal.Strategy] = {"passive": tal.Passive()}
             for power in (0.5, 0.6):
@@ -46,16 +45,14 @@ def draw(axes: Axes, rows: list[common.Row], median: bool, limits: tal.Asymptoti
         else:
             common.draw_band(axes, curve, "budget", "risk", "stderr", **style)
     axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
-    axes.axhline(limits.trace, color="black", ls="--", lw=0.9, label="Active limit")
+    common.draw_limit(axes, limits.trace, "Active limit")
     axes.set(xlabel="Labels $T$", xticks=BUDGETS)
 
 
 def main(options: argparse.Namespace) -> None:
     with sweep.sweep(options, "figure2") as points:
         rows = list(measure(points))
-    limits = tal.Asymptotics(
-        problems.true_perceptron(), problems.PERCEPTRON_BINS, problems.PERCEPTRON_POPULATION
-    )
+    limits = problems.perceptron_limits(options.device)
     plain, with_prior = ([row for row in rows if row["fit"] == fit] for fit in PRIORS)
     figure = Figure(figsize=(8, 3.2))
     left, middle, right = figure.subplots(1, 3)

@@ -27,7 +27,7 @@ def draw(rows: list[common.Row], shape: tuple[int, int]) -> Figure:
     ):
         ends = [{**row, "pilot": pilot} for pilot in (0, BUDGET)]
         common.draw_band(axes, ends, "pilot", "risk", "stderr", color=colour, lw=0.9, label=label)
-    axes.axhline(limits.trace, color="black", ls="--", lw=0.9, label="Limit (3.5)")
+    common.draw_limit(axes, limits.trace, "Limit (3.5)")
     axes.set(xlabel="Pilot size $t$", ylabel="$2T \\times$ risk", xlim=(0, BUDGET))
     axes.set_title(f"Beta{shape}, $w^* = {limits.share:.3g}$, $T = {BUDGET}$")
     figure.legend(loc="outside lower center", ncols=4, columnspacing=1.2)

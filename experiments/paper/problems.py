@@ -6,7 +6,12 @@ from torch import Tensor
 
 import torchal as tal
 
-CUBIC = tal.Model(tal.Polynomial(degree=3), tal.Gaussian(sd=0.3))
+
+def cubic_model(device: str = "cpu") -> tal.Model:
+    return tal.Model(tal.Polynomial(degree=3).to(device), tal.Gaussian(sd=0.3))
+
+
+CUBIC = cubic_model()
 UNIT_BINS = tal.Bins(0, 1, count=5)
 D_OPTIMAL = tal.Design([0, (5 - 5**0.5) / 10, (5 + 5**0.5) / 10, 1])
 
@@ -26,9 +31,19 @@ def perceptron(x: Tensor) -> Tensor:
     return 2 * torch.sigmoid(5 * x) + 5 * torch.sigmoid(-x - 2) - 1.5 * torch.sigmoid(3 * x - 1)
 
 
+def perceptron_model(prior_sd: float | None = None) -> tal.Model:
+    return tal.Model(tal.SigmoidPerceptron(hidden=3), tal.Gaussian(sd=PERCEPTRON_SD), prior_sd)
+
+
 def true_perceptron() -> tal.Model:
     """The model at eq. 4.2's parameters: for asymptotic values, never as the start of a fit."""
-    module = tal.SigmoidPerceptron(hidden=3)
+    model = perceptron_model()
     values = {"amplitude": [2, 5, -1.5], "weight": [[5], [-1], [3]], "bias": [0, -2, -1]}
-    module.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
-    return tal.Model(module, tal.Gaussian(sd=PERCEPTRON_SD))
+    model.module.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
+    return model
+
+
+def perceptron_limits(device: str = "cpu") -> tal.Asymptotics:
+    model = true_perceptron()
+    model.module.to(device)
+    return tal.Asymptotics(model, PERCEPTRON_BINS, PERCEPTRON_POPULATION)

@@ -5,19 +5,16 @@ import argparse
 import torch
 from matplotlib.figure import Figure
 
-import torchal as tal
-from experiments import common, sweep
+from experiments import common
 from experiments.paper import problems
 
 
 def main(options: argparse.Namespace) -> None:
     x = torch.linspace(-1, 1, 201, dtype=torch.float64)
     curve, density = problems.perceptron(x), problems.PERCEPTRON_POPULATION.pdf(x.numpy())
-    plan = tal.Asymptotics(
-        problems.true_perceptron(), problems.PERCEPTRON_BINS, problems.PERCEPTRON_POPULATION
-    )
+    plan = problems.perceptron_limits(options.device)
     assert plan.weights is not None
-    histogram = (plan.weights / 0.4)[((x + 1) / 0.4).long().clamp(max=4)].numpy()
+    histogram = (plan.weights.cpu() / 0.4)[((x + 1) / 0.4).long().clamp(max=4)].numpy()
     mixture = plan.share * density + (1 - plan.share) * histogram
 
     figure = Figure(figsize=(4.6, 4.2))
@@ -37,4 +34,4 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main(sweep.parser(__doc__, replicates=None).parse_args())
+    main(common.parser(__doc__).parse_args())
