@@ -92,7 +92,7 @@ def test_fit_chooses_rows_holds_parameters_and_takes_a_known_sd(torchal):
 
 
 def test_fit_takes_counts_with_their_trials_and_text_as_categories(torchal):
-    Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nWild,30,8\n")
+    Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nWild.,30,8\n")
     result = json.loads(torchal('fit deaths.csv --surface "dead ~ strain" --trials n --json'))
     assert list(result["parameters"].values()) == pytest.approx([-np.log(3), np.log(9)])
     assert "gives the logit" in torchal('fit deaths.csv --surface "dead ~ strain" --trials n')
@@ -137,6 +137,14 @@ def test_init_leaves_the_settings_to_be_filled_in_and_imports_data(torchal):
     assert json.loads(torchal("status enzyme --json"))["runs"] == {"done": 7, "pending": 4}
     torchal("export enzyme all.csv")
     assert len(Path("all.csv").read_text().splitlines()) == 12
+
+
+def test_init_writes_a_controls_numbers_as_numbers_though_a_label_may_be_one(torchal):
+    settings = "--setting x=0,1 --setting lot=A,2"
+    torchal(f'init lots --surface "y ~ x + lot" {settings} --control x=0.5,lot=2,runs=3')
+    assert "controls = [{ x = 0.5, lot = 2, runs = 3 }]" in Path("lots/study.toml").read_text()
+    torchal("suggest lots -n 8")
+    assert Path("lots/round-1.csv").read_text().count(",0.5,2,,,") == 3
 
 
 def test_demo_draws_its_picture(torchal, monkeypatch):

@@ -144,6 +144,7 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
     With no model, it is an IC50 study, ready to edit.
     """
     from torchal.study import Study
+    from torchal.study.phrases import with_numbers
 
     sections = _sections(options)
     sections["likelihood"] |= {"sd": options["sd"], "trials": options["trials"]}
@@ -152,7 +153,10 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
         data=data and _sheet(data, options),
         module=options["module"],
         settings={name: values or [] for name, values in options["setting"].items()},
-        round={"controls": options["control"] or None, "shared": options["shared"] or None},
+        round={
+            "controls": list(map(with_numbers, options["control"])) or None,
+            "shared": options["shared"] or None,
+        },
         goal={"aim": options["goal"] or None},
         **sections,
     )

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from torchal.models.expression import split_response
+from torchal.study.numerals import spell
 from torchal.study.phrases import (
     Aim,
     Factor,
@@ -270,7 +271,7 @@ class Config(Recipe):
         return runs
 
     def _level(self, name: str, value: float | str) -> float | str:
-        level = value if name in self.labels else as_number(value)
+        level = spell(value) if name in self.labels else as_number(value)
         if level is None or level not in self.labels.get(name, [level]):
             raise ValueError(f"[round] controls: {value!r:.60} is not a possible {name}")
         return level

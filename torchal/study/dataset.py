@@ -20,7 +20,7 @@ from torchal.study.own_code import UserModule
 from torchal.study.record import describe
 from torchal.study.results import Layout
 from torchal.study.tables import Source, Table
-from torchal.study.text import counted, folded
+from torchal.study.text import folded
 
 _PICTURES = ("png", "svg", "pdf")
 
@@ -48,7 +48,7 @@ class TableFit:
     def __str__(self) -> str:
         lines = [summary(self.fit, [f"row {number}" for number in self.rows])]
         lines += [
-            f"Left out {counted(len(rows), 'row')} as {reason}: {listed(rows)}."
+            f"Left out as {reason}: row{'s' * (len(rows) > 1)} {listed(rows)}."
             for reason, rows in self.left_out.items()
         ]
         return "\n".join(lines)

@@ -118,7 +118,7 @@ class Lab:
         rows = [
             row
             for row, result in results.items()
-            if result.status in ("done", "pending") and len(result.settings) == len(self.inputs)
+            if result.status in ("done", "pending") and result.settings.keys() >= set(self.inputs)
         ]
         if rows:
             x = self.rows([results[row].settings for row in rows])

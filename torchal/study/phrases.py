@@ -40,6 +40,10 @@ def as_number(value: Any) -> float | None:
     return float(text) if is_finite else None
 
 
+def with_numbers(typed: Mapping[str, str]) -> dict[str, float | str]:
+    return {key: text if (x := as_number(text)) is None else x for key, text in typed.items()}
+
+
 def read_range(value: Any) -> tuple[float, float]:
     """From "0.01 to 50" or [0.01, 50]."""
     ends = value.lower().split(" to ") if isinstance(value, str) else value
@@ -69,12 +73,8 @@ def parameter_section(
     guesses: Mapping[str, str], fixed: Mapping[str, str], positive: Iterable[str]
 ) -> dict[str, Any]:
     """[parameters], from the command line's three ways to speak of one."""
-
-    def typed(text: str) -> float | str:
-        return text if (number := as_number(text)) is None else number
-
-    section: dict[str, Any] = {name: typed(text) for name, text in guesses.items()}
-    section |= {name: {"fixed": typed(text)} for name, text in fixed.items()}
+    section: dict[str, Any] = with_numbers(guesses)
+    section |= {name: {"fixed": value} for name, value in with_numbers(fixed).items()}
     for name in positive:
         section[name] = read_parameter(section.get(name, {})) | {"positive": True}
     return section

@@ -29,13 +29,19 @@ class Result(_Entry):
     settings: Settings
     """The settings that were really applied."""
     status: State = "pending"
+    """One of pending, done, failed, excluded, censored and withdrawn."""
     value: float | None = None
+    """The result, if there is a number."""
     trials: PositiveInt | None = None
+    """The tries behind a binomial count."""
     reported: str = ""
     """The words that stood in place of a number, such as "<LOD"."""
     note: str = ""
+    """The sheet's note."""
     source: str = ""
+    """The name of the file that the result came from."""
     told: str = ""
+    """When it came, in UTC."""
 
     @model_validator(mode="after")
     def _done_has_a_value(self) -> Self:
@@ -48,8 +54,9 @@ class Run(Result):
     """One measurement. Only those whose status is "done" are fitted."""
 
     id: str
+    """What ties a row of a sheet to this run."""
     round: int
-    """0 for imported data."""
+    """Its round's number, or 0 for imported data."""
     batch: int = 0
     """Which import it came in with, counting from 1."""
     planned: Settings | None = None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torchal.study.record import Settings, State
 from torchal.study.sheets import MAX_ROWS
 from torchal.study.tables import Source, Table
-from torchal.study.text import matches
+from torchal.study.text import folded, matches
 
 _STATUSES: dict[str, State | None] = {
     **dict.fromkeys(("", "ok", "done", "pending")),
@@ -110,18 +110,18 @@ class Layout:
         said = table.text(row, "status") if is_said else ""
         if _CENSORED.fullmatch(said):  # a number beside it is a stand-in, often 0
             return Outcome("censored", reported=said)
-        if strict and said.lower() not in _STATUSES:
+        if strict and folded(said) not in _STATUSES:
             table.fault(row, "status", f"{said[:60]!r} is not failed, excluded, withdrawn or blank")
-        status = _STATUSES.get(said.lower())
+        status = _STATUSES.get(folded(said))
         if table.is_blank(row, self.response):
-            if strict and said.lower() in ("done", "ok"):
+            if strict and folded(said) in ("done", "ok"):
                 table.fault(row, self.response, f"it is blank, but the status is {said!r}")
             return Outcome(status or "pending")
-        if word := _STATUSES.get(text.lower()):
+        if word := _STATUSES.get(folded(text)):
             return Outcome(status or word)
         if _CENSORED.fullmatch(text):
             return Outcome(status or "censored", reported=text)
-        if text.lower() == "pending":
+        if folded(text) == "pending":
             return Outcome(status or "pending")
         if status and not any(map(str.isdigit, text)):
             return Outcome(status, reported=text)  # such as "overflow" beside "failed"

@@ -105,7 +105,9 @@ def _worksheets(content: bytes, name: str) -> list[Grid]:
                 title: [list(map(_shown, row)) for row in rows] for title, rows in sheets.items()
             }
     except Exception as error:  # a damaged archive can fail anywhere in the parser
-        raise ValueError(f"{name} cannot be read as an xlsx workbook: {error}.") from error
+        raise ValueError(
+            f"{name} cannot be read as an xlsx workbook: {error}. Save it as xlsx or CSV."
+        ) from error
     return [Grid(rows[:HEADER_ROWS], iter(rows), title) for title, rows in shown.items()]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torchal.models import Formula, ResponseSurface
 from torchal.study import config
 from torchal.study.modelling import NAMED_CURVES
+from torchal.study.numerals import spell
 from torchal.study.record import FORMAT
 
 EXAMPLE: dict[str, dict[str, Any]] = {
@@ -73,7 +74,7 @@ def _toml(value: Any) -> str:
         return "{ " + ", ".join(f"{_toml_key(k)} = {_toml(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
-    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+    return spell(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
 
 
 def _toml_key(key: str) -> str:

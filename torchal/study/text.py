@@ -28,7 +28,8 @@ def matches(name: str, texts: Collection[str]) -> list[int]:
 
 
 def folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().replace("_", " ")
+    """Without what a reader overlooks: letter case and width, underscores, a closing full stop."""
+    return unicodedata.normalize("NFKC", text).casefold().replace("_", " ").removesuffix(".")
 
 
 def counted(count: int, noun: str) -> str:
