@@ -10,8 +10,7 @@ import ctypes
 import functools
 
 import torch
-from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -76,6 +75,12 @@ def run_on_host(op, *args, **kwargs):
     return tree_map(to_device, op(*args, **kwargs))
 
 
+def run_on_copies(op, *args):
+    refuse_as_cuda_does(op, args, {})
+    results = op(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
+    return tuple(result.to(device()) for result in results)
+
+
 def point(tensor, source):
     """Makes `tensor` a view of `source`, which is on the other device."""
     memory = source.untyped_storage()
@@ -108,7 +113,7 @@ def device():
                 kernel = KEPT_DENSE.get(packet, functools.partial(run_on_host, op))
             KERNELS.impl(op, kernel, "PrivateUse1")
     for op in (aten.lstm.input, aten.gru.input):  # or they would call CUDA's fused cells
-        KERNELS.impl(op, decomposition_table[op], "AutogradPrivateUse1")
+        KERNELS.impl(op, functools.partial(run_on_copies, op), "AutogradPrivateUse1")
     supply_what_a_python_device_lacks()
     return torch.device("standin", 0)
 
