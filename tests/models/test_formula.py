@@ -9,9 +9,9 @@ import scipy.special
 import torch
 
 import torchal as tal
-from torchal.models.expression import MAX_CHARACTERS
 from torchal.models.function import ModuleFunction
 from torchal.models.operations import FUNCTIONS
+from torchal.tokens import MAX_CHARACTERS
 
 
 def column(*values):

@@ -1,24 +1,18 @@
 """Arithmetic typed by a user, parsed into a flat list of steps. No text ever runs as code."""
 
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from torchal.models.operations import FUNCTIONS
+from torchal.tokens import Token, require_formula, tokenize
+from torchal.tokens import split_response as split_response
 
-MAX_CHARACTERS = 10_000
 MAX_NESTING = 100
 
-_TOKEN = re.compile(
-    r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
-    r"|(?P<name>`[^`]+`|[^\W\d][\w.]*)"  # a word, or any text between backticks
-    r"|(?P<symbol>\*\*|[<>=!]=|\S)"
-)
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _PRECEDENCE = dict.fromkeys(_COMPARISONS, 1) | {"+": 2, "-": 2, "*": 3, "/": 3, "**": 5}
 _SIGN_PRECEDENCE = 4
-_SPELLINGS = {"^": "**", "\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": "*"}
 
 
 class Step(NamedTuple):
@@ -28,41 +22,6 @@ class Step(NamedTuple):
     """An operator, a function, "negate", "number" or "name"."""
     operands: tuple[int, ...] = ()
     value: float | str = ""
-
-
-class Token(NamedTuple):
-    kind: str
-    text: str
-    position: int
-
-
-def require_formula(text: object) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"formula={text!r} is not valid; pass text such as 'y ~ a + b*x'.")
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(
-            f"The formula has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}; "
-            "write a model this large as an nn.Module."
-        )
-    return text
-
-
-def split_response(text: str) -> tuple[str | None, int]:
-    """The name before `~` or `=`, if there is one, and where the right side begins."""
-    tokens = list(tokenize(require_formula(text), 0))
-    for index, token in enumerate(tokens):
-        if token.kind == "symbol" and token.text in ("~", "="):
-            if index == 0:
-                return None, token.position + 1
-            if index == 1 and tokens[0].kind == "name":
-                return tokens[0].text, token.position + 1
-            if token.text == "~":
-                raise ValueError(
-                    f"The formula's left side, {text[: token.position].strip()[:60]!r}, must be "
-                    "one name; put a transformed response in a column of its own, and a name "
-                    "with spaces between backticks."
-                )
-    return None, 0
 
 
 def parse(text: str, begin: int = 0) -> tuple[Step, ...]:
@@ -92,14 +51,6 @@ def depends(steps: tuple[Step, ...], test: Callable[[str], bool]) -> list[bool]:
     for operation, operands, value in steps:
         found.append(test(str(value)) if operation == "name" else any(found[i] for i in operands))
     return found
-
-
-def tokenize(text: str, begin: int) -> Iterator[Token]:
-    for match in _TOKEN.finditer(text, begin):
-        kind, word = str(match.lastgroup), match.group()
-        word = word.strip("`") if kind == "name" else _SPELLINGS.get(word, word)
-        yield Token(kind, word, match.start())
-    yield Token("symbol", "", len(text))
 
 
 def refuse(text: str, token: Token, reason: str) -> NoReturn:

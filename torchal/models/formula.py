@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.data import as_names
-from torchal.models.expression import Step, depends, names, parse, split_response, subtree
+from torchal.models.expression import Step, depends, names, parse, subtree
 from torchal.models.operations import OPERATIONS, cap_infinity, zero_at_limits
 from torchal.models.tables import input_columns
+from torchal.tokens import split_response
 
 
 class Formula(nn.Module):

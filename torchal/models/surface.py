@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.data import as_names, require_count
-from torchal.models.expression import names, split_response
+from torchal.models.expression import names
 from torchal.models.formula import Expression, add_scalars
 from torchal.models.tables import input_columns, level_codes
 from torchal.models.terms import MAX_COLUMNS, Part, model_columns, require_small
+from torchal.tokens import split_response
 
 
 class ResponseSurface(nn.Module):

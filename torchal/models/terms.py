@@ -9,7 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchal.models.expression import MAX_NESTING, Step, Token, names, parse, refuse, tokenize
+from torchal.models.expression import MAX_NESTING, Step, names, parse, refuse
+from torchal.tokens import Token, tokenize
 
 MAX_COLUMNS = 2_000
 MAX_PRODUCTS = 20_000
