@@ -100,15 +100,17 @@ def _set_input_scale(panels: Sequence[Axes], inputs: np.ndarray, log_x: bool | N
     if not log_x:
         return np.linspace(inputs[0], inputs[-1], _CURVE_POINTS)
     grid = np.geomspace(positive[0], positive[-1], _CURVE_POINTS)
-    if inputs[0] > 0:
-        for panel in panels:
-            panel.set_xscale("log")
-        return grid
     linear_to = 10 ** np.floor(np.log10(positive[0]))
     for panel in panels:
-        panel.set_xscale("symlog", linthresh=linear_to, linscale=0.4, subs=range(2, 10))
-        panel.set_xlim(-0.2 * linear_to, 1.3 * positive[-1])
-    return np.concatenate([np.linspace(0, positive[0], 60), grid])
+        if inputs[0] > 0:
+            panel.set_xscale("log")
+        else:
+            panel.set_xscale("symlog", linthresh=linear_to, linscale=0.4, subs=range(2, 10))
+            panel.set_xlim(-0.2 * linear_to, 1.3 * positive[-1])
+        # Plain numbers read more easily than powers of ten, and are drawn much faster.
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.xaxis.set_minor_formatter("{x:g}" if positive[-1] < 10 * positive[0] else "")
+    return grid if inputs[0] > 0 else np.concatenate([np.linspace(0, positive[0], 60), grid])
 
 
 def _draw_curves(axes: Axes, result: Fit, grid: np.ndarray, level: float) -> None:
