@@ -492,14 +492,14 @@ def test_a_small_model_does_not_import_the_compiler():
 
 
 @pytest.mark.parametrize("kind", SUPPORTED)
-def test_cuda_agrees_with_the_cpu(kind, cuda):
+def test_a_device_agrees_with_the_cpu(kind, device):
     if kind == "old-style function":
         pytest.skip("its backward pass goes through NumPy")
     build, shape, _ = SUPPORTED[kind]
     module, x = seeded(build), draw(5, *shape)
     expected = information(module, x)
     torch.testing.assert_close(
-        information(module.to(cuda), x).cpu(), expected, rtol=1e-6, atol=1e-8
+        information(module.to(device), x).cpu(), expected, rtol=1e-6, atol=1e-8
     )
 
 

@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 import torch
 
-from torchal.numerics.linalg import estimable, gram_root, join_roots, whiten
+from torchal.numerics.linalg import (
+    eigh,
+    estimable,
+    gram,
+    gram_root,
+    join_roots,
+    root_of_tiles,
+    whiten,
+)
 
 
 def conditioned(condition, rows=40, columns=6):
@@ -64,3 +72,67 @@ def test_only_combinations_of_the_rows_are_estimable_in_any_units(units):
     assert estimable(rows, *unseen).tolist() == [[True, True, False, False]]
     assert estimable(rows[:, :2], *unseen, together=True).tolist() == [True]
     assert estimable(rows[:, :3], *unseen, together=True).tolist() == [False]
+
+
+def normal(*shape):
+    return torch.from_numpy(np.random.default_rng(0).normal(size=shape))
+
+
+def test_a_wide_gram_matrix_is_whole():
+    factors = normal(2, 300, 171)
+    torch.testing.assert_close(gram(factors), factors.mT @ factors)
+
+
+def dependent(factors, rows=slice(None)):
+    factors[rows, 2] = factors[rows, 0] - 3 * factors[rows, 4]
+    return factors
+
+
+def emptied(factors, rows=slice(None), size=1):
+    factors[rows, 1] = 0
+    factors[:, 1] *= size
+    return factors
+
+
+TALL = {
+    "regular": (lambda f: f, 1),
+    "singular": (dependent, 1),
+    "with an empty column": (lambda f: emptied(dependent(f)), 1),
+    "singular at first": (lambda f: dependent(f, slice(30)), 1),
+    "empty at first": (lambda f: emptied(f, slice(30)), 1),
+    "empty at first and then tiny": (lambda f: emptied(f, slice(30), 1e-20), 1),
+    "nearly singular later": (lambda f: dependent(f) + 1e-9 * normal(6, 90).T.tril(-30), 2),
+    "ill-conditioned": (lambda f: conditioned(1e9, len(f))[0], 2),
+}
+
+
+@pytest.mark.parametrize(("spoil", "readings"), TALL.values(), ids=TALL)
+def test_a_root_from_tiles_has_the_singular_values_of_the_whole(spoil, readings):
+    factors = torch.stack([spoil(normal(90, 6)), normal(90, 6)]) * torch.logspace(-6, 6, 6)
+    calls = []
+
+    def tiles():
+        calls.append(1)
+        return iter(factors.split(30, dim=1))
+
+    root, lengths = root_of_tiles(tiles), factors.norm(dim=1, keepdim=True).clamp(min=1e-300)
+    found, expected = (torch.linalg.svdvals(each / lengths) for each in (root, factors))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-14)
+    torch.testing.assert_close(gram(root / lengths), gram(factors / lengths))
+    assert torch.equal(root, root.triu())
+    assert len(calls) == readings
+
+
+def test_a_nan_tile_spoils_only_its_own_root():
+    factors = normal(2, 90, 3)
+    factors[0, 70, 1] = torch.nan
+    root = root_of_tiles(lambda: iter(factors.split(30, dim=1)))
+    assert root[0].isnan().any()
+    torch.testing.assert_close(gram(root)[1], gram(factors)[1])
+
+
+def test_eigh_takes_any_number_of_matrices_and_a_nan():
+    matrices = gram(normal(5000, 3, 2))
+    matrices[7] = torch.nan
+    values, vectors = eigh(matrices)
+    torch.testing.assert_close(vectors * values[:, None] @ vectors.mT, matrices.nan_to_num())

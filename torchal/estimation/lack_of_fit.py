@@ -21,7 +21,7 @@ from torchal.models.likelihoods import Categorical
 from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import whiten
+from torchal.numerics.linalg import eigh, whiten
 from torchal.numerics.streams import Streams
 
 
@@ -182,7 +182,7 @@ def _coordinates(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 
 def _leading(matrices: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(matrices.nan_to_num(0, 0, 0))
+    values, vectors = eigh(matrices)
     return values.flip(1)[:, :count], vectors.flip(2)[..., :count]
 
 

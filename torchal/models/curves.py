@@ -58,7 +58,7 @@ class Curve(Formula):
         """Each parameter, (R,), for R data sets: `x` is (R, n, k), `y` and `weights` (R, n, 1)."""
         if x.shape[1] > _SEARCH_ROWS:
             ranks = torch.linspace(0, x.shape[1] - 1, _SEARCH_ROWS, dtype=x.dtype, device=x.device)
-            kept = x[..., :1].argsort(1)[:, ranks.long()]
+            kept = x[..., :1].argsort(dim=1, stable=True)[:, ranks.long()]
             x, y, weights = (part.take_along_dim(kept, 1) for part in (x, y, weights))
         sizes = x[..., 0].abs()
         high = sizes.amax(1, keepdim=True)

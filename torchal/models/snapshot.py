@@ -88,7 +88,11 @@ class Snapshot:
     def _run(self, module: nn.Module, rows: Tensor) -> Any:
         with ExitStack() as stack:
             if self._avoids_cudnn:
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+                # `cudnn.flags` raises once the user has set a precision of their own.
+                cudnn = torch.backends.cudnn
+                stack.enter_context(GLOBAL_STATE)
+                stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+                cudnn.enabled = False
             if self._widening is not None:
                 stack.enter_context(self._widening)
             # A copy, since a forward may write to its argument.

@@ -22,10 +22,11 @@ def slices(total: int, size: int) -> list[slice]:
 
 def memory_budget(device: torch.device) -> int:
     """How many float64 numbers a long computation may keep alive."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         return 2**26
-    free, _ = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    backend = torch.get_device_module(device)
+    free, _ = backend.mem_get_info(device)
+    cached = backend.memory_reserved(device) - backend.memory_allocated(device)
     return (free + cached) // 8 // 3
 
 
@@ -34,4 +35,4 @@ def tile_size(device: torch.device) -> int:
 
     A CPU is fastest on tiles that stay in its cache, a GPU on tiles that dwarf a kernel launch.
     """
-    return memory_budget(device) // 16 if device.type == "cuda" else 2**19
+    return 2**19 if device.type == "cpu" else memory_budget(device) // 16

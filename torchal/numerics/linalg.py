@@ -3,15 +3,26 @@
 Every function takes one leading batch axis. A NaN in one matrix reaches no other.
 """
 
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchal.numerics.chunks import slices
+
 RANK_TOLERANCE = 1e-13
 """With columns scaled to unit length, a smaller singular value is rounding noise."""
 
+_BLOCK = 56
+_MIN_PIVOT = 1e-4
 _SHIFT = 1e-12
+_MOST_RIGHT_SIDES = 2**18
+"""With twice as many, some CUDA builds' batched triangular solve is silently wrong."""
+_MOST_EIGENPROBLEMS = 4096
+"""cuSOLVER keeps a workspace for each matrix, and counts it in 32 bits."""
 _LEANING = 1e-6
 
 
@@ -19,8 +30,20 @@ def identity_like(matrices: Tensor) -> Tensor:
     return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
 
 
+def gram(factors: Tensor) -> Tensor:
+    """F'F, (B, P, P), for F, (B, m, P). A large one is computed above its diagonal alone."""
+    count, rows, width = factors.shape
+    if width < 2 * _BLOCK or rows < width:
+        return factors.mT.bmm(factors)
+    product = factors.new_empty(count, width, width)
+    for part in slices(width, max(_BLOCK, width // 8)):
+        block = factors[..., part].mT.bmm(factors[..., part.start :])
+        product[:, part, part.start :], product[:, part.start :, part] = block, block.mT
+    return product
+
+
 def gram_root(
-    factors: Tensor, ridge: Tensor | None = None, *, min_pivot: float = 1e-4, passes: int = 4
+    factors: Tensor, ridge: Tensor | None = None, *, min_pivot: float = _MIN_PIVOT, passes: int = 4
 ) -> Tensor:
     """Upper-triangular U, (B, P, P), with U'U = F'F + diag(ridge), for F, (B, m, P), of any rank.
 
@@ -28,32 +51,86 @@ def gram_root(
     matrix products, so it is fast on many small matrices. A matrix takes another pass only if
     some column has less than `min_pivot` of its squared length outside the earlier columns' span.
     """
-    gram = factors.mT @ factors
-    squared_lengths = gram.diagonal(dim1=-2, dim2=-1)
-    if ridge is not None:
-        squared_lengths += ridge
-    lower, failed = torch.linalg.cholesky_ex(gram)
-    pivots = lower.diagonal(dim1=-2, dim2=-1).square()
-    root = lower.mT
-    (rough,) = torch.where((failed > 0) | (pivots < min_pivot * squared_lengths).any(-1))
-    if len(rough) == 0:
-        return root
-    squared_lengths = squared_lengths[rough]
-    empty = squared_lengths == 0
-    shift = torch.diag_embed(_SHIFT * squared_lengths + empty)
-    coarse = torch.linalg.cholesky_ex(gram[rough] + shift).L.mT
+    matrix = gram(factors)
+    lower, rough = _cholesky(matrix, ridge, min_pivot)
+    if not rough.numel():
+        return lower.mT
+    matrix = matrix[rough]
+    squared_lengths = matrix.diagonal(0, 1, 2)
+    empty = squared_lengths == 0.0
+    squared_lengths += _SHIFT * squared_lengths + empty
+    coarse = torch.linalg.cholesky_ex(matrix).L.mT
     if passes > 1:
-        factors = factors[rough]
+        factors = factors[rough] if len(rough) < len(factors) else factors
         if ridge is not None:
             factors = torch.cat([factors, torch.diag_embed(ridge[rough].sqrt())], dim=1)
-        flattened = torch.linalg.solve_triangular(coarse, factors, upper=True, left=False)
+        parts = [
+            torch.linalg.solve_triangular(coarse, part, upper=True, left=False)
+            for part in factors.split(_MOST_RIGHT_SIDES, dim=1)
+        ]
+        flattened = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         coarse = gram_root(flattened, min_pivot=min_pivot, passes=passes - 1) @ coarse
-    return root.index_copy(0, rough, coarse * ~empty[:, None, :])
+    return lower.mT.index_copy(0, rough, coarse * ~empty[:, None, :])
+
+
+def solve_gram(factors: Tensor, ridge: Tensor, vector: Tensor, min_pivot: float) -> Tensor:
+    """(F'F + diag(ridge))^-1 `vector`, (B, P), with no move in a direction that it cannot see."""
+    lower, rough = _cholesky(gram(factors), ridge, min_pivot)
+    solution = torch.cholesky_solve(vector.unsqueeze(2), lower).squeeze(2)
+    if rough.numel():
+        basis = whiten(gram_root(factors[rough], ridge[rough], min_pivot=min_pivot)).basis
+        solution[rough] = vector[rough, None].bmm(basis).bmm(basis.mT)[:, 0]
+    return solution
+
+
+def _cholesky(matrix: Tensor, ridge: Tensor | None, min_pivot: float) -> tuple[Tensor, Tensor]:
+    """Add the ridge in place. Give the lower factors, and the numbers of those that lost digits."""
+    squared_lengths = matrix.diagonal(0, 1, 2)
+    if ridge is not None:
+        squared_lengths += ridge
+    lower, failed = torch.linalg.cholesky_ex(matrix)
+    # CUDA can give NaN and report no failure.
+    sound = lower.diagonal(0, 1, 2).square() >= squared_lengths * min_pivot
+    return lower, torch.where(sound.all(1).logical_not_().logical_or_(failed))[0]
 
 
 def join_roots(first: Tensor, second: Tensor) -> Tensor:
     """The root of the sum of two Gram matrices, given their roots."""
     return gram_root(torch.cat([first, second], dim=1))
+
+
+def root_of_tiles(tiles: Callable[[], Iterator[Tensor]]) -> Tensor:
+    """`gram_root` of a tall F, given as tiles of its rows, (B, m, P), which may be read twice.
+
+    The tiles' Gram matrices are simply added, if that keeps the digits. It does so for a singular
+    F too, such as a softmax's, whose blind directions are the first tile's: those are filled in
+    for the Cholesky factor, and then projected out of it.
+    """
+    rest = tiles()
+    first = gram_root(next(rest))
+    if (second := next(rest, None)) is None:
+        return first
+    null, lengths = whiten(first).null, torch.linalg.vector_norm(first, dim=1)
+    mixture = null @ torch.arange(2, null.shape[2] + 2, device=null.device).to(null).log()[:, None]
+    total, seen = gram(first), torch.zeros_like(lengths[:, 0])
+    for tile in chain([second], rest):
+        total += gram(tile)
+        seen += (tile @ mixture).square().sum((1, 2))
+    empty, totals = lengths == 0, total.diagonal(0, 1, 2)
+    growth = (totals / lengths.square()).masked_fill(empty, 0).amax(1)
+    blind = (seen <= RANK_TOLERANCE**2 * growth) & ~(empty & (totals > 0)).any(1)
+    dual = null * blind[:, None, None] * lengths.masked_fill(empty, 1).square()[..., None]
+    lower, rough = _cholesky(total + growth[:, None, None] * dual @ dual.mT, None, _MIN_PIVOT)
+    if rough.numel():
+        return reduce(join_roots, map(gram_root, tiles()))
+    return gram_root((lower.mT - lower.mT @ null @ dual.mT) * (totals > 0)[:, None])
+
+
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Ascending eigenvalues, and their vectors. An entry that is not finite counts as 0."""
+    parts = matrices.nan_to_num(0, 0, 0).split(_MOST_EIGENPROBLEMS)
+    values, vectors = zip(*map(torch.linalg.eigh, parts), strict=True)
+    return torch.cat(values), torch.cat(vectors)
 
 
 class Whitening(NamedTuple):
@@ -69,14 +146,14 @@ class Whitening(NamedTuple):
 def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> Whitening:
     """Whiten U'U, given `gram_root`'s U. The rank found does not depend on the columns' units."""
     lengths = torch.linalg.vector_norm(root, dim=-2, keepdim=True)
-    lengths = torch.where(lengths > 0, lengths, 1.0)
+    lengths = torch.where(lengths > 0.0, lengths, 1.0)
     scaled = root / lengths
     basis = torch.linalg.solve_triangular(scaled, identity_like(root), upper=True)
     null = torch.zeros_like(basis)
     # The inverse's norm bounds the smallest singular value, so few matrices need an SVD.
-    regular = torch.linalg.matrix_norm(basis) * tolerance < 1
-    (doubtful,) = torch.where(~regular & scaled.sum((-2, -1)).isfinite())
-    if len(doubtful):
+    regular = basis.square().sum((-2, -1)) < tolerance**-2
+    if not regular.all():
+        (doubtful,) = torch.where(~regular & scaled.sum((-2, -1)).isfinite())
         _, singular_values, directions = torch.linalg.svd(scaled[doubtful])
         seen = singular_values > tolerance
         inverses = torch.where(seen, 1 / singular_values, 0.0)

@@ -54,7 +54,7 @@ class Streams:
             kept = slice(max(first, block.start) - block.start, min(stop, block.stop) - block.start)
             return part(generator, len(block), kept)
 
-        if self.device.type == "cuda" and len(self.replicates) > _BLOCK:
+        if self.device.type != "cpu" and len(self.replicates) > _BLOCK:
             # One thread would keep a GPU waiting. NumPy releases the GIL while it draws.
             with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
                 parts = list(threads.map(of_block, self._blocks()))
