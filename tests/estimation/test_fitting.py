@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,11 +11,12 @@ from torchdiffeq import odeint
 
 import torchal as tal
 from experiments.nist import Regression
-from torchal.estimation.search import MANY_ROWS
 
 X = np.linspace(0.1, 4, 40)
 NOISE = np.random.default_rng(0).normal(size=40)
 Y = 3 * np.exp(-1.2 * X) + 0.5 + 0.05 * NOISE
+
+MANY_ROWS = 2**16
 
 
 def decay(b, x):
@@ -261,6 +263,48 @@ def test_many_rows_never_make_a_whole_jacobian():
         assert fit.identified
     assert largest.size < 3 * len(x)
     assert_fit(fit, *by_scipy(x, y))
+
+
+def newton_for_classes(x, y, classes):
+    """Logits against class 0, (classes - 1, inputs), and their errors."""
+    weights, labels = np.zeros((classes - 1, x.shape[1])), np.eye(classes)[y][:, 1:]
+    for _ in range(12):
+        chances = scipy.special.softmax(np.c_[0 * y, x @ weights.T], axis=1)[:, 1:]
+        blocks = [
+            [x.T * (p * ((i == j) - q)) @ x for j, q in enumerate(chances.T)]
+            for i, p in enumerate(chances.T)
+        ]
+        inverse = np.linalg.inv(np.block(blocks))
+        weights += (inverse @ ((labels - chances).T @ x).ravel()).reshape(weights.shape)
+    return weights, np.sqrt(inverse.diagonal()).reshape(weights.shape)
+
+
+@pytest.mark.parametrize("rare", [None, "empty column", "equal columns", "separated sample"])
+def test_a_wide_softmax_on_many_rows_is_exact_whatever_its_sample_misses(rare):
+    random, count = np.random.default_rng(0), 17_000
+    x = random.normal(size=(count, 8))
+    y = (x @ random.normal(0, 0.4, (8, 3)) + random.gumbel(size=(count, 3))).argmax(1)
+    if rare:
+        special = np.arange(0 if rare == "separated sample" else 1, 7)  # the sample has row 0 alone
+        x[:, 0], x[:, 1] = 1, rare == "equal columns"
+        x[special, 1], y[special] = 2, special % 3
+    fit = tal.fit(tal.Model(nn.Linear(8, 3, bias=False), tal.Categorical()), x, y)
+    found = fit.derive(lambda p: p["weight"][1:] - p["weight"][0])
+    weights, errors = newton_for_classes(x, y, 3)
+    assert fit.converged
+    np.testing.assert_allclose(
+        (found.estimate.numpy() - weights.ravel()) / errors.ravel(), 0, atol=1e-4
+    )
+    np.testing.assert_allclose(found.stderr, errors.ravel(), rtol=1e-5)
+
+
+def test_a_small_fit_finds_a_narrow_peak_far_from_its_start():
+    x = np.linspace(0, 10, 30)
+    peak = tal.Formula("a*exp(-((x - m)/s)^2) + c", {"a": 1, "m": 4, "s": 1, "c": 0})
+    for centre in (1.5, 7.0, 8.5):
+        y = 3 * np.exp(-(((x - centre) / 0.7) ** 2)) + np.random.default_rng(0).normal(1, 0.2, 30)
+        fit = tal.fit(tal.Model(peak, tal.Gaussian()), x, y)
+        assert fit.parameters["m"] == pytest.approx(centre, abs=0.1)
 
 
 def test_a_large_network_fits_like_stock_lbfgs_without_a_fisher_matrix():

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchal.numerics.curvature import Curvature, Limits, Pair
 from torchal.numerics.descent import Evaluation
-from torchal.numerics.lbfgs import LBFGS, Status
+from torchal.numerics.lbfgs import LBFGS, Quorum, Status
 from torchal.numerics.linalg import gram_root
 
 TIMES = torch.linspace(0, 4, 30, dtype=torch.float64)
@@ -234,6 +234,36 @@ def test_a_hopeless_rival_is_dropped_but_never_the_first():
     second = solver.minimize(objective, tensor([near, crawling]), rivals=2)
     assert second.status.tolist() == [Status.CONVERGED, Status.OUTRUN]
     assert solver.minimize(objective, tensor([crawling, near]), rivals=2).status[0] != Status.OUTRUN
+
+
+def test_a_quorum_drops_the_rivals_above_it_and_a_favourite_only_for_another():
+    objective, _ = decays(1)
+    objective.targets = objective.targets.expand(4, -1)
+    slow, near, close = [-3, -0.05, 4], [3, 1, 0.5], [3, 1.1, 0.5]
+
+    def dropped(starts, quorum):
+        solver = LBFGS(max_iterations=90, patience=1e30, quorum=quorum)
+        minimum = solver.minimize(objective, tensor(starts), rivals=4)
+        return (minimum.status == Status.OUTRUN).nonzero()[:, 0].tolist()
+
+    assert dropped([near, near, slow, near], Quorum(3)) == [2]
+    assert dropped([near, slow, slow, close], Quorum(3)) == []
+    assert dropped([slow, near, near, near], Quorum(3)) == []
+    assert dropped([slow, near, near, near], Quorum(3, favourites=2)) == [0]
+
+
+def test_a_quorum_never_drops_a_rival_that_is_lower():
+    def wells(point, rows, with_root):  # a bowl at 1, and a deeper and much flatter one at -9
+        left = point < 0
+        gap = torch.where(left, point + 9, point - 1)
+        value = torch.where(left, 1 + 1e-4 * gap**4, 2 + gap**2 / 2)[:, 0]
+        slope, root = torch.where(left, 4e-4 * gap**3, gap), torch.where(left, 0.04 * gap.abs(), 1)
+        return Evaluation(value, slope, root[..., None] if with_root else None)
+
+    starts = tensor([[2], [3], [4], [-1]])
+    minimum = LBFGS(quorum=Quorum(3)).minimize(wells, starts, rivals=4)
+    assert minimum.iterations[3] > minimum.iterations[:3].max()
+    assert minimum.value.tolist() == pytest.approx([2, 2, 2, 1], rel=1e-4)
 
 
 class HostSyncs(TorchDispatchMode):

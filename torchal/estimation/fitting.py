@@ -9,7 +9,7 @@ from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.refinement import refined
 from torchal.estimation.result import Fit
-from torchal.estimation.search import MANY_ROWS, affords_fisher
+from torchal.estimation.search import affords_fisher, has_many_rows
 from torchal.estimation.starts import with_amplitudes_solved
 from torchal.models.data import Array, as_columns, as_tensor, require_count, require_finite
 from torchal.models.likelihoods import Binomial, Likelihood
@@ -17,7 +17,7 @@ from torchal.models.likelihoods.base import missing_outputs, refuse
 from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
 from torchal.models.tables import column_names
-from torchal.numerics.lbfgs import LBFGS
+from torchal.numerics.lbfgs import LBFGS, Quorum
 from torchal.numerics.streams import Streams
 
 Errors = Literal["model", "sandwich"]
@@ -27,6 +27,9 @@ _TOLERANCE = 1e-17
 
 _LOOPED_TOLERANCE = 1e-12
 """An adaptive solver's gradient is good to about 7 digits, so a stricter search would wander."""
+
+_FEW_DERIVATIVES, _CHEAP_RESTARTS = 2**11, 15
+"""With so small a Jacobian, an iteration takes hardly longer for many starts than for one."""
 
 
 def fit(
@@ -44,8 +47,9 @@ def fit(
     """Maximise the likelihood, times the prior if the model has one.
 
     The search runs from the module's parameters and from `restarts` random points around them:
-    by default 3, or none for a large network or a module that `vmap` cannot run, such as an ODE
-    solver. With several outputs, NaN in `y` means missing.
+    by default 15 for a small fit, 3 for a larger one, and none for a linear model, a large network
+    or a module that `vmap` cannot run, such as an ODE solver. With several outputs, NaN in `y`
+    means missing.
 
     `weights` multiply each row's log-likelihood, and `trials` are each row's binomial tries.
     Weighted fits get sandwich errors, which hold whatever the weights mean; `errors="model"`
@@ -66,18 +70,29 @@ def fit(
         data = _with_trials(model.likelihood, rows, y, trials, shape)
     data = _with_weights(data, weights, errors)
 
-    small = affords_fisher(bound)
     if restarts is None:
-        restarts = DEFAULT_RESTARTS if small and not bound.function.is_looped else 0
-    starts = draw_starts(bound, streams, require_count(restarts, "restarts", minimum=0), "starts")
-    if small and len(rows) < MANY_ROWS and not hasattr(model.module, "starting_values"):
+        restarts = _default_restarts(bound, data)
+    drawn = draw_starts(bound, streams, require_count(restarts, "restarts", minimum=0), "starts")
+    small, guessed = affords_fisher(bound), not hasattr(model.module, "starting_values")
+    if small and guessed and drawn.shape[1] > 1 and not has_many_rows(bound, data):
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(bound, rows, bound.start[None])
-    starts = with_amplitudes_solved(bound, data, starts)
+    starts = with_amplitudes_solved(bound, data, drawn)
+    # The module's own start is as well served by its twin with solved amplitudes.
+    favourites = 2 if guessed and starts is not drawn else 1
     noisy = small and bound.function.is_looped
-    solver = LBFGS(_LOOPED_TOLERANCE if noisy else _TOLERANCE, max_iterations)
-    best = refined(bound, data, estimate(bound, data, starts, solver=solver))
+    tolerance = _LOOPED_TOLERANCE if noisy else _TOLERANCE
+    quorum = Quorum(max(3, starts.shape[1] // 4), favourites)
+    best = estimate(bound, data, starts, solver=LBFGS(tolerance, max_iterations, quorum=quorum))
+    best = refined(bound, data, best)
     return Fit(bound, data, with_saddle_marked(bound, data, best)).checked()
+
+
+def _default_restarts(model: BoundModel, data: Observations) -> int:
+    if not affords_fisher(model) or model.function.is_looped:
+        return 0
+    cheap = data.y.numel() * len(model.start) <= _FEW_DERIVATIVES
+    return _CHEAP_RESTARTS if cheap else DEFAULT_RESTARTS
 
 
 def _with_trials(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.objective import Observations
-from torchal.estimation.search import MANY_ROWS, affords_fisher, sample_rows
+from torchal.estimation.search import affords_fisher, has_many_rows, sample_rows
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
@@ -97,8 +97,8 @@ def _outputs_and_parameters(
         counts = data.counted.sum(1) if apart else data.counted.sum((1, 2))[:, None]
         spent = (counts.to(theta) / 2).clamp(max=theta.shape[1] / counts.shape[1])
         return fitted_outputs(model, data.x, theta), spent
-    if data.y.shape[1] >= MANY_ROWS and prior is None and not apart:
-        sampled = whiten(information_root(model, sample_rows(data), theta))
+    if has_many_rows(model, data) and prior is None and not apart:
+        sampled = whiten(information_root(model, sample_rows(model, data), theta))
         if not sampled.null.any():  # what a sample determines, all the rows do
             return fitted_outputs(model, data.x, theta), theta.new_full((1, 1), theta.shape[1])
     outputs, roots = torch.empty_like(data.y), new_roots(theta)

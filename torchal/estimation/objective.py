@@ -7,17 +7,14 @@ import torch
 from torch import Tensor
 
 from torchal.models.jacobians import transposed_product
-from torchal.models.likelihoods import Categorical, Likelihood
+from torchal.models.likelihoods import Likelihood
 from torchal.models.likelihoods.base import missing_outputs
 from torchal.models.model import BoundModel
 from torchal.numerics.curvature import PRECONDITIONER_PIVOT
 from torchal.numerics.descent import Evaluation
-from torchal.numerics.linalg import gram_root, join_roots
+from torchal.numerics.linalg import gram_root
 
 Index = Tensor | slice
-
-NARROW = 64
-"""With so few parameters, a gradient is no cheaper than a Jacobian, and takes the same tiles."""
 
 
 @dataclass(frozen=True)
@@ -85,20 +82,24 @@ class Objective:
     """Each data set's prior precision, (R, P)."""
     likelihood: Likelihood | None = None
     """One to use in place of the model's."""
+    passes: int = 4
+    """Of `gram_root`. With 1, a direction that the data miss gets a slight curvature, not none."""
 
     def __call__(self, point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
-        owners = self.owners[rows]
-        precision = None if self.precision is None else self.precision[owners]
         count, length, _ = self.data.y.shape
-        narrow = point.shape[1] <= NARROW
-        groups, parts = self.model.tiles(len(point), length, jacobian=with_root or narrow)
+        owners = self.owners[rows] if count > 1 else None  # one data set broadcasts
+        precision = self.precision
+        if precision is not None:
+            precision = precision.expand_as(point) if owners is None else precision[owners]
+        groups, parts = self.model.tiles(point.shape[0], length, jacobian=with_root)
 
         def tile(group: slice, part: slice) -> Evaluation:
             ridge = precision[group] if precision is not None and part.start == 0 else None
-            data = self.data[owners[group] if count > 1 else slice(None), part]
+            data = self.data if len(parts) == 1 else self.data[:, part]
+            data = data if owners is None else data[owners[group]]
             return self._evaluate(point[group], data, ridge, with_root)
 
-        sums = [reduce(_add, (tile(group, part) for part in parts)) for group in groups]
+        sums = [reduce(self._add, (tile(group, part) for part in parts)) for group in groups]
         value, gradient, root = sums[0] if len(sums) == 1 else _stack(sums)
         if precision is not None:
             pull = precision * point
@@ -118,19 +119,17 @@ class Objective:
         if not with_root:
             return Evaluation(value, pull_back(slope), None)
         factors = data.scaled_factors(likelihood.factors(outputs, jacobian))
-        # A softmax is always singular, and for a wide one further passes would only confirm it.
-        passes = 1 if isinstance(likelihood, Categorical) and theta.shape[1] > NARROW else 4
-        root = gram_root(
-            factors.flatten(1, 2), ridge, min_pivot=PRECONDITIONER_PIVOT, passes=passes
-        )
+        root = self._root(factors.flatten(1, 2), ridge)
         return Evaluation(value, transposed_product(jacobian, slope), root)
 
+    def _add(self, first: Evaluation, second: Evaluation) -> Evaluation:
+        root = None
+        if first.root is not None and second.root is not None:
+            root = self._root(torch.cat([first.root, second.root], dim=1))
+        return Evaluation(first.value + second.value, first.gradient + second.gradient, root)
 
-def _add(first: Evaluation, second: Evaluation) -> Evaluation:
-    root = None
-    if first.root is not None and second.root is not None:
-        root = join_roots(first.root, second.root)
-    return Evaluation(first.value + second.value, first.gradient + second.gradient, root)
+    def _root(self, factors: Tensor, ridge: Tensor | None = None) -> Tensor:
+        return gram_root(factors, ridge, min_pivot=PRECONDITIONER_PIVOT, passes=self.passes)
 
 
 def _stack(groups: list[Evaluation]) -> Evaluation:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchal.estimation.estimate import Estimate
 from torchal.estimation.objective import Observations
-from torchal.models.likelihoods import Gaussian
+from torchal.estimation.search import is_quadratic
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root, whiten
 
@@ -16,8 +16,7 @@ _STEPS = 2
 def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
     """One small linear fit, moved closer to the exact solution; any other fit as it is."""
     likelihood = model.likelihood
-    plain = isinstance(likelihood, Gaussian) and not likelihood.power and model.function.is_linear
-    if not plain or model.has_prior or model.is_bounded:
+    if not is_quadratic(model, likelihood) or model.has_prior or model.is_bounded:
         return fit
     if data.y.numel() * len(model.start) > _MOST_ENTRIES:
         return fit

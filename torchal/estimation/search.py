@@ -1,18 +1,17 @@
 """The best minimum of each data set's objective, from several starts."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchal.estimation.objective import Objective, Observations
-from torchal.models.likelihoods import Gaussian, Likelihood
-from torchal.models.model import BoundModel
-from torchal.numerics.descent import ROUNDING
+from torchal.models.likelihoods import Categorical, Gaussian, Likelihood
+from torchal.models.model import NARROW, BoundModel
+from torchal.numerics import lbfgs
+from torchal.numerics.descent import ROUNDING, Evaluation
 from torchal.numerics.lbfgs import LBFGS, Minimum, Status
-
-MANY_ROWS = 2**16
-"""From here on, the starts compete on a sample of the rows, and only the winner sees them all."""
 
 _SAMPLE_ROWS = 2**13
 _REFINING_ITERATIONS = 20
@@ -24,6 +23,11 @@ def affords_fisher(model: BoundModel) -> bool:
     return count <= 200 or (count <= 2000 and model.function.is_linear)
 
 
+def has_many_rows(model: BoundModel, data: Observations) -> bool:
+    """Whether the starts compete on a sample of the rows, and only the winner sees them all."""
+    return data.y.shape[1] >= 8 * _sample_size(model)
+
+
 def search(
     model: BoundModel,
     likelihood: Likelihood,
@@ -33,62 +37,116 @@ def search(
     solver: LBFGS,
 ) -> Minimum:
     """One minimum for each data set, given its `starts`, (R, S, P), and `prior` precision."""
-    count = data.y.shape[1]
-    if count < MANY_ROWS or model.function.is_linear or not affords_fisher(model):
-        return _compete(model, likelihood, data, starts, prior, solver)
+    whole = _Problem(model, likelihood, data, prior)
+    direct = is_quadratic(model, likelihood) or not affords_fisher(model)
+    if direct or not has_many_rows(model, data):
+        return whole.solve(starts, solver)
 
     rough = starts[:, 0]
     if starts.shape[1] > 1 or solver.damping > 0:
-        share = None if prior is None else prior * (_SAMPLE_ROWS / count)
-        loose = replace(solver, tolerance=1e-6)
-        rough = _compete(model, likelihood, sample_rows(data), starts, share, loose).point
+        rough = whole.sampled().solve(starts, replace(solver, tolerance=1e-6)).point
     # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.
     most = min(solver.max_iterations, _REFINING_ITERATIONS)
-    brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1)
-    best = _compete(model, likelihood, data, rough[:, None], prior, brief)
+    brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1, refresh=10)
+    best = whole.solve(rough[:, None], brief, sampled_root=_is_wide_linear(model))
     (misled,) = torch.where(best.status != Status.CONVERGED)
     if len(misled) == 0:
         return best
-    starts = torch.cat([starts, best.point[:, None]], dim=1)[misled]
-    prior = None if prior is None else prior[misled]
-    again = _compete(model, likelihood, data[misled], starts, prior, solver)
+    if not model.function.is_linear:
+        starts = torch.cat([starts, best.point[:, None]], dim=1)
+    again = whole.select(misled).solve(starts[misled], solver)
     return Minimum(*(own.index_copy(0, misled, new) for own, new in zip(best, again, strict=True)))
 
 
-def sample_rows(data: Observations) -> Observations:
+def sample_rows(model: BoundModel, data: Observations) -> Observations:
     """A few thousand rows, at even steps with an irrational jitter that no period can match."""
-    count = data.y.shape[1]
-    if count <= _SAMPLE_ROWS:
+    count, size = data.y.shape[1], _sample_size(model)
+    if count <= size:
         return data
-    steps = torch.arange(_SAMPLE_ROWS, dtype=torch.float64, device=data.y.device)
-    return data[:, ((steps + (steps * 5**0.5).frac()) * (count / _SAMPLE_ROWS)).long()]
+    steps = torch.arange(size, dtype=torch.float64, device=data.y.device)
+    return data[:, ((steps + (steps * 5**0.5).frac()) * (count / size)).long()]
 
 
-def _compete(
-    model: BoundModel,
-    likelihood: Likelihood,
-    data: Observations,
-    starts: Tensor,
-    prior: Tensor | None,
-    solver: LBFGS,
-) -> Minimum:
-    count, rivals, _ = starts.shape
-    sets = torch.arange(count, device=starts.device)
-    owners = sets.repeat_interleave(rivals)
-    if not affords_fisher(model):
-        solver = replace(solver, preconditioned=False, tolerance=max(solver.tolerance, 1e-14))
-    elif model.function.is_linear:
-        constant = isinstance(likelihood, Gaussian) and not likelihood.power
-        solver = replace(solver, damping=0, near=torch.inf if constant else solver.near)
-    floor = _rounding_floor(likelihood, data)[owners]
-    with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
-        minimum = solver.minimize(
-            Objective(model, data, owners, prior, likelihood),
-            starts.flatten(0, 1),
-            box=model.limits if model.is_bounded else None,
-            floor=floor,
-            rivals=rivals,
-        )
+def _sample_size(model: BoundModel) -> int:
+    """A linear model needs fewer rows: it has one optimum, so a poor sample only costs steps."""
+    if model.function.is_linear:
+        return max(_SAMPLE_ROWS // 4, 16 * len(model.start))
+    return _SAMPLE_ROWS
+
+
+def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
+    return isinstance(likelihood, Gaussian) and not likelihood.power and model.function.is_linear
+
+
+def _is_wide_linear(model: BoundModel) -> bool:
+    """Whether a Fisher matrix costs many gradients, and changes little from step to step."""
+    return len(model.start) * model.function.output_count > NARROW and model.function.is_linear
+
+
+class _Problem(NamedTuple):
+    model: BoundModel
+    likelihood: Likelihood
+    data: Observations
+    prior: Tensor | None
+
+    def select(self, index: Tensor) -> "_Problem":
+        prior = None if self.prior is None else self.prior[index]
+        return self._replace(data=self.data[index], prior=prior)
+
+    @property
+    def sampled_share(self) -> float:
+        return _sample_size(self.model) / self.data.y.shape[1]
+
+    def sampled(self) -> "_Problem":
+        prior = None if self.prior is None else self.prior * self.sampled_share
+        return self._replace(data=sample_rows(self.model, self.data), prior=prior)
+
+    def solve(self, starts: Tensor, solver: LBFGS, sampled_root: bool = False) -> Minimum:
+        model, (count, rivals, _) = self.model, starts.shape
+        owners = torch.arange(count, device=starts.device).repeat_interleave(rivals)
+        if not affords_fisher(model):
+            solver = replace(solver, preconditioned=False, tolerance=max(solver.tolerance, 1e-14))
+        elif is_quadratic(model, self.likelihood):
+            solver = replace(solver, damping=0, near=torch.inf)
+        elif model.function.is_linear:
+            near = max(solver.near, 0.01) if _is_wide_linear(model) else solver.near
+            solver = replace(solver, damping=0, near=near)
+        floor = _rounding_floor(self.likelihood, self.data)[owners]
+        with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
+            minimum = solver.minimize(
+                self._with_sampled_root(owners) if sampled_root else self._objective(owners),
+                starts.flatten(0, 1),
+                box=model.limits if model.is_bounded else None,
+                floor=floor,
+                rivals=rivals,
+            )
+        return _winners(minimum, rivals)
+
+    def _objective(self, owners: Tensor) -> Objective:
+        # A softmax is always singular, and for a wide one further passes would only confirm it.
+        wide = len(self.model.start) * self.model.function.output_count > NARROW
+        passes = 1 if wide and isinstance(self.likelihood, Categorical) else 4
+        return Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
+
+    def _with_sampled_root(self, owners: Tensor) -> lbfgs.Objective:
+        """The value and gradient of all the rows, and the Fisher matrix of a sample.
+
+        A sample never knows more than the whole, so it cannot hide a fall that is left. Where it
+        knows much less, the steps overshoot, and the search fails rather than stops short.
+        """
+        whole, part = self._objective(owners), replace(self.sampled()._objective(owners), passes=1)
+
+        def evaluate(point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
+            root = part(point, rows, True).root if with_root else None
+            scaled = None if root is None else root * self.sampled_share**-0.5
+            return whole(point, rows, False)._replace(root=scaled)
+
+        return evaluate
+
+
+def _winners(minimum: Minimum, rivals: int) -> Minimum:
+    """The best of each run of `rivals` minima."""
+    count = len(minimum.value) // rivals
     failed = minimum.status == Status.NOT_FINITE
     values = minimum.value.masked_fill(failed, torch.inf).view(count, rivals)
     least, leader = values.min(1, keepdim=True)
@@ -96,7 +154,8 @@ def _compete(
     noise = minimum.noise.view(count, rivals).gather(1, leader)
     tied = values <= least + 1e-9 * least.abs() + 4 * noise
     converged = (minimum.status == Status.CONVERGED).view(count, rivals)
-    best = sets * rivals + (tied.int() + (tied & converged)).argmax(1)
+    places = (tied.int() + (tied & converged)).argmax(1)
+    best = torch.arange(count, device=places.device) * rivals + places
     return Minimum(*(field[best] for field in minimum))
 
 

@@ -50,6 +50,7 @@ def unsaturated(model: BoundModel, data: Observations, starts: Tensor) -> Tensor
     """
     zero = torch.zeros_like(model.start).clamp(model.lower, model.upper)
     zero = torch.where(model.positive, model.start, zero).expand_as(starts[:, 0])
+    data = sample_rows(model, data)
 
     def loss(theta: Tensor) -> Tensor:
         outputs = fitted_outputs(model, data.x, theta)
@@ -88,7 +89,7 @@ def _amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) ->
     """Each start with its linear parameters at their best; None if it has none that are cheap."""
     if len(model.start) > _MOST_PARAMETERS or model.function.is_looped:
         return None
-    data = sample_rows(data).filled()
+    data = sample_rows(model, data).filled()
     linear = _linear_parameters(model, data.x[:1], starts[0, -1])
     if not linear.any():
         return None

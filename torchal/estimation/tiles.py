@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchal.estimation.objective import NARROW, Observations
+from torchal.estimation.objective import Observations
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root, join_roots
 
@@ -50,7 +50,7 @@ def information_root(model: BoundModel, data: Observations, theta: Tensor) -> Te
 def fitted_outputs(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
     """(R, n, c)."""
     outputs = theta.new_empty(*x.shape[:2], model.function.output_count)
-    groups, parts = model.tiles(*x.shape[:2], jacobian=theta.shape[1] <= NARROW)
+    groups, parts = model.tiles(*x.shape[:2], jacobian=False)
     for group in groups:
         for part in parts:
             outputs[group, part] = model.function.outputs(theta[group], x[group, part])

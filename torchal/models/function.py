@@ -15,6 +15,7 @@ from torchal.models.jacobians import Evaluator, Guarded, Looped, Pullback, Unrol
 from torchal.models.probes import Probe, probe_rows, trial
 from torchal.models.snapshot import Snapshot
 
+_FEW, _FEW_LINEAR = 32, 8
 _LARGE = 10_000
 """With more parameters, one replicate is already enough work for a call."""
 
@@ -86,10 +87,10 @@ class ModuleFunction:
     @cached_property
     def is_linear(self) -> bool:
         """Whether far-apart parameters give one gradient. Fits verify what they assume."""
-        probe = self._probe
+        probe, way = self._probe, self._unrolled or self._looped
 
         def gradient(theta: Tensor) -> Tensor:
-            return self.pullback(theta[None], probe.rows[None])[1](probe.vector[None])
+            return way.pullback(theta[None], probe.rows[None])[1](probe.vector[None])
 
         first = gradient(self.start)
         others = (probe.theta, *self._far_parameters)
@@ -114,8 +115,13 @@ class ModuleFunction:
         return self._looped if mapped is None else Guarded(mapped, self._looped)
 
     def _over_replicates(self, theta: Tensor) -> Evaluator:
-        alone = len(theta) == 1 or len(self.start) > _LARGE
-        return self._unrolled or (self._looped if alone else self._fastest)
+        count, alone = len(self.start), len(theta) == 1
+        if count > _LARGE or (alone and self._unrolled is None):
+            return self._looped
+        # On one replicate, the module's own matrix products beat all but a short unrolled form.
+        if alone and count > (_FEW_LINEAR if self.is_linear else _FEW):
+            return self._looped
+        return self._fastest
 
     @cached_property
     def _spread(self) -> Tensor:
@@ -123,7 +129,7 @@ class ModuleFunction:
         size = torch.cat([part.square().mean().sqrt().expand(part.numel()) for part in parts])
         return torch.where(size > 0, size, 1.0)
 
-    @property
+    @cached_property
     def _far_parameters(self) -> Tensor:
         direction = self._probe.direction
         return self.scatter(torch.stack([3 * direction, -3 * direction]))

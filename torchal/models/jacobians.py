@@ -59,9 +59,9 @@ class Unrolled:
         return _run(self._values, theta, x).mT
 
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        results = _run(self._derivatives, theta, x)
-        jacobian = results[:, self._count :].unflatten(1, (self._count, -1))
-        return results[:, : self._count].mT, jacobian.permute(0, 3, 1, 2)
+        results, count = _run(self._derivatives, theta, x).mT, self._count
+        outputs, slopes = results.split_with_sizes([count, count * theta.shape[1]], dim=2)
+        return outputs, slopes.view(*outputs.shape, -1)
 
     def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
         outputs, jacobian = self.jacobian(theta, x)
@@ -166,7 +166,7 @@ class Guarded:
 
 def transposed_product(jacobian: Tensor, vector: Tensor) -> Tensor:
     """J'v, (R, P), for J, (R, n, c, P), and v, (R, n, c)."""
-    return (vector.flatten(1)[:, None] @ jacobian.flatten(1, 2))[:, 0]
+    return vector.flatten(1).unsqueeze(1).bmm(jacobian.flatten(1, 2)).squeeze(1)
 
 
 def _by_columns(outputs: Tensor, theta: Tensor) -> Tensor | None:
@@ -204,10 +204,10 @@ def _for_each(theta: Tensor, x: Tensor) -> Tensor:
 
 def _run(program: Program, theta: Tensor, x: Tensor) -> Tensor:
     """A program's results, (R, results, n)."""
-    count = x.shape[1]
-    inputs = x.reshape(len(x), count, -1).movedim(2, 0).contiguous()
-    results = program([*theta.T[:, :, None], *inputs])
-    return torch.stack([result.expand(len(theta), count) for result in results], dim=1)
+    columns = x.flatten(2).permute(2, 0, 1).contiguous().unbind()
+    parameters = theta.T.unsqueeze(2).unbind()
+    results = program(parameters + columns)
+    return torch.stack(torch.broadcast_tensors(parameters[0], columns[0], *results)[2:], dim=1)
 
 
 @contextmanager

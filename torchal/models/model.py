@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,10 @@ from torchal.models.function import ModuleFunction
 from torchal.models.likelihoods import Likelihood
 from torchal.models.tables import as_inputs
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import gram_root, join_roots
+from torchal.numerics.linalg import gram, root_of_tiles
+
+NARROW = 64
+"""With so few derivatives a row, a gradient is hardly cheaper than a Jacobian."""
 
 
 @dataclass(frozen=True)
@@ -130,11 +133,14 @@ class BoundModel:
         With `jacobian=False` they are sized for a forward and a backward pass alone.
         """
         count, outputs = len(self.start), self.function.output_count
-        if jacobian:
+        inputs = math.prod(self.function.row_shape)
+        if not jacobian and replicates == 1 and self.function.is_linear:
+            width, least = max(count, inputs, 8 * outputs), 64
+        elif jacobian or count <= NARROW:
             # A tile much shorter than it is wide would spend its time on the P x P result.
             width, least = count * outputs, -(-4 * count // outputs)
         else:
-            width, least = max(8 * math.prod(self.function.row_shape), outputs, 128), 64
+            width, least = max(8 * inputs, outputs, 128), 64
         capacity = max(tile_size(self.device) // width, least)
         return slices(replicates, capacity // rows), slices(rows, capacity)
 
@@ -150,15 +156,14 @@ class BoundModel:
             )
         groups, parts = self.tiles(len(theta), x.shape[1])
 
-        def tile_root(group: slice, part: slice) -> Tensor:
-            factors = self.factors(theta[group], x[group, part])
-            if weights is not None:
-                factors = factors * weights[group, part, :, None].sqrt()
-            return gram_root(factors.flatten(1, 2))
+        def tiles(group: slice) -> Iterator[Tensor]:
+            for part in parts:
+                factors = self.factors(theta[group], x[group, part])
+                if weights is not None:
+                    factors = factors * weights[group, part, :, None].sqrt()
+                yield factors.flatten(1, 2)
 
-        return torch.cat(
-            [reduce(join_roots, (tile_root(group, part) for part in parts)) for group in groups]
-        )
+        return torch.cat([root_of_tiles(partial(tiles, group)) for group in groups])
 
 
 def fisher(model: Model, x: Array) -> Tensor:
@@ -172,12 +177,12 @@ def fisher(model: Model, x: Array) -> Tensor:
     information = bound.start.new_zeros(len(bound.start), len(bound.start))
     for part in bound.tiles(1, len(rows))[1]:
         outputs, jacobian = bound.function.jacobian(bound.start[None], rows[None, part])
-        factors = bound.likelihood.factors(outputs, jacobian)[0]
-        information.addmm_(factors.flatten(0, 1).T, factors.flatten(0, 1))
+        factors = bound.likelihood.factors(outputs, jacobian)
+        information += gram(factors.flatten(1, 2))[0]
         if not (information.trace() + outputs.sum()).isfinite():
             require_defined(outputs[0], jacobian[0], rows[part], first_row=part.start)
-            require_finite(factors.square(), "The information", first_row=part.start)
-    return information / len(rows)
+            require_finite(factors[0].square(), "The information", first_row=part.start)
+    return information.div_(len(rows))
 
 
 def require_defined(outputs: Tensor, jacobian: Tensor, rows: Tensor, first_row: int = 0) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import solve_gram
 
 PRECONDITIONER_PIVOT = 1e-11
 """`gram_root`'s `min_pivot` where a few digits will do, as the iterations mend the rest."""
@@ -19,7 +19,7 @@ _PINNING_PASSES = 8
 
 
 class Limits(NamedTuple):
-    """The box that a point must stay in. Each field is (P,), or (B, P)."""
+    """The box that a point must stay in. Each field is (P,)."""
 
     lower: Tensor
     upper: Tensor
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
 
     def around(self, point: Tensor) -> tuple[Tensor, Tensor]:
         """The least and greatest values that a step from `point` may reach."""
-        tenth = (point / 10).clamp(min=1e-150)
+        tenth = (point * 0.1).clamp(min=1e-150)
         return torch.where(self.positive, tenth.maximum(self.lower), self.lower), self.upper
 
 
@@ -58,7 +58,7 @@ class Curvature(NamedTuple):
             change = change.addcmul(self.ridge, step)
             if free is not None:
                 step, change = step * free, change * free
-            inverse = vecdot(step, change).reciprocal_().nan_to_num_(0, 0, 0).clamp_(min=0)
+            inverse = vecdot(step, change).reciprocal_().nan_to_num_(0, 0, 0).clamp_(min=0.0)
             share = inverse * vecdot(step, direction)
             direction = direction.addcmul(share[:, None], change, value=-1)
             history.append((step, change, inverse, share))
@@ -70,25 +70,29 @@ class Curvature(NamedTuple):
 
     def boxed_step(
         self, gradient: Tensor, low: Tensor, high: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """A step between `low` and `high`, the fall that it promises, and its free entries.
 
         An entry that would leave the box is pinned to its face, and the rest are solved again.
+        The free entries are None if all are.
         """
         move = -gradient / (self.diagonal + self.ridge)
-        leaving = (move < low) | (move > high)
-        pinned = leaving
+        pinned = (move < low) | (move > high)
+        if not pinned.any():
+            move = self.newton_step(gradient)
+            pinned = (move < low) | (move > high)
+            if not pinned.any():
+                return move, -0.5 * vecdot(gradient, move), None
         for _ in range(_PINNING_PASSES):
-            pinned = pinned | leaving
-            fixed = torch.where(pinned, move.clamp(low, high), 0.0)
+            free, fixed = ~pinned, torch.where(pinned, move.clamp(low, high), 0.0)
             shifted = gradient + self._times(fixed)
-            rest = self.newton_step(shifted, ~pinned) * ~pinned
+            rest = self.newton_step(shifted, free) * free
             move = fixed + rest
             leaving = (move < low) | (move > high)
             if not leaving.any():
                 break
-        promised = -0.5 * (vecdot(gradient + shifted, fixed) + vecdot(shifted, rest))
-        return move, promised, ~pinned
+            pinned = pinned | leaving
+        return move, -0.5 * (vecdot(gradient + shifted, fixed) + vecdot(shifted, rest)), free
 
     def _times(self, vector: Tensor) -> Tensor:
         if self.root is None:
@@ -100,6 +104,5 @@ class Curvature(NamedTuple):
             return vector / (self.diagonal + self.ridge)
         root, ridge = self.root, self.ridge
         if free is not None:
-            root, ridge = root * free[:, None], torch.where(free, ridge, 1.0)
-        basis = whiten(gram_root(root, ridge, min_pivot=PRECONDITIONER_PIVOT)).basis
-        return vector[:, None].bmm(basis).bmm(basis.mT)[:, 0]
+            root, ridge = root * free.unsqueeze(1), torch.where(free, ridge, 1.0)
+        return solve_gram(root, ridge, vector, PRECONDITIONER_PIVOT)

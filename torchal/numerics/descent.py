@@ -1,4 +1,8 @@
-"""One iteration of the batched L-BFGS: propose a point for each row, then learn from it."""
+"""One iteration of the batched L-BFGS: propose a point for each row, then learn from it.
+
+With few rows, the time goes on the number of torch calls and not on their arithmetic. Hence the
+fused operations, the float literals (an int is converted on each call) and None for "nothing".
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,6 +13,7 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from torchal.numerics.curvature import Curvature, Limits, Pair
+from torchal.numerics.linalg import gram
 
 ROUNDING = 4 * torch.finfo(torch.float64).eps
 
@@ -30,10 +35,20 @@ class Step(NamedTuple):
     """The fall in value that the damped model expects."""
     length: Tensor
     """Squared, and measured in D."""
-    free: Tensor
-    """The entries that no bound holds."""
+    free: Tensor | None
+    """The entries that no bound holds; None for all."""
+    magnitude: Tensor
+    """Of the value that the step starts from."""
     floor: Tensor
     """How much rounding moves the value, even at a perfect fit."""
+
+    def select(self, index: Tensor) -> "Step":
+        return Step._make(part if part is None else part.index_select(0, index) for part in self)
+
+    def noise(self) -> Tensor:
+        """The differences in value that rounding can explain."""
+        size = self.magnitude
+        return (self.floor * size).sqrt_().add_(self.floor).add_(size, alpha=1e-12)
 
 
 @dataclass
@@ -50,7 +65,7 @@ class Descent:
     size: Tensor  # how large each parameter has lately been
     damping: Tensor
     growth: Tensor  # what the next rejection divides the step by
-    bend: Tensor  # added to the step, when it is tried again
+    bend: Tensor | None  # added to the step, when it is tried again
     tried_undamped: Tensor  # since the last real progress
     least_floor: Tensor
     box: Limits | None
@@ -77,39 +92,44 @@ class Descent:
             size=point.abs(),
             damping=torch.full_like(value, damping),
             growth=torch.full_like(value, 2),
-            bend=torch.zeros_like(point),
+            bend=None,
             tried_undamped=torch.zeros_like(value, dtype=torch.bool),
             least_floor=floor,
-            box=box and Limits(*(limit.expand_as(point) for limit in box)),
+            box=box,
             pairs=[],
         )
 
     def select(self, index: Tensor) -> "Descent":
-        tensors = {k: v[index] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        tensors = {
+            k: v.index_select(0, index) for k, v in vars(self).items() if isinstance(v, Tensor)
+        }
         pairs = [Pair(step[index], change[index]) for step, change in self.pairs]
-        box = self.box and Limits(*(limit[index] for limit in self.box))
-        return dataclasses.replace(self, **tensors, pairs=pairs, box=box)
+        return dataclasses.replace(self, **tensors, pairs=pairs, box=self.box)
 
     def propose(self) -> Step:
-        model = Curvature(self.root, self.diagonal, self.damping[:, None] * self.scale, self.pairs)
+        ridge = self.damping.unsqueeze(1) * self.scale
+        model = Curvature(self.root, self.diagonal, ridge, self.pairs)
         if self.box is None:
-            move = model.newton_step(self.gradient)
-            promised = -0.5 * vecdot(self.gradient, move)
-            free = torch.ones_like(move, dtype=torch.bool)
-            target = self.point + move + self.bend
+            move, free = model.newton_step(self.gradient), None
+            promised = vecdot(self.gradient, move).mul_(0.5)
         else:
             low, high = self.box.around(self.point)
             move, promised, free = model.boxed_step(
                 self.gradient, low - self.point, high - self.point
             )
-            target = (self.point + move + self.bend).clamp(low, high)
-        floor = vecdot(self.diagonal, self.point.square()).mul_(ROUNDING**2).add_(self.least_floor)
-        return Step(target, promised.abs(), vecdot(self.scale, move.square()), free, floor)
+        target = self.point + move
+        if self.bend is not None:
+            target += self.bend
+        if self.box is not None:
+            target.clamp_(low, high)
+        length = vecdot(self.scale, move.square())
+        floor = self.least_floor.add(vecdot(self.diagonal, self.point.square()), alpha=ROUNDING**2)
+        return Step(target, promised.abs_(), length, free, self.value.abs(), floor)
 
     def remember(self, step: Step, trial: Evaluation, refreshes: Tensor, history: int) -> None:
         """Keep the trial's curvature pair, accepted or not. A row that refreshes keeps none."""
         move, change = step.target - self.point, trial.gradient - self.gradient
-        unused = (refreshes | ~(change.sum(1) + trial.value).isfinite())[:, None]
+        unused = (refreshes | ~((change.sum(1) + trial.value).abs() < torch.inf))[:, None]
         pair = Pair(move.masked_fill_(unused, 0), change.masked_fill_(unused, 0))
         self.pairs = [*self.pairs, pair][-history:]
         if self.root is None:
@@ -124,39 +144,45 @@ class Descent:
     def advance(self, step: Step, trial: Evaluation, refreshes: Tensor, negligible: Tensor) -> None:
         """Accept, retry or reject each trial, and set the damping by how well it was foreseen."""
         foreseen = step.promised.addcmul(self.damping, step.length, value=0.5)
-        fall, noise = self.value - trial.value, self.noise(step)
-        # Where the values differ by rounding alone, the gradients still tell the fall.
-        by_slopes = 0.5 * vecdot(self.gradient + trial.gradient, self.point - step.target)
-        gain = torch.where(fall.abs() < noise, by_slopes, fall + 0 * by_slopes) / foreseen
-        along = 2 * step.promised / step.length  # the curvature along the step, in units of D
+        fall, noise = self.value - trial.value, step.noise()
+        # Where the values differ by rounding alone, the gradients still tell the fall. They also
+        # carry a NaN in the gradient into the gain.
+        by_slopes = vecdot(self.gradient + trial.gradient, self.point - step.target).mul_(0.5)
+        gain = torch.where(fall.abs() < noise, by_slopes, fall.add(by_slopes, alpha=0)) / foreseen
+        along = (step.promised / step.length).mul_(2.0)  # the step's curvature, in units of D
 
         held = None
         if trial.root is not None:
             diagonal = trial.root.square().sum(1)
-            # A poor step that all but silences a parameter has left it on a plateau for good.
-            silenced = (diagonal < 0.01 * self.diagonal).any(1)
             poor = refreshes & (gain < _GOOD_GAIN)
-            gain.masked_fill_(poor & silenced, -1)
-            held = self._bend(step, trial, poor & ~(silenced | negligible), gain, foreseen, along)
+            if poor.any():
+                # A poor step that all but silences a parameter has left it on a plateau for good.
+                silenced = (diagonal < 0.01 * self.diagonal).any(1)
+                gain.masked_fill_(poor & silenced, -1.0)
+                poor &= ~(silenced | negligible)
+                held = self._bend(step, trial, poor, gain, foreseen, along)
+            else:
+                self.bend = None
         accepted = gain > 1e-4
 
         # Damping acts once it rivals the curvature along the step, so raise it in that unit.
-        factor = torch.where(accepted, (1 - (2 * gain - 1) ** 3).clamp_(min=1 / 3), self.growth)
-        growth = (2 * self.growth).masked_fill_(accepted | negligible, 2)
+        easing = gain.sub_(0.5).pow_(3.0).mul_(-8.0).add_(1.0).clamp_(min=1 / 3)
+        factor = torch.where(accepted, easing, self.growth)
+        growth = (self.growth + self.growth).masked_fill_(accepted | negligible, 2.0)
         if held is not None:
-            accepted, factor = accepted & ~held, factor.masked_fill_(held, 1)
+            accepted, factor = accepted.masked_fill_(held, False), factor.masked_fill_(held, 1.0)
             growth = torch.where(held, self.growth, growth)
-        raised = self.damping.addcmul(factor - 1, along)
-        self.damping = torch.where(factor > 1, raised, self.damping * factor)
-        self.damping.masked_fill_(negligible, 0)
+        raised = self.damping.addcmul(factor - 1.0, along)
+        self.damping = torch.where(factor > 1.0, raised, self.damping * factor)
+        self.damping.masked_fill_(negligible, 0.0)
         self.growth = growth
-        progressed = accepted & (fall > 1e3 * noise)
-        self.tried_undamped = (self.tried_undamped & ~progressed) | negligible
+        progressed = accepted & (fall > noise.mul_(1e3))
+        self.tried_undamped = self.tried_undamped.masked_fill_(progressed, False) | negligible
 
-        moved = accepted[:, None]
+        moved = accepted.unsqueeze(1)
         if trial.root is not None and self.root is not None:
-            refreshed = moved & refreshes[:, None]
-            self.root = torch.where(refreshed[:, None], trial.root, self.root)
+            refreshed = (accepted & refreshes).unsqueeze(1)
+            self.root = torch.where(refreshed.unsqueeze(1), trial.root, self.root)
             self.diagonal = torch.where(refreshed, diagonal, self.diagonal)
             self.scale = torch.maximum(self.scale, self.diagonal)
         self.point = torch.where(moved, step.target, self.point)
@@ -169,11 +195,6 @@ class Descent:
         squares = self.size.square()
         relative = (self.diagonal * squares).amax(1, keepdim=True) / squares
         self.scale = relative.fmin(1e12 * self.diagonal).maximum(self.diagonal)
-
-    def noise(self, step: Step) -> Tensor:
-        """The differences in value that rounding can explain."""
-        size = self.value.abs()
-        return (step.floor * size).sqrt_().add_(step.floor).add_(size, alpha=1e-12)
 
     def _bend(
         self,
@@ -188,18 +209,21 @@ class Descent:
 
         A heavily damped step from the trial point moves across the valley and not along it.
         """
-        (index,) = torch.where(poor & ~self.bend.any(1))
-        self.bend = torch.zeros_like(self.bend)
-        if len(index) == 0:
+        (index,) = torch.where(poor if self.bend is None else poor & ~self.bend.any(1))
+        self.bend = None
+        if not index.numel():
             return None
         assert trial.root is not None
-        ridge = self.damping.add(along, alpha=10)[:, None] * self.scale
-        free = step.free[index]
-        root, gradient = trial.root[index] * free[:, None], trial.gradient[index] * free
-        matrix = root.mT.bmm(root) + torch.diag_embed(ridge[index].clamp_(min=1e-300))
+        ridge = self.damping.add(along, alpha=10).unsqueeze(1) * self.scale
+        root, gradient = trial.root, trial.gradient
+        if step.free is not None:
+            root, gradient = root * step.free.unsqueeze(1), gradient * step.free
+        matrix, gradient, gain = gram(root[index]), gradient[index], gain[index]
+        matrix.diagonal(0, 1, 2).add_(ridge[index].clamp_(min=1e-300))
         lower, failed = torch.linalg.cholesky_ex(matrix)
-        bend = -torch.cholesky_solve(gradient[..., None], lower)[..., 0]
-        hoped = gain[index] - 0.5 * vecdot(bend, gradient) / foreseen[index]
-        worthwhile = (hoped > gain[index].clamp(min=0) + 0.3) & (failed == 0) & hoped.isfinite()
-        self.bend[index] = torch.where(worthwhile[:, None], bend, 0.0)
+        bend = torch.cholesky_solve(gradient.unsqueeze(2), lower).squeeze(2)
+        hoped = gain.addcdiv(vecdot(bend, gradient), foreseen[index], value=0.5)
+        worthwhile = (hoped > gain.clamp(min=0.0) + 0.3) & (hoped < torch.inf) & (failed == 0)
+        self.bend = torch.zeros_like(self.point)
+        self.bend[index] = torch.where(worthwhile.unsqueeze(1), -bend, 0.0)
         return self.bend.any(1)

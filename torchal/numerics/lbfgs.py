@@ -27,6 +27,9 @@ from torchal.numerics.descent import Descent, Evaluation, Step
 _PHASE = 100
 """A row that is still crawling after this many iterations measures its steps in another way."""
 
+_AGREEMENT = 1e-4
+"""Values that differ by less than this share are taken for one minimum."""
+
 _LAP = 5
 """Iterations over which a row's pace is measured."""
 
@@ -38,7 +41,7 @@ class Status(enum.IntEnum):
     STALLED = 3
     NOT_FINITE = 4
     OUTRUN = 5
-    """A rival reached a minimum that this row had no hope of beating."""
+    """A rival reached a minimum that this row had little hope of beating."""
     UNBOUNDED = 6
     """The value falls for ever along some direction. Only the objective's owner can tell."""
 
@@ -55,6 +58,27 @@ class Minimum(NamedTuple):
     iterations: Tensor
     noise: Tensor
     """The differences in value that rounding can explain."""
+
+
+class Quorum(NamedTuple):
+    """Once `votes` rivals have found the best minimum so far, those above it are dropped.
+
+    The first `favourites` rivals run on until one of them is among the voters.
+    """
+
+    votes: int
+    favourites: int = 1
+
+    def outvoted(self, rows: Descent, minimum: Minimum, rivals: int) -> Tensor:
+        leads = _leads(minimum, rivals).unsqueeze(1)
+        values = minimum.value.index_copy(0, rows.number, rows.value).view(-1, rivals)
+        gaps = (values - leads) / leads.abs()
+        voters = gaps.abs() < _AGREEMENT
+        dropped = (gaps > -1e-12) & (voters.sum(1, keepdim=True) >= self.votes)
+        # A favourite that has come this close ends by itself, and keeps its claim in a tie.
+        arrived = voters[:, : self.favourites]
+        dropped[:, : self.favourites] &= arrived.any(1, keepdim=True) & ~arrived
+        return dropped.flatten()[rows.number]
 
 
 @dataclass(frozen=True)
@@ -76,6 +100,8 @@ class LBFGS:
     """The first damping. With 0, a quadratic whose Hessian is the Fisher matrix takes one step."""
     patience: float = 100
     """A rival is dropped if, at its pace, it needs more iterations than this to get close."""
+    quorum: Quorum | None = None
+    """Without one, each rival that has hope runs to its end."""
 
     def minimize(
         self,
@@ -89,7 +115,7 @@ class LBFGS:
         """Minimise each row of `start`, (B, P), which lies in the `box`.
 
         Changes of value below `floor`, (B,), are rounding. Each run of `rivals` rows is one
-        problem, of which only the best minimum matters; the first of them always runs to its end.
+        problem, of which only the best minimum matters. The first is never dropped for its pace.
         """
         counts = torch.zeros(len(start), dtype=torch.long, device=start.device)
         first = objective(start, torch.arange(len(start), device=start.device), self.preconditioned)
@@ -99,22 +125,25 @@ class LBFGS:
         for iteration in range(self.max_iterations + 1):
             if self.preconditioned:
                 _alternate_measures(rows, iteration)
-            step, size = rows.propose(), rows.value.abs()
-            negligible = step.promised <= step.floor.add(size, alpha=self.tolerance)
-            going = (step.promised + size < torch.inf) & ~(
-                negligible & (rows.tried_undamped | (rows.damping == 0))
-            )
+            step = rows.propose()
+            negligible = step.promised <= step.floor.add(step.magnitude, alpha=self.tolerance)
+            ended = negligible & (rows.tried_undamped | (rows.damping == 0.0))
+            going = (step.promised + step.magnitude < torch.inf).masked_fill_(ended, False)
             unfinished = Status.OUTRUN
             if iteration == self.max_iterations:
                 going, unfinished = torch.zeros_like(going), Status.OUT_OF_ITERATIONS
             elif rivals > 1 and iteration % _LAP == 0 and iteration:
                 going &= ~self._outrun(rows, minimum, rivals)
-            (running,) = torch.where(going)
-            if len(running) < len(going):
+            if not going.all():
                 _record(minimum, rows, step, negligible, going, unfinished, iteration)
-                if len(running) == 0:
+                if self.quorum is not None and rivals > self.quorum.votes:
+                    outvoted = going & self.quorum.outvoted(rows, minimum, rivals)
+                    minimum.status[rows.number[outvoted]] = Status.OUTRUN
+                    going &= ~outvoted
+                (running,) = torch.where(going)
+                if not running.numel():
                     break
-                rows, step = rows.select(running), Step(*(field[running] for field in step))
+                rows, step = rows.select(running), step.select(running)
                 negligible = negligible[running]
             self._try(objective, rows, step, negligible, iteration)
         return minimum
@@ -123,12 +152,12 @@ class LBFGS:
         self, objective: Objective, rows: Descent, step: Step, negligible: Tensor, iteration: int
     ) -> None:
         if self.preconditioned and (iteration + 1) % self.refresh:
-            refreshes = step.promised > self.near * rows.value.abs()
+            refreshes = step.promised > step.magnitude * self.near
         else:
             refreshes = torch.full_like(negligible, self.preconditioned)
-        refreshing = int(refreshes.sum())
+        refreshing = int(refreshes.count_nonzero())
         trial = objective(step.target, rows.number, refreshing > 0)
-        if refreshing == len(refreshes) or self.history == 0:
+        if refreshing == refreshes.numel() or self.history == 0:
             rows.pairs = []
         else:
             rows.remember(step, trial, refreshes, self.history)
@@ -136,13 +165,18 @@ class LBFGS:
 
     def _outrun(self, rows: Descent, minimum: Minimum, rivals: int) -> Tensor:
         """Which rows to drop. While a row runs, `minimum` holds its value of one lap ago."""
-        reached = minimum.value.masked_fill(minimum.status != Status.CONVERGED, torch.inf)
-        lead = reached.view(-1, rivals).amin(1)[rows.number // rivals]
+        lead = _leads(minimum, rivals)[rows.number // rivals]
         pace = (minimum.value[rows.number] - rows.value) / _LAP
         minimum.value[rows.number] = rows.value
         # Plateaus that are nearly as low as the lead often end in something lower.
         behind = rows.value - self.patience * pace > lead + 0.05 * lead.abs()
         return behind & (rows.number % rivals > 0)
+
+
+def _leads(minimum: Minimum, rivals: int) -> Tensor:
+    """The least value at which any rival of each problem has converged."""
+    reached = minimum.value.masked_fill(minimum.status != Status.CONVERGED, torch.inf)
+    return reached.view(-1, rivals).amin(1)
 
 
 def _alternate_measures(rows: Descent, iteration: int) -> None:
@@ -151,7 +185,7 @@ def _alternate_measures(rows: Descent, iteration: int) -> None:
     if phase and not into:
         rows.scale, rows.size = rows.diagonal, rows.point.abs()
         rows.damping = rows.damping.clamp(max=1e-6)
-        rows.bend = torch.zeros_like(rows.bend)
+        rows.bend = None
     if phase % 2:
         rows.measure_by_size()
 
@@ -168,9 +202,10 @@ def _record(
     (index,) = torch.where(~going)
     # Heavy damping also makes a step negligible, so it counts only if an undamped one failed.
     # Either way F may have missed a direction, so the gradient has the last word.
-    stuck, undamped = negligible & rows.tried_undamped, negligible & (rows.damping == 0)
-    slope = ((rows.gradient * step.free).square() / rows.scale).nan_to_num_().amax(1)
-    level = slope <= 1e-8 * rows.value.abs() + 1e4 * step.floor
+    stuck, undamped = negligible & rows.tried_undamped, negligible & (rows.damping == 0.0)
+    gradient = rows.gradient if step.free is None else rows.gradient * step.free
+    slope = (gradient.square() / rows.scale).nan_to_num_().amax(1)
+    level = slope <= (1e4 * step.floor).add_(step.magnitude, alpha=1e-8)
     ended = stuck | undamped
     status = torch.full_like(rows.number, unfinished).masked_fill_(ended, Status.STALLED)
     status.masked_fill_(ended & level, Status.CONVERGED)
@@ -178,7 +213,7 @@ def _record(
     # The last step costs nothing, and needs no test if it is short as well as negligible.
     short = undamped & (step.length <= 1e-12 * vecdot(rows.scale, rows.point.square()))
     point = torch.where(short[:, None], step.target, rows.point)
-    found = point, rows.value, status, torch.full_like(status, iteration), rows.noise(step)
+    found = point, rows.value, status, torch.full_like(status, iteration), step.noise()
     number = rows.number[index]
     for field, values in zip(minimum, found, strict=True):
         field[number] = values[index]

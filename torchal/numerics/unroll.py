@@ -10,7 +10,8 @@ An operation that only moves data is applied to those numbers; arithmetic emits 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,17 @@ _FILLS = {
     "new_ones",
     "new_zeros",
 }
+# The same operations through torch's own bindings, which take half as long to call.
+_BINDINGS: dict[Any, Callable[..., Tensor]] = {
+    getattr(getattr(aten, name), overload): getattr(torch, name)
+    for overload, names in {
+        "Tensor": ("add", "sub", "mul", "div"),
+        "default": ("neg", "reciprocal", "exp", "log", "sigmoid", "tanh", "nan_to_num"),
+        "Tensor_Scalar": ("pow",),
+        "self": ("where",),
+    }.items()
+    for name in names
+}
 
 
 class _Register(NamedTuple):
@@ -46,28 +58,26 @@ class _Instruction(NamedTuple):
     arguments: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
 
-    @property
-    def reads(self) -> set[int]:
-        return {argument.number for argument in self.arguments if type(argument) is _Register}
-
 
 @dataclass(frozen=True)
 class Program:
     """Maps one array per input scalar to one per output scalar; the arrays broadcast together."""
 
-    registers: list[Tensor]
-    steps: list[tuple[int, _Instruction, set[int]]]
-    """The register written, how, and the registers that are dead afterwards."""
+    registers: list[Any]
+    """Tensors, and after them the plain arguments of the steps."""
+    steps: list[tuple[int, Callable[..., Tensor], list[int], set[int]]]
+    """The register written, by what, from which registers, and those that are dead afterwards."""
     results: list[int]
 
     def __call__(self, scalars: Sequence[Tensor]) -> list[Tensor]:
-        held = dict(enumerate(self.registers)) | dict(enumerate(scalars, start=1))
-        for target, (operation, arguments, options), dead in self.steps:
-            values = [held[item.number] if type(item) is _Register else item for item in arguments]
-            held[target] = operation(*values, **dict(options))
+        held = self.registers.copy()
+        held[1 : len(scalars) + 1] = scalars
+        read = held.__getitem__
+        for target, operation, sources, dead in self.steps:
+            held[target] = operation(*map(read, sources))
             for register in dead:
-                del held[register]
-        return [held[register] for register in self.results]
+                held[register] = None
+        return list(map(read, self.results))
 
 
 def unroll(function: Callable[..., Sequence[Tensor]], *examples: Tensor) -> list[Program] | None:
@@ -92,7 +102,7 @@ def unroll(function: Callable[..., Sequence[Tensor]], *examples: Tensor) -> list
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.values: list[Tensor] = []  # each register's value in the example run
+        self.values: list[Tensor] = []  # a constant's value; for other registers, their dtype
         self.constants: dict[int, float] = {}
         self.instructions: dict[int, _Instruction] = {}
         self.known: dict[object, int] = {}
@@ -176,39 +186,43 @@ class _Recorder(TorchDispatchMode):
 
     def elementwise(self, operation: Any, args: Sequence[Any], options: dict[str, Any]) -> Tensor:
         operands = torch.broadcast_tensors(*_tensors(args))
-        results = []
-        for registers in zip(*(operand.flatten().tolist() for operand in operands), strict=True):
-            supply = map(_Register, registers)
-            arguments = tuple(next(supply) if isinstance(item, Tensor) else item for item in args)
-            results.append(self.emit(_Instruction(operation, arguments, tuple(options.items()))))
+        supply = (map(_Register, operand.flatten().tolist()) for operand in operands)
+        columns = [next(supply) if isinstance(item, Tensor) else repeat(item) for item in args]
+        operation, settings = _BINDINGS.get(operation, operation), tuple(options.items())
+        kinds = tuple(map(type, args))  # True, 1 and 1.0 are equal
+        results, example = [], None
+        for arguments in zip(*columns, strict=False):
+            instruction = _Instruction(operation, arguments, settings)
+            if (register := self.known.get((instruction, kinds))) is None:
+                if all(a.number in self.constants for a in arguments if type(a) is _Register):
+                    register = self.constant(self.evaluate(instruction))
+                else:
+                    example = self.evaluate(instruction) if example is None else example
+                    register = self.emit(instruction, example)
+                self.known[instruction, kinds] = register
+            results.append(register)
         return torch.tensor(results, device="cpu").view(operands[0].shape)
 
-    def emit(self, instruction: _Instruction) -> int:
-        key = (instruction, *map(type, instruction.arguments))  # True, 1 and 1.0 are equal
-        if key not in self.known:
-            operation, arguments, options = instruction
-            values = [self.values[a.number] if type(a) is _Register else a for a in arguments]
-            value = operation(*values, **dict(options))
-            if instruction.reads <= self.constants.keys():
-                register = self.constant(value)
-            elif (shortcut := self.simplify(instruction)) is not None and (
-                self.values[shortcut].dtype == value.dtype
-            ):
-                register = shortcut
-            else:
-                register = self.allocate(value)
-                self.instructions[register] = instruction
-            self.known[key] = register
-        return self.known[key]
+    def evaluate(self, instruction: _Instruction) -> Tensor:
+        operation, arguments, options = instruction
+        values = [self.values[a.number] if type(a) is _Register else a for a in arguments]
+        return operation(*values, **dict(options))
+
+    def emit(self, instruction: _Instruction, example: Tensor) -> int:
+        register = self.simplify(instruction)
+        if register is None or self.values[register].dtype != example.dtype:
+            register = self.allocate(example)
+            self.instructions[register] = instruction
+        return register
 
     def simplify(self, instruction: _Instruction) -> int | None:
         """The register that already holds x * 1, x * 0 or x + 0."""
         operation, arguments, options = instruction
-        if operation not in (aten.mul.Tensor, aten.add.Tensor) or options:
+        if operation not in (torch.mul, torch.add) or options:
             return None
         for one, other in (arguments, arguments[::-1]):
             value = self.constants.get(one.number) if type(one) is _Register else one
-            if value == (1 if operation is aten.mul.Tensor else 0):
+            if value == (1 if operation is torch.mul else 0):
                 return other.number
             if value == 0:
                 return 0
@@ -251,12 +265,20 @@ class _Recorder(TorchDispatchMode):
 
     def program(self, results: list[int]) -> Program:
         """Only the instructions that the results need, freeing each array after its last use."""
-        needed, steps = set(results), []
-        for target, instruction in reversed(self.instructions.items()):
+        needed, steps, registers = set(results), [], list[Any](self.values)
+        for target, (operation, arguments, options) in reversed(self.instructions.items()):
             if target in needed:
-                steps.append((target, instruction, instruction.reads - needed))
-                needed |= instruction.reads
-        return Program(self.values, steps[::-1], results)
+                sources = []
+                for argument in arguments:
+                    if type(argument) is _Register:
+                        sources.append(argument.number)
+                    else:
+                        sources.append(len(registers))
+                        registers.append(argument)
+                call = partial(operation, **dict(options)) if options else operation
+                steps.append((target, call, sources, set(sources) - needed))
+                needed.update(sources)
+        return Program(registers, steps[::-1], results)
 
 
 def _require_small(tensor: Tensor) -> None:

@@ -47,6 +47,8 @@ class Binomial(Counts):
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         log_p, log_q = LINKS[self.link].logs(output)
+        if self.trials == 1 and not y.frac().any():  # shares come only from `trials=` and `kl`
+            return -torch.where(y > 0.0, log_p, log_q)
         share = y / self.trials
         return self.trials * (_half_deviance(log_p, share) + _half_deviance(log_q, 1 - share))
 
@@ -144,31 +146,32 @@ class Categorical(Counts):
     """
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
-        return _half_deviance(output.log_softmax(-1), y)
+        return _half_deviance(_log_softmax(output), y)
 
     def slope(self, output: Tensor, y: Tensor) -> Tensor:
         # p - y with the likeliest class's entry taken from the others, as 1 - p would round to 0.
-        excess = output.softmax(-1) - y
-        likeliest = output.argmax(-1, keepdim=True)
+        excess = _softmax(output) - y
+        likeliest = output.max(-1, keepdim=True).indices
         others = excess.scatter(-1, likeliest, 0.0)
         return others.scatter(-1, likeliest, -others.sum(-1, keepdim=True))
 
     def information(self, output: Tensor) -> Tensor:
-        log_p = output.log_softmax(-1)
+        log_p = _log_softmax(output)
         return -log_p.exp() * log_p.expm1()
 
     def factors(self, output: Tensor, jacobian: Tensor) -> Tensor:
-        chances = output.softmax(-1)[..., None]
+        chances = _softmax(output)[..., None]
+        jacobian = jacobian.contiguous()  # or each row's small product would make its own copy
         # Measured from the likeliest class, a shift of all the logits cancels exactly.
         likeliest = torch.zeros_like(output).scatter(-1, output.argmax(-1, keepdim=True), 1.0)
         relative = jacobian - likeliest[..., None, :] @ jacobian
         return (relative - chances.mT @ relative) * chances.sqrt()
 
     def mean(self, output: Tensor) -> Tensor:
-        return output.softmax(-1)
+        return _softmax(output)
 
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
-        edges = output.softmax(-1).cumsum(-1)[..., :-1]
+        edges = _softmax(output).cumsum(-1)[..., :-1]
         label = (uniform[..., :1] > edges).sum(-1, keepdim=True)
         return _one_hot(label, output.shape[-1]) + 0 * edges[..., :1]  # NaN logits stay NaN
 
@@ -209,6 +212,17 @@ class Categorical(Counts):
 
 def is_fractional(y: Tensor) -> Tensor:
     return (y - y.round()).abs() > 1e-6 * y.abs().clamp(1, 1e3)
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """On a CPU, torch's own takes several times as long over a short axis."""
+    odds = (logits - logits.detach().amax(-1, keepdim=True)).exp()
+    return odds / odds.sum(-1, keepdim=True)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    shifted = logits - logits.detach().amax(-1, keepdim=True)
+    return shifted - shifted.exp().sum(-1, keepdim=True).log()
 
 
 def _one_hot(label: Tensor, classes: int) -> Tensor:

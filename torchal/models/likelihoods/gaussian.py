@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -48,22 +49,25 @@ class Gaussian(Likelihood):
         return variance * self._level(output) ** self.power if self.power else variance
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
-        loss = (output - y).square() * (0.5 / self.variance(output))
+        loss = (output - y).square() * (0.5 * self._precision(output))
         if self._learns_from_spread:
             return loss + 0.5 * self.power * (self._level(output) / self._level(y)).log()
         return loss
 
     def slope(self, output: Tensor, y: Tensor) -> Tensor:
-        slope = (output - y) / self.variance(output)
+        slope = output - y if self._is_standard else (output - y) * self._precision(output)
         if self._learns_from_spread:
             return slope + self._log_sd_slope(output) * (1 - slope * (output - y))
         return slope
 
     def information(self, output: Tensor) -> Tensor:
-        precision = 1 / self.variance(output)
+        precision = self.variance(output).reciprocal()
         if self._learns_from_spread:
             return precision + 2 * self._log_sd_slope(output).square()
         return precision
+
+    def factors(self, output: Tensor, jacobian: Tensor) -> Tensor:
+        return jacobian if self._is_standard else super().factors(output, jacobian)
 
     def mean(self, output: Tensor) -> Tensor:
         return output
@@ -100,6 +104,15 @@ class Gaussian(Likelihood):
     def _learns_from_spread(self) -> bool:
         """Only noise of a known size says how large the mean is; otherwise it just weights rows."""
         return self.power > 0 and self.sd is not None
+
+    @property
+    def _is_standard(self) -> bool:
+        return self.sd in (None, 1) and not self.power
+
+    def _precision(self, output: Tensor) -> Tensor | float:
+        if self.power or isinstance(self.sd, tuple):
+            return self.variance(output).reciprocal()
+        return cast(float, self.sd or 1.0) ** -2
 
     def _level(self, mean: Tensor) -> Tensor:
         return mean.square() + self.floor**2
