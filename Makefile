@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint figures benchmarks cuda
+.PHONY: demo test lint reference figures benchmarks cuda
 
 demo: .venv/installed
 	$(BIN)/python -m torchal.demo
@@ -15,6 +15,9 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+reference: .venv/installed-test
+	$(BIN)/python docs/reference.py
+
 figures: .venv/installed
 	$(BIN)/python -m experiments.paper
 
@@ -24,7 +27,7 @@ benchmarks: .venv/installed-benchmarks .venv/installed-cluster
 
 # Uses the caller's own Python, which must have a CUDA build of torch.
 cuda:
-	$(PYTHON) -m pytest -k cuda
+	$(PYTHON) -m pytest -k cuda tests/test_devices.py tests/design tests/learning tests/models tests/pool
 	$(PYTHON) -m experiments.benchmarks.cuda
 	$(PYTHON) -m experiments.benchmarks.pool_selection --device cuda
 

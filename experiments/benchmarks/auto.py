@@ -22,8 +22,7 @@ def settings() -> Iterator[tuple[str, departures.Case, tal.Bins, int]]:
     yield "Logistic", cases["Logistic; a wave"], problems.UNIT_BINS, 1000
     yield "Three inputs", cases["Three inputs; a product"], tal.Bins([0] * 3, [1] * 3, 2), 1000
     for prior_sd in (10.0, None):
-        noise = tal.Gaussian(sd=problems.PERCEPTRON_SD)
-        model = tal.Model(tal.SigmoidPerceptron(hidden=3), noise, prior_sd)
+        model = problems.perceptron_model(prior_sd)
         case = departures.Case(model, problems.PERCEPTRON_POPULATION, problems.perceptron)
         yield f"Perceptron, prior_sd={prior_sd}", case, problems.PERCEPTRON_BINS, 100
 

@@ -9,7 +9,7 @@ covariance with it. Both are linearised at the weighted fit, and measured in its
 import torch
 from torch import Tensor
 
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import eigh, gram_root, whiten
 
 _WORST_REGRET = 0.25
 """Choosing t from the data costs at most about this share of what a right model gains by it."""
@@ -29,7 +29,7 @@ def trust(
     whitened = rows @ basis
     plain = whitened.mT @ whitened + basis.mT @ (prior[..., None] * basis)
     # In these axes the weighted information is the identity and the plain one is diagonal.
-    gains, axes = torch.linalg.eigh(plain.nan_to_num(0, 0, 0))
+    gains, axes = eigh(plain)
     squares = (whitened @ axes).square_()
     once, twice = (torch.cat([by_row, by_row.square()], 2).mT @ squares).unbind(1)
     scores = scores @ (basis @ axes)
