@@ -26,11 +26,6 @@ def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else standin.device()
 
 
-@pytest.fixture
-def cuda(device):
-    return device
-
-
 def pytest_collection_modifyitems(items):
     # The stand-in cannot be unregistered, so the other tests go first.
     items.sort(key=lambda item: "device" in item.fixturenames)

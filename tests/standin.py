@@ -34,6 +34,8 @@ def refuse_as_cuda_does(op, args, kwargs):
         return
     if name in FLOATING_ONLY and not args[0].is_floating_point():
         raise NotImplementedError(f"{op} is not implemented for {args[0].dtype}")
+    if name == "linalg_solve_triangular" and max(args[1].shape[-2:]) > 524_280:
+        raise RuntimeError(f"{op} is silently wrong for so many right-hand sides on CUDA 13.0")
     if name in TAKE_HOST_INDICES:
         args = (args[0], *args[2:])
     takes_scalar = name in TAKE_A_HOST_SCALAR or (
@@ -72,7 +74,10 @@ def run_on_host(op, *args, **kwargs):
     args, kwargs = tree_map(to_host, (args, kwargs))
     if torch.Tag.pointwise in op.tags and not all(map(torch.is_tensor, args)):
         op = op.overloadpacket  # a number may have arrived in the place of a tensor
-    return tree_map(to_device, op(*args, **kwargs))
+    results = op(*args, **kwargs)
+    if op is aten.linalg_cholesky_ex.default:  # cuSOLVER fails into NaN, and does not always say so
+        results[0][results[1] > 0], results[1][...] = torch.nan, 0
+    return tree_map(to_device, results)
 
 
 def run_on_copies(op, *args):

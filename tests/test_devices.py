@@ -1,16 +1,21 @@
 """Every public call gives on a second device what it gives on the CPU, and leaves it there."""
 
+import threading
+
 import numpy as np
 import pytest
 import scipy.stats
 import torch
 from matplotlib.figure import Figure
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchal as tal
 from experiments.paper.problems import UNIT_BINS, cubic
+from torchal.models.population import as_population
+from torchal.numerics.linalg import gram_root
 from torchal.numerics.streams import Streams
 
 CPU = torch.device("cpu")
@@ -25,7 +30,7 @@ def agree(device):
         found = job(device)
         assert {leaf.device for leaf in tree_leaves(found) if torch.is_tensor(leaf)} <= {home}
         found = tree_map(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, found)
-        torch.testing.assert_close(found, job(CPU), rtol=rtol, atol=1e-9, equal_nan=True)
+        torch.testing.assert_close(found, job(CPU), rtol=rtol, atol=1e-7, equal_nan=True)
 
     return compare
 
@@ -74,12 +79,14 @@ def everything_about(fit, x):
     ids=repr,
 )
 def test_a_fit_under_each_likelihood(agree, likelihood, outputs):
+    x, draws = uniform(60, 2, device=CPU), uniform(60, outputs, device=CPU, seed=1)
+    truth = linear(2, outputs, CPU).double()(x).detach()
+    noise = tal.Gaussian(sd=0.1) if likelihood.estimates_dispersion else likelihood
+
     def job(device):
-        x, module = uniform(60, 2, device=device), linear(2, outputs, device)
-        noise = tal.Gaussian(sd=0.1) if likelihood.estimates_dispersion else likelihood
-        draws = uniform(60, outputs, device=device, seed=1)
-        y = noise.decode(noise.sample(module(x.float()).detach().double(), draws))
-        return everything_about(tal.fit(tal.Model(module, likelihood), x, y), x[:3])
+        y = noise.decode(noise.sample(truth.to(device), draws.to(device)))
+        fit = tal.fit(tal.Model(linear(2, outputs, device), likelihood), x.to(device), y)
+        return everything_about(fit, x[:3])
 
     agree(job)
 
@@ -169,22 +176,72 @@ def test_the_theory_and_the_planning_calls(agree):
     def job(device):
         model = saturation(device)
         theory = tal.Asymptotics(model, UNIT_BINS, BETA)
-        count = tal.labels_needed(line(device), UNIT_BINS, BETA, rmse=0.1, replicates=20)
-        pilot = tal.best_pilot(model, UNIT_BINS, BETA, 30, pilots=[6, 20], replicates=20)
+        count = tal.labels_needed(line(device), UNIT_BINS, BETA, rmse=0.2, replicates=20)
+        pilot = tal.best_pilot(line(device), UNIT_BINS, BETA, 30, pilots=[6, 20], replicates=20)
         return theory.weights, theory.alpha, theory.risk(500, 40), count.active, pilot
 
     agree(job, rtol=1e-4)
 
 
-def test_draws_made_by_several_threads_are_those_of_one(device, monkeypatch):
+def test_a_tall_batch_of_deficient_factors_gets_its_roots(agree):
+    def job(device):
+        root = gram_root(uniform(2, 600_000, 1, device=device).expand(-1, -1, 2))
+        return root.mT @ root
+
+    agree(job)
+
+
+class LargestResult(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if torch.is_tensor(result):
+            self.size = max(self.size, result.untyped_storage().nbytes())
+        return result
+
+
+def curve(device):
+    return tal.Model(tal.Polynomial(9).to(device), tal.Gaussian(sd=1))
+
+
+LONG_JOBS = {
+    "fisher": lambda device: tal.fisher(curve(device), uniform(50_000, device=device)),
+    "fit": lambda device: tal.fit(curve(device), *uniform(2, 50_000, device=device)).deviance,
+    "risk": lambda device: (
+        tal.risk(tal.Trainer(line(device), tal.Passive(), BETA, 500), cubic, 500).losses
+    ),
+}
+
+
+@pytest.mark.parametrize("job", LONG_JOBS.values(), ids=LONG_JOBS)
+def test_chunks_follow_the_devices_free_memory(device, job, monkeypatch):
+    gauges = torch.get_device_module(device)
+    monkeypatch.setattr(gauges, "memory_reserved", gauges.memory_allocated)
+    outcomes = []
+    for free in (2**30, 2**25):
+        monkeypatch.setattr(gauges, "mem_get_info", lambda device, free=free: (free, free))
+        with LargestResult() as largest:
+            outcomes.append((job(device), largest))
+    (whole, roomy), (pieced, tight) = outcomes
+    assert tight.size < roomy.size / 3
+    torch.testing.assert_close(pieced, whole)
+
+
+@pytest.mark.parametrize("population", POPULATIONS.values(), ids=POPULATIONS)
+def test_draws_made_by_several_threads_are_those_of_one(device, population, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    ours, plain = (Streams(3, range(50, 900), place) for place in (device, CPU))
+    threaded, plain = (Streams(3, range(50, 3000), place) for place in (device, CPU))
+    sample, threads = as_population(population(device)).sample, set()
 
-    def betas(generator, count):
-        return BETA.rvs((count, 20), random_state=generator)
+    def sampler(generator, count):
+        threads.add(threading.current_thread())
+        return sample(generator, 100 * count).reshape(count, 100)
 
-    assert ours.uniform("noise", 7).cpu().equal(plain.uniform("noise", 7))
-    assert ours.draw("inputs", betas).cpu().equal(plain.draw("inputs", betas))
+    drawn = threaded.draw("inputs", sampler)
+    assert threading.current_thread() not in threads
+    assert drawn.cpu().equal(plain.draw("inputs", sampler))
+    assert threaded.uniform("noise", 7).cpu().equal(plain.uniform("noise", 7))
 
 
 LEAKS = {

@@ -1,14 +1,38 @@
-"""A GPU stalls whenever the host reads a tensor, so reads must not grow with the job."""
+"""A GPU stalls whenever the host reads or sends a tensor, so that must not grow with the job."""
 
 import pytest
 import scipy.stats
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torchal as tal
-from experiments.paper.problems import CUBIC, UNIT_BINS, cubic
-from tests.numerics.test_lbfgs import HostSyncs
+from experiments.paper.problems import UNIT_BINS, cubic, cubic_model
 
-PLANE = tal.Model(torch.nn.Linear(5, 1), tal.Gaussian(sd=1))
+WAITING = {
+    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave"),
+    *("_unique2", "unique_dim", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd"),
+}
+
+
+class RoundTrips(TorchDispatchMode):
+    """Counts the operations that wait for the device: reads, transfers and indexing by a mask."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result, name = operation(*args, **(kwargs or {})), operation.overloadpacket.__name__
+        places = {leaf.device for leaf in tree_leaves((args, result)) if torch.is_tensor(leaf)}
+        masked = name in ("index", "index_put_", "index_put") and any(
+            index is not None and index.dtype == torch.bool for index in args[1]
+        )
+        if any(place.type != "cpu" for place in places):
+            self.count += len(places) > 1 or masked or name in WAITING
+        return result
+
+
+def plane(device):
+    return tal.Model(torch.nn.Linear(5, 1).to(device), tal.Gaussian(sd=1))
 
 
 def rows(count):
@@ -16,30 +40,48 @@ def rows(count):
 
 
 def risk_of(strategy):
-    trainer = tal.Trainer(CUBIC, strategy, scipy.stats.beta(6, 5), 30)
-    return lambda count: tal.risk(trainer, cubic, count, progress=False)
+    def job(device, count):
+        trainer = tal.Trainer(cubic_model(device), strategy, scipy.stats.beta(6, 5), 30)
+        return tal.risk(trainer, cubic, count, progress=False)
+
+    return job
 
 
 JOBS = {
     "risk of ALA2": risk_of(tal.ALA2(UNIT_BINS)),
     "risk of Auto": risk_of(tal.Auto()),
     "risk of Sequential": risk_of(tal.Sequential(UNIT_BINS, tal.IOptimal())),
-    "fisher": lambda count: tal.fisher(PLANE, rows(count)),
-    "fit": lambda count: tal.fit(PLANE, rows(count), rows(count)[:, 0].sin()).stderr,
-    "optimal_design": lambda count: tal.optimal_design(PLANE, tal.Points(rows(count))),
-    "exact_design": lambda count: tal.exact_design(
-        PLANE, tal.Points(rows(count)), n=8, effort=0.05
+    "fisher": lambda device, count: tal.fisher(plane(device), rows(count)),
+    "fit": lambda device, count: (
+        tal.fit(plane(device), rows(count), rows(count)[:, 0].sin()).stderr
     ),
-    "select": lambda count: tal.select(PLANE, rows(count), 8),
+    "optimal_design": lambda device, count: tal.optimal_design(
+        plane(device), tal.Points(rows(count))
+    ),
+    "exact_design": lambda device, count: tal.exact_design(
+        plane(device), tal.Points(rows(count)), n=8, effort=0.02
+    ),
+    "select": lambda device, count: tal.select(plane(device), rows(count), 8),
 }
 
 
-@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
-def test_there_is_no_read_for_each_replicate_or_row(job):
+def added_by_a_thousand_more(job, device):
     counts = []
-    for size in (100, 2100):
-        with HostSyncs() as syncs:
-            job(size)
-        counts.append(syncs.count)
-    assert counts[0] > 0
-    assert counts[1] - counts[0] < 500
+    for size in (100, 1100):
+        with RoundTrips() as trips:
+            job(device, size)
+        counts.append(trips.count)
+    return counts[1] - counts[0]
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_there_is_no_round_trip_for_each_replicate_or_row(job, device):
+    assert added_by_a_thousand_more(job, device) < 250
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.cpu, torch.Tensor.tolist, lambda row: row[row > 0]])
+def test_a_round_trip_for_each_row_would_be_seen(read, device):
+    def job(device, count):
+        return [read(row) for row in rows(count).to(device)]
+
+    assert added_by_a_thousand_more(job, device) >= 1000
