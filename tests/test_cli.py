@@ -54,6 +54,16 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "pydantic"}
 
 
+def test_results_at_the_planned_settings_are_told_and_exported_without_torch(torchal):
+    torchal(FIT.replace("fit rates.csv", "init enzyme") + " --setting conc=0.1,1,2")
+    torchal("suggest enzyme -n 4")
+    sheet = Path("enzyme/round-1.csv")
+    sheet.write_text(sheet.read_text().replace(",,,", ",7,,"))
+    printed, imported = run_in_a_process(f"tell enzyme {sheet}")
+    assert "recorded 4 done" in printed
+    assert not (imported | run_in_a_process("export enzyme all.csv")[1]) & {"torch", "numpy"}
+
+
 def test_help_names_every_curve(torchal):
     assert sorted(cli._CURVES.split(", ")) == sorted(NAMED_CURVES)
     assert all(name in torchal("--help") for name in cli.commands.commands)

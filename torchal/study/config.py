@@ -19,7 +19,6 @@ from pydantic import (
     model_validator,
 )
 
-from torchal.models.expression import split_response
 from torchal.study.numerals import spell
 from torchal.study.phrases import (
     Aim,
@@ -33,6 +32,7 @@ from torchal.study.phrases import (
 from torchal.study.record import Run, Settings, describe, require_format
 from torchal.study.results import Layout
 from torchal.study.text import clean, folded
+from torchal.tokens import split_response
 
 FILE = "study.toml"
 MAX_ROUND = 2000

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import numbers
 import re
 import warnings
 import zipfile
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torchal.study.files import as_text, read_bytes
 from torchal.study.numerals import spell
+from torchal.study.text import clean
 
 MAX_MEGABYTES = 64
 MAX_UNPACKED_MEGABYTES = 256
@@ -35,6 +37,16 @@ class Grid(NamedTuple):
     """Every row. Only the grid that is chosen is read to its end."""
     worksheet: str = ""
     delimiter: str = ""
+
+
+def as_cell(value: Any) -> Cell:
+    """A number or tidy text, from whatever a worksheet or a data frame holds."""
+    if isinstance(value, str):
+        return clean(value)
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(value, numbers.Real) and abs(value) < 1e308:  # type: ignore[operator]
+        return float(value)
+    return "" if value is None or str(value) in ("nan", "<NA>") else clean(str(value))
 
 
 def read_grids(path: Path, encoding: str | None) -> list[Grid]:

@@ -1,7 +1,6 @@
 """The wanted columns of a sheet or a data frame, and every fault found in their cells."""
 
 import math
-import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,9 @@ from itertools import compress, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from torchal.study.headers import column_places, find_header, headings
 from torchal.study.numerals import MARKS, Style, readings, shapes, spell, style_of
-from torchal.study.sheets import Cell, Grid, read_grids
+from torchal.study.sheets import Cell, Grid, as_cell, read_grids
 from torchal.study.text import clean, counted, matches
 
 MAX_FAULTS_SHOWN = 200
@@ -65,14 +65,14 @@ class Table:
         self._faults: list[tuple[int, str]] = []
         self._styles: dict[str, Style] = {}
         grids = _grids(source) if is_file else [_frame_grid(source)]
-        grid, top = self._find_header(grids, required, hint)
+        grid, top = find_header(self.name, grids, required, hint)
         self._delimiter = grid.delimiter
-        header = [spell(_cell(value)) for value in grid.head[top]]
-        places = self._places(header, [*required, *optional], required)
+        header = headings(grid.head[top])
+        places = column_places(self.name, header, [*required, *optional], required)
         rows = list(islice(grid.rows, top + 1, None))
         columns = {name: self._column(rows, place) for name, place in places.items()}
         filled = [
-            cell != "" or any(_cell(value) != "" for value in row)
+            cell != "" or any(as_cell(value) != "" for value in row)
             for cell, row in zip(columns[required[0]], rows, strict=True)
         ]
         self.row_numbers = list(compress(range(top + 2, top + 2 + len(rows)), filled))
@@ -124,14 +124,13 @@ class Table:
             and (value := self._reading(form, column)) is not None
             and value == Decimal(form.replace(",", "."))
         }
-        return [
-            cell
-            if not isinstance(cell, str)
-            else float(cell.replace(",", "."))
-            if form in plain
-            else None
-            for cell, form in zip(cells, forms, strict=True)
-        ]
+        values: list[Any] = cells.copy()
+        for row, form in enumerate(forms):
+            if form in plain:
+                values[row] = float(values[row].replace(",", "."))
+            elif isinstance(values[row], str):
+                values[row] = None
+        return values
 
     def fault(self, row: int, column: str | None, problem: str) -> None:
         where = f"{self.name}, row {self.row_numbers[row]}"
@@ -153,7 +152,7 @@ class Table:
     def _column(self, rows: list[list[Any]], place: int) -> list[Cell]:
         cells = [row[place] if place < len(row) else "" for row in rows]
         is_tidy = self._delimiter and " " not in (text := "".join(cells)) and clean(text) == text
-        return cells if is_tidy else list(map(_cell, cells))
+        return cells if is_tidy else list(map(as_cell, cells))
 
     def _may_hold_units(self, row: int) -> bool:
         return row == 0 and not any(readings(self.text(0, name)) for name in self.columns)
@@ -183,59 +182,6 @@ class Table:
         in_doubt = self._delimiter == ";" or (self._delimiter == "\t" and here.has_hundreds)
         return own if own == "." and not in_doubt else None
 
-    def _find_header(
-        self, grids: list[Grid], required: Sequence[str], hint: str
-    ) -> tuple[Grid, int]:
-        """The first row that names every required column, in the reading that suits it best."""
-        nearest: tuple[int, list[str], list[str]] = (0, list(required), [])
-        found = []
-        for grid in grids:
-            for top, row in enumerate(grid.head):
-                header = [spell(_cell(value)) for value in row]
-                missing = [name for name in required if not matches(name, header)]
-                if not missing:
-                    found.append((grid, top))
-                    break
-                named = [text for text in header if text]
-                closeness = 1000 * (len(required) - len(missing)) + len(named)
-                if closeness > nearest[0]:
-                    nearest = (closeness, missing, named)
-        if len(titles := [grid.worksheet for grid, _ in found if grid.worksheet]) > 1:
-            raise ValueError(
-                f"{self.name} has these columns on several worksheets, {titles}; "
-                "choose one with --worksheet."
-            )
-        if found:
-            return max(found, key=lambda pair: len(pair[0].head[pair[1]]))
-        _, missing, named = nearest
-        if not named:
-            raise ValueError(f"{self.name} is empty.")
-        if grids[0].delimiter and not ("".join(missing).isascii() or "".join(named).isascii()):
-            hint = " If their letters look wrong, save it as UTF-8, or add --encoding CODE-PAGE."
-        raise ValueError(
-            f"{self.name} has no column named {' or '.join(map(repr, missing))}; its columns seem "
-            f"to be {[text[:40] for text in named[:30]]}.{hint}"
-        )
-
-    def _places(
-        self, header: list[str], names: Sequence[str], required: Sequence[str]
-    ) -> dict[str, int]:
-        places: dict[str, int] = {}
-        for name in names:
-            # A column spelt exactly as another name, as T is beside t, belongs to that name.
-            found = [
-                i for i in matches(name, header) if header[i] == name or header[i] not in names
-            ]
-            if len(found) > 1 or set(found) & set(places.values()):
-                raise ValueError(
-                    f"{self.name}: it is unclear which column is {name!r}; give each column a "
-                    "heading of its own, spelt exactly."
-                )
-            places |= dict.fromkeys([name], found[0]) if found else {}
-        if lacking := [name for name in required if name not in places]:
-            raise ValueError(f"{self.name} has no column named {lacking[0]!r}.")
-        return places
-
     def _check_layout(self, width: int, rows: list[list[Any]]) -> None:
         if self._delimiter and max(map(len, rows)) > width:
             usual = max(width, min(map(len, rows))) if self._delimiter == "," else math.inf
@@ -248,7 +194,7 @@ class Table:
                         "decimal commas, save the file with semicolons or as xlsx",
                     )
         for row in range(1, len(rows))[-_SUMMARY_ROWS:]:
-            cells = list(map(_cell, rows[row]))
+            cells = list(map(as_cell, rows[row]))
             place, label = next((i, cell) for i, cell in enumerate(cells) if cell != "")
             is_summary = isinstance(label, str) and _SUMMARY.fullmatch(label)
             if (
@@ -256,15 +202,6 @@ class Table:
                 and sum(each[place : place + 1] == [rows[row][place]] for each in rows) == 1
             ):
                 self.fault(row, None, f"{label!r} looks like a summary, not a run; delete the row")
-
-
-def _cell(value: Any) -> Cell:
-    if isinstance(value, str):
-        return clean(value)
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    if isinstance(value, numbers.Real) and abs(value) < 1e308:  # type: ignore[operator]
-        return float(value)
-    return "" if value is None or str(value) in ("nan", "<NA>") else clean(str(value))
 
 
 def _not_a_number(cell: str, remedy: str, may_be_unit: bool) -> str:
