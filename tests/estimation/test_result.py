@@ -241,3 +241,15 @@ def test_equal_counts_do_not_get_a_sandwich_error_of_zero():
     fit = tal.fit(model, [0, 0, 0, 1, 1, 1], [2, 2, 2, 3, 5, 4], weights=weights)
     # The log of a weighted mean of Poisson(2) counts has the variance sum(w^2) / (2 sum(w)^2).
     assert fit.stderr["coefficients"][0] == pytest.approx((6 / 32) ** 0.5)
+
+
+@pytest.mark.parametrize("errors", ["model", "sandwich"])
+def test_overdispersed_counts_are_not_all_outliers(errors):
+    random, x = np.random.default_rng(0), np.linspace(0, 1, 30)
+    model = tal.Model(tal.Polynomial(1), tal.Poisson())
+    counts = random.poisson(np.exp(5 + x) * random.gamma(25, 1 / 25, 30))
+    fit = tal.fit(model, x, counts, errors=errors)
+    assert (fit.residuals.abs() > 4).sum() > 2
+    assert fit.outliers() == []
+    counts[11] *= 4
+    assert tal.fit(model, x, counts, errors=errors).outliers() == [11]

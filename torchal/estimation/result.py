@@ -181,7 +181,12 @@ class Fit:
 
     def outliers(self, level: float = 0.05) -> list[int]:
         """The rows too far from the fit for chance. Clean data show any in `level` of all fits."""
-        flags = outlying(self._residuals, float(self._best.freedom), require_level(level))
+        residuals, level = self._residuals, require_level(level)
+        flags = outlying(residuals, float(self._best.freedom), level)
+        if flags.any() and len(self._model.start) <= MAX_PARAMETERS and self._scatters_too_much:
+            # The stated variance is then no yardstick, so a row must also stand out from the rest.
+            spare = int(residuals.isfinite().sum()) - self._rank
+            flags &= outlying(residuals / residuals.square().nanmean().sqrt(), spare, level)
         exact = is_exact(self._model, self._data, self._best)
         return (flags & ~exact).nonzero()[:, 0].tolist()
 
@@ -193,19 +198,17 @@ class Fit:
             return None
         return LackOfFit(statistic, int(freedom), spare, p_value, bool(pure_error))
 
-    @property
+    @cached_property
     def overdispersion(self) -> float | None:
         """The residuals' variance over what the likelihood states; None if it states none."""
         if self._model.likelihood.estimates_dispersion:
             return None
-        rank = int(self._uncertainty.covariance.whitener.any(1).sum())
-        return overdispersion(self._model, self._data, self._best, rank)
+        return overdispersion(self._model, self._data, self._best, self._rank)
 
     @property
     def overdispersed(self) -> bool:
         """Whether the residuals vary so much more than stated that the errors are too small."""
-        ratio = None if self.sandwich else self.overdispersion
-        return ratio is not None and is_overdispersed(self._model, self._data, ratio)
+        return not self.sandwich and self._scatters_too_much
 
     def summary(self, level: float = 0.95, rows: Sequence[object] | None = None) -> Summary:
         """The estimates and every verdict on them, as text that a notebook shows as a table.
@@ -242,6 +245,15 @@ class Fit:
         dense = len(self._model.start) <= MAX_PARAMETERS
         whitener = self._uncertainty.covariance.whitener if dense else None
         return studentised(self._model, self._data, self._best, whitener)[0]
+
+    @property
+    def _rank(self) -> int:
+        return int(self._uncertainty.covariance.whitener.any(1).sum())
+
+    @property
+    def _scatters_too_much(self) -> bool:
+        ratio = self.overdispersion
+        return ratio is not None and is_overdispersed(self._model, self._data, ratio)
 
     def _named(self, marked: Tensor) -> list[str]:
         return [self.names[index] for index in marked.nonzero()[:, 0].tolist()]
