@@ -1,4 +1,5 @@
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -296,6 +297,21 @@ def test_a_wide_softmax_on_many_rows_is_exact_whatever_its_sample_misses(rare):
         (found.estimate.numpy() - weights.ravel()) / errors.ravel(), 0, atol=1e-4
     )
     np.testing.assert_allclose(found.stderr, errors.ravel(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_separation_among_many_rows_rests_on_rows_that_a_sample_misses(overlaps):
+    random, count = np.random.default_rng(0), 17_000
+    x = np.c_[random.normal(size=count), np.zeros(count)]
+    y = random.binomial(1, scipy.special.expit(x[:, 0]))
+    x[1:4], y[1:4] = [0, 1], [1, 1, not overlaps]
+    x[4], y[4] = [0, 60], 1  # predicted with certainty either way
+    model = tal.Model(nn.Linear(2, 1, bias=False), tal.Bernoulli())
+    with nullcontext() if overlaps else pytest.warns(tal.ConvergenceWarning, match="separation"):
+        fit = tal.fit(model, x, y)
+    assert fit.undetermined == ([] if overlaps else ["weight[0,1]"])
+    if overlaps:
+        assert fit.parameters["weight"][0, 1] == pytest.approx(np.log(2), abs=1e-4)
 
 
 def test_a_small_fit_finds_a_narrow_peak_far_from_its_start():

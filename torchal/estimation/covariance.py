@@ -36,7 +36,9 @@ class Covariance(NamedTuple):
     def stderr(self, gradients: Tensor) -> Tensor:
         """Errors, (R, q), of quantities with `gradients`, (R, q, P); infinite if undetermined."""
         errors = (gradients @ self.root).norm(dim=2)
-        undetermined = ~estimable(gradients, self.lengths, self.null) | errors.isnan()
+        undetermined = errors.isnan()
+        if self.null.any():
+            undetermined |= ~estimable(gradients, self.lengths, self.null)
         return errors.masked_fill(undetermined, torch.inf)
 
 

@@ -9,7 +9,8 @@ from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
 from torchal.estimation.objective import Observations
 from torchal.estimation.refinement import refined
 from torchal.estimation.result import Fit
-from torchal.estimation.search import affords_fisher, has_many_rows
+from torchal.estimation.sampling import has_many_rows
+from torchal.estimation.search import affords_fisher
 from torchal.estimation.starts import with_amplitudes_solved
 from torchal.models.data import Array, as_columns, as_tensor, require_count, require_finite
 from torchal.models.likelihoods import Binomial, Likelihood

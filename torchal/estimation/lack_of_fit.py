@@ -172,8 +172,10 @@ class _Waves(NamedTuple):
 
     def at(self, group: slice, inputs: Tensor, outputs: Tensor) -> Tensor:
         standard = (_coordinates(inputs, outputs) - self.centre[group]) * self.scale[group]
-        # Squashing keeps a skewed input's far tail from taking all the shapes.
-        return (standard.asinh() @ self.frequencies + self.phases).cos()
+        # Squashing keeps a skewed input's far tail from taking all the shapes. This is asinh,
+        # which torch computes several times as slowly.
+        squashed = (standard.abs() + (standard.square() + 1).sqrt()).log().copysign(standard)
+        return (squashed @ self.frequencies).add_(self.phases).cos_()
 
 
 def _coordinates(inputs: Tensor, outputs: Tensor) -> Tensor:
@@ -194,7 +196,7 @@ def _sums_by_input(x: Tensor, outputs: Tensor, *terms: Tensor) -> list[Tensor]:
     inputs = (inputs - low) / (high - low + 1e-6 * high.abs()).clamp(min=1e-300)
     mixture = Streams(0, range(1), x.device).uniform("mixture", inputs.shape[2]) + 1
     order = (inputs * mixture).sum(2).argsort(1)
-    ordered = inputs.take_along_dim(order[..., None], 1)
+    ordered = inputs.gather(1, order[..., None].expand_as(inputs))
     changes = ((ordered - ordered.roll(1, 1)).abs() > 1e-6).any(2)
     changes[:, 0] = False
     group = torch.empty_like(order).scatter_(1, order, changes.cumsum(1))[..., None]

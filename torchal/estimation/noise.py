@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.objective import Observations
-from torchal.estimation.search import affords_fisher, has_many_rows, sample_rows
+from torchal.estimation.sampling import has_many_rows, sample_rows
+from torchal.estimation.search import affords_fisher
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.objective import Objective, Observations
+from torchal.estimation.sampling import has_many_rows, sample_rows, sample_size
 from torchal.models.likelihoods import Categorical, Gaussian, Likelihood
 from torchal.models.model import NARROW, BoundModel
 from torchal.numerics import lbfgs
 from torchal.numerics.descent import ROUNDING, Evaluation
 from torchal.numerics.lbfgs import LBFGS, Minimum, Status
 
-_SAMPLE_ROWS = 2**13
 _REFINING_ITERATIONS = 20
 
 
@@ -21,11 +21,6 @@ def affords_fisher(model: BoundModel) -> bool:
     """Whether Fisher matrices pay for themselves. A linear model needs only a few."""
     count = len(model.start)
     return count <= 200 or (count <= 2000 and model.function.is_linear)
-
-
-def has_many_rows(model: BoundModel, data: Observations) -> bool:
-    """Whether the starts compete on a sample of the rows, and only the winner sees them all."""
-    return data.y.shape[1] >= 8 * _sample_size(model)
 
 
 def search(
@@ -42,6 +37,7 @@ def search(
     if direct or not has_many_rows(model, data):
         return whole.solve(starts, solver)
 
+    # The starts compete on a sample of the rows, and only the winner sees them all.
     rough = starts[:, 0]
     if starts.shape[1] > 1 or solver.damping > 0:
         rough = whole.sampled().solve(starts, replace(solver, tolerance=1e-6)).point
@@ -56,22 +52,6 @@ def search(
         starts = torch.cat([starts, best.point[:, None]], dim=1)
     again = whole.select(misled).solve(starts[misled], solver)
     return Minimum(*(own.index_copy(0, misled, new) for own, new in zip(best, again, strict=True)))
-
-
-def sample_rows(model: BoundModel, data: Observations) -> Observations:
-    """A few thousand rows, at even steps with an irrational jitter that no period can match."""
-    count, size = data.y.shape[1], _sample_size(model)
-    if count <= size:
-        return data
-    steps = torch.arange(size, dtype=torch.float64, device=data.y.device)
-    return data[:, ((steps + (steps * 5**0.5).frac()) * (count / size)).long()]
-
-
-def _sample_size(model: BoundModel) -> int:
-    """A linear model needs fewer rows: it has one optimum, so a poor sample only costs steps."""
-    if model.function.is_linear:
-        return max(_SAMPLE_ROWS // 4, 16 * len(model.start))
-    return _SAMPLE_ROWS
 
 
 def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
@@ -95,7 +75,7 @@ class _Problem(NamedTuple):
 
     @property
     def sampled_share(self) -> float:
-        return _sample_size(self.model) / self.data.y.shape[1]
+        return sample_size(self.model) / self.data.y.shape[1]
 
     def sampled(self) -> "_Problem":
         prior = None if self.prior is None else self.prior * self.sampled_share

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.objective import Observations
+from torchal.estimation.sampling import has_many_rows, sample_numbers
 from torchal.estimation.tiles import fitted_outputs, linearised, new_roots
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root, whiten
@@ -18,6 +19,24 @@ def separated(
     """
     certain = _certain(model, data, theta)
     (suspects,) = torch.where((certain & data.counted).any((1, 2)) & (prior == 0).any(1))
+    if len(suspects) and has_many_rows(model, data):
+        # A direction that a sample sees is seen. So only the certain rows need be added to it.
+        rows = certain[suspects].any((0, 2))
+        rows[sample_numbers(model, len(rows))] = True
+        (kept,) = torch.where(rows)
+        if 2 * len(kept) < len(rows):
+            suspects, _ = _among(suspects, model, data[:, kept], theta, prior, certain[:, kept])
+    return _among(suspects, model, data, theta, prior, certain)
+
+
+def _among(
+    suspects: Tensor,
+    model: BoundModel,
+    data: Observations,
+    theta: Tensor,
+    prior: Tensor,
+    certain: Tensor,
+) -> tuple[Tensor, Tensor]:
     theta, certain, prior = theta[suspects], certain[suspects], prior[suspects]
     every, uncertain = new_roots(theta), new_roots(theta)
     if len(suspects) == 0:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.objective import Objective, Observations
-from torchal.estimation.search import affords_fisher, sample_rows
+from torchal.estimation.sampling import sample_rows
+from torchal.estimation.search import affords_fisher
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
@@ -14,16 +15,24 @@ from torchal.numerics.curvature import Curvature
 
 _MOST_PARAMETERS = 50
 _PROBE_ROWS = 8
+_RUN = 8
 _FAR = 10
 """Outputs this many times larger or smaller than y are in other units."""
 
 
 def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
-    """Starts around the module's own and inside its bounds, from N(0, 1) draws, (..., P)."""
+    """Starts around the module's own and inside its bounds, from N(0, 1) draws, (R, S, P).
+
+    They are scattered as widely as each tensor is large, which can change signs. Every other run
+    of eight rescales each entry instead, which suits a vector whose entries have different units.
+    """
     theta = model.function.scatter(normal)
     if affords_fisher(model) and model.function.is_looped:
         # A rate of the wrong sign can keep an adaptive solver busy for hours.
         theta = model.start * (normal / 2).exp()
+    elif (count := normal.shape[1]) > _RUN:
+        rescales = torch.arange(count, device=normal.device)[:, None] % (2 * _RUN) >= _RUN
+        theta = torch.where(rescales & (model.start != 0), model.start * normal.exp(), theta)
     if not model.is_bounded:
         return theta
     lower, upper = model.lower, model.upper
@@ -37,6 +46,7 @@ def with_data_start(model: BoundModel, data: Observations, starts: Tensor) -> Te
     """Put first the start that the module finds for itself, if it finds one."""
     if not hasattr(model.function.module, "starting_values"):
         return starts
+    data = sample_rows(model, data)
     outputs = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
     found = model.data_start(data.x, outputs, None if data.scale is None else data.scale.amax(2))
     return starts if found is None else torch.cat([found[:, None], starts], dim=1)

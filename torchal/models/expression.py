@@ -6,7 +6,6 @@ from typing import NamedTuple, NoReturn
 
 from torchal.models.operations import FUNCTIONS
 from torchal.tokens import Token, require_formula, tokenize
-from torchal.tokens import split_response as split_response
 
 MAX_NESTING = 100
 

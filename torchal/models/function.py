@@ -5,7 +5,7 @@ Shapes: R replicates, n rows, c outputs, P parameters. `theta` is (R, P); `x` is
 """
 
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -89,12 +89,14 @@ class ModuleFunction:
         """Whether far-apart parameters give one gradient. Fits verify what they assume."""
         probe, way = self._probe, self._unrolled or self._looped
 
-        def gradient(theta: Tensor) -> Tensor:
-            return way.pullback(theta[None], probe.rows[None])[1](probe.vector[None])
+        def gradients(theta: Tensor) -> Tensor:
+            backward = way.pullback(theta, probe.rows[None])[1]
+            return backward(probe.vector.expand(len(theta), -1, -1))
 
-        first = gradient(self.start)
-        others = (probe.theta, *self._far_parameters)
-        return all(torch.allclose(gradient(theta), first, rtol=1e-12, atol=0) for theta in others)
+        # The nearest pair settles most modules, and spares a solver the far parameters.
+        first, near = gradients(torch.stack([self.start, probe.theta]))
+        same = partial(torch.allclose, other=first, rtol=1e-12, atol=0)
+        return same(near) and same(gradients(self._far_parameters))
 
     @property
     def is_looped(self) -> bool:

@@ -50,7 +50,7 @@ class _ZeroAtLimits(torch.autograd.Function):
 
 def zero_at_limits(value: Tensor, rows: int) -> Tensor:
     """One copy of a scalar for each row, so that one row's NaN is gone before they are summed."""
-    return _ZeroAtLimits.apply(value.expand(rows))
+    return _ZeroAtLimits.apply(value.expand(rows)) if torch.is_grad_enabled() else value
 
 
 def cap_infinity(value: Tensor) -> Tensor:

@@ -80,7 +80,8 @@ class Probe:
             if candidate is None:
                 return None
             # vmap also raises where values leave torch unseen, as through `.tolist()`.
-            expected = Mapped(self._snapshot).outputs(far, self.rows[None])
+            with torch.no_grad():
+                expected = Mapped(self._snapshot).outputs(far, self.rows[None])
         except Exception:  # whatever it is, the module ran without it
             return None
         theta = torch.cat([self.theta[None], far])
@@ -185,6 +186,7 @@ class Probe:
             suspect &= ~(vindicated & (claimed != 0))
         return suspect
 
+    @torch.no_grad()
     def _choose_point(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Parameters near the start, the rows that are defined there, and their outputs."""
         start, looped = self._snapshot.start, Looped(self._snapshot)
@@ -201,6 +203,7 @@ class Probe:
             outputs = looped.outputs(theta[None], rows[None])[0]
         return theta, rows, outputs
 
+    @torch.no_grad()
     def _require_repeatable(self) -> None:
         """Take the cheap kind of copy if it repeats the outputs of the thorough kind."""
         looped = Looped(self._snapshot)

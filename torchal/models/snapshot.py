@@ -49,7 +49,7 @@ class Snapshot:
         self.output_count = self._find_convention(rows)
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
-        parts = theta.split([parameter.numel() for parameter in self.trainable.values()])
+        parts = theta.split_with_sizes([parameter.numel() for parameter in self.trainable.values()])
         named = zip(self.trainable.items(), parts, strict=True)
         return {name: part.view(parameter.shape) for (name, parameter), part in named}
 

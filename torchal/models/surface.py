@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import combinations_with_replacement
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -60,9 +62,11 @@ class ResponseSurface(nn.Module):
                 marks = [(value == code) * ones for code in level_codes(self.input_levels[label])]
                 known = sum(marks)  # a value between two levels has no meaning, and gives 0 / 0
                 parts |= {Part(number, level): mark / known for level, mark in enumerate(marks)}
-        matrix = [math.prod(map(parts.__getitem__, p), start=ones) for p in self._columns.values()]
+        matrix = [
+            reduce(mul, map(parts.__getitem__, p)) if p else ones for p in self._columns.values()
+        ]
         coefficients: list[Any] = list(self._parameters.values())
-        return torch.stack(matrix, dim=1) @ torch.stack(coefficients)
+        return torch.stack(matrix).T @ torch.stack(coefficients)
 
     def extra_repr(self) -> str:
         return repr(self.formula)
