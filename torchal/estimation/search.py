@@ -38,17 +38,21 @@ def search(
         return whole.solve(starts, solver)
 
     # The starts compete on a sample of the rows, and only the winner sees them all.
-    rough = starts[:, 0]
+    rough, most = starts[:, 0], min(solver.max_iterations, _REFINING_ITERATIONS)
+    linear = model.function.is_linear
     if starts.shape[1] > 1 or solver.damping > 0:
-        rough = whole.sampled().solve(starts, replace(solver, tolerance=1e-6)).point
+        limit = most if linear else solver.max_iterations
+        first = whole.sampled().solve(starts, replace(solver, tolerance=1e-6, max_iterations=limit))
+        if linear and (first.status != Status.CONVERGED).all():  # the sample may be separated
+            return whole.solve(starts, solver)
+        rough = first.point
     # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.
-    most = min(solver.max_iterations, _REFINING_ITERATIONS)
     brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1, refresh=10)
     best = whole.solve(rough[:, None], brief, sampled_root=_is_wide_linear(model))
     (misled,) = torch.where(best.status != Status.CONVERGED)
     if len(misled) == 0:
         return best
-    if not model.function.is_linear:
+    if not linear:
         starts = torch.cat([starts, best.point[:, None]], dim=1)
     again = whole.select(misled).solve(starts[misled], solver)
     return Minimum(*(own.index_copy(0, misled, new) for own, new in zip(best, again, strict=True)))
