@@ -108,7 +108,7 @@ def require_finite(rows: Tensor, name: str, first_row: int = 0) -> None:
     if len(bad):
         first = rows[bad[0]].flatten()
         value = first[~first.isfinite()][0].item()
-        others = f" (and {len(bad) - 1} more rows)" if len(bad) > 1 else ""
+        others = f" (the first of {len(bad)} such rows)" if len(bad) > 1 else ""
         raise ValueError(
             f"{name} holds {value} in row {first_row + int(bad[0])}{others}; "
             "replace such values with finite numbers, or leave their rows out."

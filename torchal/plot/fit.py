@@ -101,6 +101,8 @@ def _set_input_scale(panels: Sequence[Axes], inputs: np.ndarray, log_x: bool | N
         return np.linspace(inputs[0], inputs[-1], _CURVE_POINTS)
     grid = np.geomspace(positive[0], positive[-1], _CURVE_POINTS)
     linear_to = 10 ** np.floor(np.log10(positive[0]))
+    span = positive[-1] / positive[0]
+    labelled = "23456789" if span < 3 else "25" if span < 100 else ""
     for panel in panels:
         if inputs[0] > 0:
             panel.set_xscale("log")
@@ -109,7 +111,7 @@ def _set_input_scale(panels: Sequence[Axes], inputs: np.ndarray, log_x: bool | N
             panel.set_xlim(-0.2 * linear_to, 1.3 * positive[-1])
         # Plain numbers read more easily than powers of ten, and are drawn much faster.
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.xaxis.set_minor_formatter("{x:g}" if positive[-1] < 10 * positive[0] else "")
+        panel.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" * (f"{x:.0e}"[0] in labelled))
     return grid if inputs[0] > 0 else np.concatenate([np.linspace(0, positive[0], 60), grid])
 
 

@@ -112,6 +112,6 @@ def refuse(bad: Tensor, y: Tensor, name: str, remedy: str) -> None:
     """Raise a ValueError that names the first entry of `y`, (n, c), marked as `bad`."""
     if bad.any():
         row, column = bad.nonzero()[0].tolist()
-        more = int(bad.any(1).sum()) - 1
-        others = f" (and {more} more rows are out of range)" if more else ""
+        count = int(bad.any(1).sum())
+        others = f" (the first of {count} such rows)" if count > 1 else ""
         raise ValueError(f"{name} holds {y[row, column].item():g} in row {row}{others}; {remedy}.")
