@@ -83,7 +83,7 @@ class Fit:
 
     @cached_property
     def names(self) -> list[str]:
-        """One for each entry of each parameter, such as "K" or "weight[0,1]"."""
+        """A name for each entry of each parameter, such as "K" or "weight[0,1]"."""
         return entry_names(self._model)
 
     @property
@@ -180,7 +180,10 @@ class Fit:
         return self._residuals.squeeze(1).clone()
 
     def outliers(self, level: float = 0.05) -> list[int]:
-        """The rows too far from the fit for chance. Clean data show any in `level` of all fits."""
+        """The rows too far from the fit for chance. Clean data show any in `level` of all fits.
+
+        Where the data as a whole scatter more than stated, a row is judged by the others' scatter.
+        """
         residuals, level = self._residuals, require_level(level)
         flags = outlying(residuals, float(self._best.freedom), level)
         if flags.any() and len(self._model.start) <= MAX_PARAMETERS and self._scatters_too_much:

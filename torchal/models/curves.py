@@ -19,10 +19,7 @@ _SEARCH_ROWS = 256
 
 
 class Curve(Formula):
-    """A formula in one input. Keywords are guesses, which a design needs and a fit does not.
-
-    `input` names the column to take from a data frame.
-    """
+    """A formula in one input, whose fits need no guesses."""
 
     template: ClassVar[str]
     """The right side of the formula, with {x} for the input."""
@@ -101,7 +98,10 @@ class Curve(Formula):
 
 
 class MichaelisMenten(Curve):
-    """Vm x / (K + x): a rate that saturates at Vm, and is half of that at K."""
+    """Vm x / (K + x): a rate that saturates at Vm, and is half of that at K.
+
+    `input` names its column, and keywords are guesses, which a design needs and a fit does not.
+    """
 
     template = "Vm*{x}/(K + {x})"
     defaults: ClassVar = {"Vm": 1.0, "K": 1.0}
@@ -113,7 +113,10 @@ class MichaelisMenten(Curve):
 
 
 class Emax(Curve):
-    """E0 + Emax x / (ED50 + x): a baseline plus a saturating effect."""
+    """E0 + Emax x / (ED50 + x): a baseline plus a saturating effect.
+
+    `input` names its column, and keywords are guesses, which a design needs and a fit does not.
+    """
 
     template = "E0 + Emax*{x}/(ED50 + {x})"
     defaults: ClassVar = {"E0": 0.0, "Emax": 1.0, "ED50": 1.0}
@@ -129,6 +132,8 @@ class FourParameterLogistic(Curve):
 
     The slope is positive, so each curve has one set of parameters. For an inhibitor, EC50 is the
     IC50.
+
+    `input` names its column, and keywords are guesses, which a design needs and a fit does not.
     """
 
     template = "Einf + (E0 - Einf)/(1 + ({x}/EC50)^slope)"
@@ -142,7 +147,10 @@ class FourParameterLogistic(Curve):
 
 
 class ExponentialDecay(Curve):
-    """baseline + amplitude exp(-rate x). Freeze `baseline` for a decay to 0."""
+    """baseline + amplitude exp(-rate x). Freeze `baseline` for a decay to 0.
+
+    `input` names its column, and keywords are guesses, which a design needs and a fit does not.
+    """
 
     template = "baseline + amplitude*exp(-rate*{x})"
     defaults: ClassVar = {"baseline": 0.0, "amplitude": 1.0, "rate": 1.0}
@@ -160,6 +168,8 @@ class OneCompartment(Curve):
     It is dose ka (exp(-ke x) - exp(-ka x)) / (V (ka - ke)), written so that ka may equal ke.
     `dose` is a number, or the name of a second input. Swapping the rates and rescaling V gives the
     same curve, so the start keeps them in the order of the guesses: by default, ka > ke.
+
+    `input` names its column, and keywords are guesses, which a design needs and a fit does not.
     """
 
     template = "{dose}*ka*{x}*exp(-min(ka, ke)*{x})*exprel(-abs(ka - ke)*{x})/V"

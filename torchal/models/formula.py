@@ -16,7 +16,7 @@ from torchal.tokens import split_response
 
 
 class Formula(nn.Module):
-    """`Formula("rate ~ Vm*conc/(K+conc)", {"Vm": 200, "K": 0.1})`.
+    """A module from text, as in `Formula("rate ~ Vm*conc/(K+conc)", {"Vm": 200, "K": 0.1})`.
 
     The names in `start` are the parameters, and the rest are the inputs, in order of appearance.
     With `inputs`, those are the inputs, in that order, and parameters not in `start` start at 1.
@@ -30,8 +30,11 @@ class Formula(nn.Module):
         inputs: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        self.response, begin = split_response(formula)
+        response, begin = split_response(formula)
+        self.response = response
+        """The name on the left of `~`, if there is one."""
         self.formula = formula
+        """The text, as it was given."""
         steps = parse(formula, begin)
         if not isinstance(start, Mapping | None):
             raise TypeError(f"start={start!r} is not valid; pass a dict such as {{'K': 0.1}}.")
@@ -39,6 +42,7 @@ class Formula(nn.Module):
         if self.response in (*self._inputs, *values):
             raise ValueError(f"{self.response!r} is on both sides of the formula; rename one.")
         self.input_names: tuple[str, ...] | None = self._inputs
+        """The inputs, in the order of a row's columns."""
         self._expression = Expression(steps, self._inputs)
         add_scalars(self, values)
 

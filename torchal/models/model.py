@@ -65,6 +65,7 @@ class Model:
 
     @property
     def device(self) -> torch.device:
+        """Where the module's parameters are, and so where all work on the model is done."""
         return next((p.device for p in self.module.parameters()), torch.device("cpu"))
 
     def rows(self, values: Array, name: str = "x") -> Tensor:

@@ -7,7 +7,10 @@ from torchal.models.data import require_count, require_row_shape
 
 
 class Polynomial(nn.Module):
-    """c[0] + c[1] x + ... + c[degree] x^degree in one input (eq. 4.4), starting at 0."""
+    """c[0] + c[1] x + ... + c[degree] x^degree in one input, starting at 0.
+
+    The parameter is named `coefficients`. This is eq. 4.4 of Kanamori's paper.
+    """
 
     def __init__(self, degree: int) -> None:
         super().__init__()
@@ -26,9 +29,10 @@ class Polynomial(nn.Module):
 
 
 class SigmoidPerceptron(nn.Module):
-    """The sum over i of amplitude[i] sigmoid(weight[i] . x + bias[i]) (eq. 4.1).
+    """The sum over i of amplitude[i] sigmoid(weight[i] . x + bias[i]).
 
-    Parameters start as N(0, 1) draws that depend on `seed` alone.
+    Parameters start as N(0, 1) draws that depend on `seed` alone. This is eq. 4.1 of Kanamori's
+    paper.
     """
 
     def __init__(self, hidden: int, inputs: int = 1, *, seed: int = 0) -> None:

@@ -44,10 +44,14 @@ class ResponseSurface(nn.Module):
         elif degree is not None:
             raise ValueError("degree goes with a list of inputs; a formula states its own terms.")
         self.formula = terms
-        self.response, begin = split_response(terms)
+        """The terms as text."""
+        response, begin = split_response(terms)
+        self.response = response
+        """The name on the left of `~`, if there is one."""
         factors, self._columns = model_columns(terms, begin, self.input_levels)
         used = [name for factor in factors for name in names(factor.steps) if name != "pi"]
         self.input_names = as_names(dict.fromkeys(used) if inputs is None else inputs, "inputs")
+        """The inputs, in the order of a row's columns."""
         self._require_consistent_names(used)
         self._factors = [(label, Expression(steps, self.input_names)) for label, steps in factors]
         add_scalars(self, dict.fromkeys(self._columns, 0.0))

@@ -142,7 +142,7 @@ class Poisson(Counts):
 class Categorical(Counts):
     """y is a class number from 0, and the module returns one logit for each class.
 
-    Inside the library a response is a one-hot row, and such rows are accepted too.
+    A response may also be a row of probabilities, such as a one-hot row.
     """
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
