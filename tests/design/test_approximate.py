@@ -417,6 +417,26 @@ def test_a_relu_networks_redundancy_is_harmless():
     assert design.efficiency > 0.999999
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_kinks_between_the_same_listed_points_are_harmless(seed):
+    torch.manual_seed(seed)
+    network = nn.Sequential(nn.Linear(1, 20), nn.ReLU(), nn.Linear(20, 1))
+    points = tal.Points(torch.linspace(-2, 2, 100))
+    design = tal.optimal_design(tal.Model(network, UNIT), points)
+    assert design.redundant
+    assert design.prediction_variance(points.x).isfinite().all()
+
+
+def test_a_peak_where_a_constraint_meets_a_face_is_found():
+    surface = tal.ResponseSurface("y ~ (a + b + c)**2 + I(a**2) + I(b**2) + I(c**2)")
+    region = tal.Box([-1] * 3, [1] * 3, constraint=lambda x: x.sum(1) <= 0.7)
+    design = tal.optimal_design(tal.Model(surface, UNIT), region, tal.IOptimal())
+    steps = torch.linspace(-1, 1, 201, dtype=torch.float64)
+    pairs = torch.cartesian_prod(steps, steps)
+    boundary = torch.cat([pairs, 0.7 - pairs.sum(1, keepdim=True)], 1)
+    assert design.sensitivity(boundary[boundary[:, 2].abs() <= 1 + 1e-12]).max() < 1 + 1e-7
+
+
 @pytest.mark.parametrize(
     ("model", "space", "criterion", "names"),
     [

@@ -184,3 +184,10 @@ def test_small_weights_in_a_large_support_are_kept():
     result = optimal_weights(rows[None, :, None], criterion, tolerance=1e-6)
     assert result.converged.item()
     assert result.value.item() == pytest.approx(15.373562, rel=1e-6)
+
+
+def test_cells_that_crowd_an_end_leave_their_weight_to_it():
+    x = torch.cat([torch.linspace(0, 1, 101), torch.logspace(-8, -5, 30)]).double()
+    cells = (x[:, None] ** torch.arange(3))[None, :, None]
+    weights = optimal_weights(cells, DeterminantCriterion()).weights[0]
+    assert x[weights > 0].tolist() == [0, 0.5, 1]

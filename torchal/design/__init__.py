@@ -4,10 +4,8 @@ from torchal.design.approximate import OptimalDesign, optimal_design, score
 from torchal.design.criteria import AOptimal, COptimal, Criterion, DOptimal, IOptimal
 from torchal.design.design import Design
 from torchal.design.exact import ExactDesign, exact_design
-from torchal.design.grids import Box, Continuous, Grid, Stepped
 from torchal.design.results import ScoredDesign
-from torchal.design.simplex import Simplex
-from torchal.design.spaces import Bins, Points, Space
+from torchal.design.spaces import Bins, Box, Continuous, Grid, Points, Simplex, Space, Stepped
 
 __all__ = [
     "AOptimal",

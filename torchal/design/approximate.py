@@ -9,9 +9,8 @@ from torchal.design.allocation import Optimum, Resources, allocate
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.design import Design
 from torchal.design.problem import Cost, Problem
-from torchal.design.regions import Region
 from torchal.design.results import ScoredDesign, in_order
-from torchal.design.spaces import Bins, Space
+from torchal.design.spaces import Bins, Region, Space
 from torchal.design.support import free_support
 from torchal.design.thinning import thin
 from torchal.models.data import Array, require_positive
@@ -19,7 +18,7 @@ from torchal.models.model import Model
 
 
 class OptimalDesign(ScoredDesign):
-    """What `optimal_design` returns."""
+    """What `optimal_design` returns: the support `points`, in sorted order, and their `weights`."""
 
 
 def optimal_design(

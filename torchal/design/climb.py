@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.regions import Region
+from torchal.design.spaces import Region
 
 Heights = Callable[[Tensor, Tensor], Tensor]
 """Maps proposals, (N, J, inputs), and the start that each row of them belongs to, to (N, J)."""
@@ -32,31 +32,26 @@ def climb(
     # Near an end, features are no wider than the distance to it.
     room = torch.minimum(points - low, high - points)
     radius = torch.where(room > 0, torch.minimum(widest / 2, room / 2), widest / 2)
-    anchors = _anchors(region, points, widest)
+    anchors = _anchors(region, points)
     failures = torch.zeros_like(active)
 
     def attempt(proposals: Tensor) -> tuple[Tensor, Tensor]:
-        proposals = region.project(proposals)
         if region.constraint is not None:
-            # Toward the inside, a proposal slides along the boundary; toward its start, it stops
-            # at a corner.
-            ends = anchors[active], points[active]
-            proposals = torch.cat([retract(region, end[:, None], proposals) for end in ends], 1)
+            proposals = _confined(region, proposals, points[active, None], anchors[active, None])
         return proposals, heights(proposals, active).nan_to_num(-math.inf)
 
     for _ in range(_MAX_STEPS):
         here, level, reach = points[active, None], best[active, None], radius[active, None]
         offsets = reach * axes
-        stencil, around = attempt(
-            torch.cat([here + offsets, here - offsets, region.jumps(here[:, 0])], 1)
-        )
+        nearby = region.move(here, torch.cat([offsets, -offsets], 1))
+        stencil, around = attempt(torch.cat([nearby, region.jumps(here[:, 0])], 1))
         up, down = around[:, : len(axes)], around[:, len(axes) : 2 * len(axes)]
         # The top of a parabola along each axis, or a long step uphill where it has no top.
         bend = (2 * level - up - down).clamp(min=1e-300)
         step = ((up - down) / (2 * bend)).nan_to_num(0.0).clamp(-3, 3)[:, None] @ offsets
         momentum = here - previous[active, None]
         moves = [step, step / 2, step / 5, 1.6 * step, step + momentum, step + 4 * momentum]
-        leaps, beyond = attempt(here + torch.cat(moves, 1))
+        leaps, beyond = attempt(region.move(here, torch.cat(moves, 1)))
         top, choice = torch.cat([level, around, beyond], 1).max(1)
         reached = torch.cat([here, stencil, leaps], 1).take_along_dim(choice[:, None, None], 1)
         travelled = (reached - here).abs() * moving
@@ -69,12 +64,33 @@ def climb(
     return points, best
 
 
-def retract(region: Region, inside: Tensor, rows: Tensor) -> Tensor:
+def slide(region: Region, origins: Tensor, offsets: Tensor) -> Tensor:
+    """Rows, (N, J or 2J, inputs), that meet the constraint, near each origin plus its `offsets`."""
+    proposals = region.move(origins[:, None], offsets)
+    if region.constraint is None:
+        return proposals
+    return _confined(region, proposals, origins[:, None], _anchors(region, origins)[:, None])
+
+
+def _confined(region: Region, proposals: Tensor, origins: Tensor, anchors: Tensor) -> Tensor:
+    """Proposals that meet the constraint: as they are, or else two for each.
+
+    The first slides along the boundary, toward the anchor or, from an origin on the boundary, away
+    from it. The second falls back toward its origin, which finds corners and ways inward.
+    """
+    outward = (origins - anchors) * region.continuous.to(origins.device)
+    is_pressed = ~region.allows(region.move(origins, 1e-9 * outward))
+    pushed = region.move(proposals, outward * is_pressed[..., None])
+    both = torch.stack([pushed, proposals], 1)
+    if region.allows(both).all():
+        return proposals
+    return _retract(region, torch.stack([anchors, origins], 1), both).flatten(1, 2)
+
+
+def _retract(region: Region, inside: Tensor, rows: Tensor) -> Tensor:
     """`rows`, with each that breaks the constraint drawn back toward `inside` until it does not."""
     outside = ~region.allows(rows)
     near, far = inside.expand_as(rows)[outside], rows[outside]
-    if len(far) == 0:
-        return rows
     # A change of level cannot be made in part, so it is undone.
     far = torch.where(region.continuous.to(rows.device), far, near)
     shares = layouts.evenly(0, 1, 17).to(rows.device)[:, None]
@@ -86,12 +102,21 @@ def retract(region: Region, inside: Tensor, rows: Tensor) -> Tensor:
     return rows.index_put((outside,), near)
 
 
-def _anchors(region: Region, points: Tensor, reach: Tensor) -> Tensor:
-    """A point well inside the constraint near each of `points`."""
+def _anchors(region: Region, points: Tensor) -> Tensor:
+    """A point well inside the constraint near each of `points`, if possible on the same face."""
     if region.constraint is None:
         return points
-    offsets = (2 * layouts.sobol(256, points.shape[1]).to(points.device) - 1) * 4 * reach
-    cloud = region.project(points[:, None] + offsets)
-    allowed = region.allows(cloud)[..., None]
-    centres = points + ((cloud - points[:, None]) * allowed).sum(1) / allowed.sum(1).clamp(min=1)
-    return torch.where(region.allows(centres)[:, None], centres, points)
+    low, high = region.low.to(points.device), region.high.to(points.device)
+    reach = (high - low) * region.spacing * region.continuous.to(points.device)
+    offsets = (2 * layouts.sobol(64, points.shape[1]).to(points.device) - 1) * 4 * reach
+
+    def centres(rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        cloud = region.move(rows[:, None], offsets)
+        allowed = region.allows(cloud)[..., None]
+        shifts = ((cloud - rows[:, None]) * allowed).sum(1) / allowed.sum(1).clamp(min=1)
+        is_inside = region.allows(rows + shifts)
+        is_cornered = ~is_inside | (shifts.abs() <= 0.1 * reach).all(-1)
+        return rows + shifts * is_inside[:, None], is_cornered
+
+    anchors, is_cornered = centres(points, offsets * ((points > low) & (points < high))[:, None])
+    return anchors.index_put_((is_cornered,), centres(points[is_cornered], offsets)[0])

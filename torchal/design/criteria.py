@@ -17,6 +17,8 @@ from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 
 
 class Criterion(ABC):
+    """What a design should be good at: `DOptimal`, `AOptimal`, `IOptimal` or `COptimal`."""
+
     @abstractmethod
     def matrix(
         self, model: BoundModel, theta: Tensor, population: Callable[[], Quadrature]

@@ -9,12 +9,15 @@ from torchal.models.model import BoundModel, Model
 
 
 class Design:
-    """`points` as rows, with `weights` in proportion to their runs (equal if omitted)."""
+    """A design written by hand: `points` as rows, with `weights` in proportion to their runs.
+
+    The weights are equal if omitted. Pass it to `score`, or to the `Fixed` strategy.
+    """
 
     def __init__(self, points: Array, weights: Array | None = None) -> None:
         self._rows = Points(points, name="points")
+        # What the weights are on: the points themselves, or the bins of which they are centres.
         self.space: Space = self._rows
-        """What the weights are on: the points themselves, or the bins of which they are centres."""
         count = len(self._rows)
         device = points.device if isinstance(points, Tensor) else "cpu"
         if weights is None:
@@ -32,13 +35,15 @@ class Design:
                 "make them 0 or more, and at least one of them above 0."
             )
         self.weights = shares / shares.sum()
+        """(n,): each point's share of the runs. They sum to 1."""
 
     @property
     def points(self) -> Tensor:
+        """(n, ...): the inputs, one row each, in float64."""
         return self._rows.x
 
     def bind(self, model: Model | BoundModel) -> "Design":
-        """This design with its named columns and labels arranged as the module takes them."""
+        # Named columns and labels are arranged as the module takes them.
         rows = self._rows.bind(model)
         return self if rows is self._rows else Design(rows.x, self.weights)
 

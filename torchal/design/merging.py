@@ -6,7 +6,7 @@ from torch import Tensor
 from torchal.design.layouts import distances, first_rows, nearest_rows
 from torchal.design.objectives import transform
 from torchal.design.problem import Cells, Problem
-from torchal.design.regions import Region
+from torchal.design.spaces import Region
 
 
 def same_levels(region: Region, left: Tensor, right: Tensor) -> Tensor:

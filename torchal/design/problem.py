@@ -18,9 +18,8 @@ from torchal.design.identifiability import (
 )
 from torchal.design.layouts import nearest_rows
 from torchal.design.objectives import TraceCriterion, squared_lengths, transform
-from torchal.design.regions import Region
 from torchal.design.scenarios import scenarios
-from torchal.design.spaces import Bins, Points, Space, require_space
+from torchal.design.spaces import Bins, Points, Region, Space, require_space
 from torchal.design.whitening import Information, compress
 from torchal.models.data import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
@@ -136,10 +135,12 @@ class Problem:
 
     def costs(self, rows: Tensor) -> Tensor:
         """The cost of each row. Where costs are listed, it is that of the closest cell."""
+        if self.cost is None:
+            return rows.new_ones(len(rows))
         if callable(self.cost):
             return _checked_costs(self.cost(rows.to("cpu", copy=True)), len(rows), rows.device)
         if self._listed_costs is None:
-            return _checked_costs(1.0 if self.cost is None else self.cost, len(rows), rows.device)
+            return _checked_costs(self.cost, len(rows), rows.device)
         nodes, weights = self.space.cells(rows.device)
         return self._listed_costs[nearest_rows(rows, torch.tensordot(nodes, weights, ([1], [0])))]
 
@@ -161,9 +162,9 @@ class Problem:
         return compress(torch.cat(parts, 1))
 
     def information(self, cells: Cells, runs: Tensor) -> Information:
-        """Of what is given, and so many `runs`, (K,), on these cells."""
-        factors = cells.factors * runs.sqrt()[:, None, None]
-        return Information.of(factors.flatten(1, 2), self.fixed)
+        """Of what is given, and so many `runs`, (K,), on these cells or on a stack of such."""
+        factors = (cells.factors * runs.sqrt()[:, None, None]).flatten(-3, -2)
+        return Information.of(factors, self.fixed.expand(*factors.shape[:-2], -1, -1))
 
     def loss(self, cells: Cells, runs: Tensor) -> float:
         """The mean loss of those runs: infinite if they miss the target, or are not defined."""

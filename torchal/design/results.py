@@ -10,10 +10,9 @@ from torch import Tensor
 from torchal.design.allocation import Optimum, Sensitivity
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
-from torchal.design.grids import Grid
 from torchal.design.identifiability import listing
 from torchal.design.problem import Cells, Problem
-from torchal.design.spaces import Space
+from torchal.design.spaces import Grid, Space
 from torchal.design.whitening import Information
 from torchal.models.data import Array
 from torchal.models.quantities import Quantity
@@ -45,15 +44,17 @@ class ScoredDesign(Design):
             problem, information, cells, runs, best.sensitivity
         )
         self.criterion = problem.criterion
+        """What the design was judged by."""
         self.value = problem.value(losses, float(runs.sum()))
         """log det M for D, and tr(L M^-1) otherwise. M is the information per observation."""
         self.efficiency = float((best.bound - losses.mean()).exp().clamp(max=1))
-        """A lower bound on how the information compares with the best possible."""
+        """A lower bound on the information, as a share of the best approximate design's."""
         self.checked_on = optimum.checked_on
         """The inputs for which that bound is proved."""
         self.n = round(float(runs.sum()), 9) if is_sized else None
         """The number of new runs, if a count or a budget set it."""
         self.cost = None if problem.cost is None else float(runs @ cells.costs)
+        """The total cost of the new runs, if `cost` was given."""
         self.redundant = problem.redundant
         """Parameters with a direction that changes no prediction, and was projected out."""
         self.columns = _columns(problem, self.points)
@@ -61,13 +62,12 @@ class ScoredDesign(Design):
 
     @property
     def region(self) -> Space:
-        """The space that the design was chosen from, or judged on."""
+        # The space that the design was chosen from, or judged on.
         return self._problem.space
 
     @cached_property
     def stderr(self) -> dict[str, Tensor] | None:
         """The parameters' standard errors at the module's values, after `n` runs (or else one).
-
         It is None if the noise sd is unknown, and infinite for what the design leaves open.
         """
         errors = self._errors(identity_like(self._information.root))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchal.design.moments import pick_gains, squares, subtract_outer, subtract_symmetric
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.linalg import eigh, gram_root, whiten
 
 _RIDGE = 1e-12
 """The share of the mean candidate's information that a singular start is lent."""
@@ -112,7 +112,7 @@ class Selector:
             return [self.project(rows, squares) for rows in (self.basis.mT, seen @ self.basis.mT)]
         # Where L is diagonal as well, one product gives both moments. Finding such axes squares
         # the condition number, in float64, which costs less than the factors' own rounding.
-        spectrum, axes = torch.linalg.eigh((seen.mT @ seen).nan_to_num(0.0, 0.0, 0.0))
+        spectrum, axes = eigh(seen.mT @ seen)
         weights = torch.cat([torch.ones_like(spectrum), spectrum.clamp(min=0)]).movedim(0, 1)
 
         def both(products: Tensor) -> Tensor:

@@ -9,13 +9,15 @@ from torchal.design.allocation import Allocation, Optimum, Resources, Sensitivit
 from torchal.design.climb import climb
 from torchal.design.merging import align, merge_neighbours, same_levels, tidy
 from torchal.design.problem import Cells, Problem
-from torchal.design.regions import Region
+from torchal.design.spaces import Region
 from torchal.design.weights import best_of_blocks
 from torchal.design.whitening import Information
 
 _MAX_ROUNDS = 30
-_SEARCHES = 48
-"""How many local searches may start from the grid, besides those from the support."""
+_CLOUD = 100
+"""A larger support starts the next round merged, or its near copies would keep multiplying."""
+_SEARCHES, _MOST_SEARCHES = 48, 1024
+"""How many local searches may start from the grid, at first and after rounds that stall."""
 
 
 def free_support(
@@ -24,15 +26,15 @@ def free_support(
     """Alternate between optimal weights and new cells at the peaks that they leave."""
     # A point that is off by e costs only e^2, so placing points takes a finer tolerance.
     fine = max(1e-3 * tolerance, 1e-12)
-    cells, start, gap, stalls = grid, None, 1.0, 0
+    cells, start, gap, stalls, searches = grid, None, 1.0, 0, _SEARCHES
     proofs: list[Allocation] = []
     for _ in range(_MAX_ROUNDS):
         allocation = allocate(problem, cells, resources, max(min(1e-3 * gap, 1e-4), fine), start)
         (used,) = torch.where(allocation.runs > 0)
         support, runs = cells.take(used), allocation.runs[used]
-        _, centres = merge_neighbours(problem, region, support, runs, min(10 * gap**0.5, 0.02))
+        group, centres = merge_neighbours(problem, region, support, runs, min(10 * gap**0.5, 0.02))
         scores = allocation.sensitivity(grid)
-        spread = best_of_blocks(scores[None], _SEARCHES)[0]
+        spread = best_of_blocks(scores[None], searches)[0]
         origins = torch.cat([centres, grid.points[spread[scores[spread] > 0.3]]])
         peaks, heights = _peaks(problem, region, origins, allocation.sensitivity)
         bound = allocation.bound - math.log(max(float(heights.max()), 1.0))
@@ -41,12 +43,17 @@ def free_support(
         stalls = 0 if allocation.loss - proof.bound < 0.7 * gap else stalls + 1
         gap = max(min(gap, allocation.loss - proof.bound), 0.0)
         # Near a singular optimum, rounding ends the progress before the finer tolerance is met.
-        patience = 1 if gap < tolerance else 2 if gap < 1e-7 else 5
+        patience = 1 if gap < tolerance else 5
         if gap < 3 * fine or stalls >= patience:
             break
         new = _between(region, centres, peaks[: len(centres)], peaks[heights > 1])
-        cells = cells.join(problem.cells(new))
-        start = torch.cat([allocation.runs, new.new_zeros(len(new))])
+        start = allocation.runs
+        if len(used) > _CLOUD:
+            cells = problem.cells(centres).join(grid)
+            start = torch.zeros_like(cells.costs).index_add_(0, group, runs)
+        cells, start = cells.join(problem.cells(new)), torch.cat([start, new.new_zeros(len(new))])
+        if stalls and gap > 1e-6:  # with many inputs, each round finds only some of the peaks
+            searches = min(4 * searches, _MOST_SEARCHES)
     allocation = allocation._replace(runs=runs)
     support, allocation = _simplify(problem, region, support, allocation, resources, tolerance)
     checked_on = (

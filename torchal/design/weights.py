@@ -177,8 +177,12 @@ def _generate_columns(
         finished = ~(gap > 0.5 * tolerance) | stalled | short
         (done,), (unfinished,) = torch.where(finished), torch.where(~finished)
         if len(done):
-            state = weights[done], loss[done], bound[done], fading[done], idle[done]
-            pruned, all_loss[rows[done]] = _prune(frame.take(done), criterion, tolerance, *state)
+            limit = torch.maximum(bound + tolerance, over_scenarios(loss) + 0.5 * tolerance)[done]
+            ending = frame.take(done), criterion, limit
+            state = _prune(*ending, tolerance, weights[done], loss[done], fading[done], idle[done])
+            if not short:
+                state = _unite_twins(*ending, *state, whitened.cells[done], own[done])
+            pruned, all_loss[rows[done]] = state
             all_weights.index_put_((rows[done, None], chosen[done]), pruned, accumulate=True)
             all_bound[rows[done]] = bound[done]
             all_lens[rows[done]] = lens[done] * (level + gap)[done, None, None, None].rsqrt()
@@ -224,15 +228,14 @@ def _largest(weights: Tensor) -> tuple[Tensor, Tensor]:
 def _prune(
     frame: Frame,
     criterion: MatrixCriterion,
+    limit: Tensor,
     tolerance: float,
     weights: Tensor,
     loss: Tensor,
-    bound: Tensor,
     fading: Tensor,
     idle: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Set fading weights to exactly 0, wherever the bound still holds without them."""
-    limit = torch.maximum(bound + tolerance, over_scenarios(loss) + 0.5 * tolerance)
+    """Set fading weights to exactly 0, wherever the loss stays within its `limit` without them."""
     rows = torch.arange(len(weights), device=weights.device)
     for dropped in (fading, idle):
         trial = weights[rows] * ~dropped[rows]
@@ -252,3 +255,22 @@ def _prune(
             break
         rows, frame = rows[failed], frame.take(failed)
     return weights, loss
+
+
+def _unite_twins(
+    frame: Frame,
+    criterion: MatrixCriterion,
+    limit: Tensor,
+    weights: Tensor,
+    loss: Tensor,
+    whitened: Tensor,
+    sensitivity: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Give the best of cells that hardly differ, such as doses 0 and 1e-8, all their weight."""
+    flat = whitened.transpose(1, 2).flatten(2)
+    is_twin = torch.cdist(flat, flat) <= 1e-3 * flat.norm(dim=-1, keepdim=True)
+    merit = sensitivity.masked_fill(weights == 0, -1)[:, None].where(is_twin, -2)
+    trial = torch.zeros_like(weights).scatter_add_(1, merit.argmax(-1), weights)
+    trial_loss = frame.loss(criterion, inverse(frame.root(trial)))
+    good = (over_scenarios(trial_loss) <= limit)[:, None]
+    return trial.where(good, weights), trial_loss.where(good, loss)

@@ -11,10 +11,8 @@ from matplotlib.axis import Axis
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.regions import Region
 from torchal.design.results import ScoredDesign
-from torchal.design.simplex import Simplex
-from torchal.design.spaces import Bins, Points
+from torchal.design.spaces import Bins, Points, Region, Simplex
 
 _CURVE, _RUNS = "#0072B2", "#D55E00"
 _TRIANGLE = np.array([[0.0, 0.0], [1.0, 0.0], [0.5, 0.75**0.5]])

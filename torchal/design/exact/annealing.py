@@ -3,6 +3,8 @@
 The work is counted in steps, never in seconds, so that a seed gives the same plan on any machine.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from torchal.design.exact.exchange import Chains, Rules, Terms
 
 _HOT, _COLD = 0.1, 0.015
 """Temperatures, in units of the loss that moving one run of a good plan tends to cause."""
+
+_QUORUM = 16
+"""So many chains must agree on the best plan to end a search early."""
 
 _STEP_OVERHEAD = 30_000
 _WORK = 5e8
@@ -48,16 +53,21 @@ def anneal(chains: Chains, generator: np.random.Generator, effort: float, slack:
         / _COLD
         * spread ** torch.linspace(0, 1, count, dtype=noise.dtype, device=noise.device)[:, None]
     )
+    recent = torch.full_like(best_loss, math.inf)
     for step, offset in enumerate(generator.integers(2**16, size=steps).tolist()):
         if step % max(slots, 32) == 0:
-            if best_loss.min() <= goal:
+            # Where many chains keep coming back to the best plan, cooling finds no better one.
+            returns = (recent < best_loss.min() + 1e-9).sum()
+            if best_loss.min() <= goal or (10 * step >= steps and returns >= _QUORUM):
                 break
+            recent = torch.full_like(best_loss, math.inf)
             chains.refresh()
         temperature = scale * _COLD * heat ** (1 - step / steps)
         handicap = temperature * noise[offset : offset + length].view(count, -1)
         slot = order[step % slots].expand(count, 1)
         chains.exchange(slot, handicap if price is None else handicap.add_(price))
         loss = chains.loss
+        recent = loss.fmin(recent)
         better = loss < best_loss
         best_runs, best_loss = chains.runs.where(better[:, None], best_runs), loss.fmin(best_loss)
     return best_runs

@@ -10,11 +10,10 @@ from torch import Tensor
 from torchal.design.approximate import find_optimum, resources_of
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.exact.search import Search
-from torchal.design.grids import Box
 from torchal.design.identifiability import InestimableError
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
-from torchal.design.spaces import Bins, Centres, Points, Space
+from torchal.design.spaces import Bins, Box, Centres, Points, Space
 from torchal.models.data import Array, require_count, require_positive
 from torchal.models.model import Model
 
@@ -47,7 +46,8 @@ def exact_design(
     settings; both count the `given` runs, and both hold a continuous space to its grid. `effort`
     multiplies the length of the search. The other arguments are as for `optimal_design`.
 
-    The plan is regular if any is. Its `efficiency` is against the approximate optimum.
+    The plan estimates every parameter if any plan can. Its `efficiency` is against the
+    approximate optimum.
     """
     if n is None and budget is None:
         raise ValueError("The plan has no size; pass n= runs, or cost= and budget=.")

@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from torchal.design.climb import climb
+from torchal.design.climb import climb, slide
 from torchal.design.exact.exchange import COST_ROUNDING, Rules, Terms, log_volume
 from torchal.design.merging import merge_neighbours, same_levels, tidy
 from torchal.design.objectives import transform
 from torchal.design.problem import Cells, Problem
-from torchal.design.regions import Region
+from torchal.design.spaces import Region
 
 _MAX_ROUNDS = 25
+_MEMORY = 5
 
 
 def polish(
@@ -26,49 +27,74 @@ def polish(
     )
     floor = rules.least_volume
 
-    def loss_of(plan: tuple[Cells, Tensor]) -> float:
-        cells, counts = plan
-        if counts @ cells.costs > budget:
-            return math.inf
+    def best_of(trials: Tensor, counts: Tensor) -> tuple[Cells, float]:
+        """The best of some placings, (T, K, inputs), of the settings, and its loss."""
+        flat = problem.cells(trials.flatten(0, 1), strict=False)
+        factors = flat.factors.unflatten(1, trials.shape[:2]).transpose(0, 1)
+        stack = Cells(trials, factors, flat.costs.view(trials.shape[:2]))
+        losses = problem.losses(problem.information(stack, counts)).mean(1)
+        barred = (stack.costs @ counts > budget) | losses.isnan()
         if floor is not None:
-            volume = log_volume(terms.inverse_root(terms.lift(cells.factors), counts[None]))
-            if (volume[: len(floor)] < floor).any():
-                return math.inf
-        return problem.loss(cells, counts)
+            each = torch.block_diag(*counts.expand(len(trials), -1))
+            volume = log_volume(terms.inverse_root(terms.lift(flat.factors), each))
+            barred |= (volume[: len(floor)] < floor).any(0)
+        loss, best = losses.masked_fill(barred, math.inf).min(0)
+        return Cells(*(field[best] for field in stack)), float(loss)
 
-    loss, previous = loss_of((cells, counts)), cells.points
-    continuous = region.continuous.to(counts.device)
+    loss, gain = best_of(cells.points[None], counts)[1], 1e-3
+    history: list[Tensor] = []
     for _ in range(_MAX_ROUNDS):
-        points = cells.points
-        peaks, heights = _best_moves(problem, region, terms, budget, cells, counts)
-        alone = points.index_copy(0, heights.argmax()[None], peaks[heights.argmax()][None])
-        trials = [peaks, alone]
-        # Settings pull on each other, so shorter moves, and momentum along a valley, may do better.
-        drift = points - previous if len(previous) == len(points) else 0 * points
-        for share, momentum in ((0.7, 0), (0.5, 0), (0.25, 0), (1, 0.7), (0.7, 1), (0.7, 3)):
-            steps = region.project(points.lerp(peaks, share) + momentum * drift * continuous)
-            valid = region.allows(steps) & same_levels(region, points, peaks)
-            trials.append(torch.where(valid[:, None], steps, points))
-        previous = points
-        plans = [(problem.cells(trial, strict=False), counts) for trial in trials]
-        losses = [loss_of(plan) for plan in plans]
-        gain = loss - min(losses)
-        if gain > 1e-13:
-            (cells, counts), loss = plans[losses.index(min(losses))], min(losses)
+        # The settings' peaks move as the others do, so they are found only as well as that merits.
+        tolerance = max(1e-13, 1e-2 * min(gain, 1e-3) / len(counts))
+        peaks, heights = _best_moves(problem, region, terms, budget, cells, counts, tolerance)
+        history = [*history[-_MEMORY:], torch.stack([cells.points, peaks])]
+        moved, moved_loss = best_of(_trials(region, history, heights), counts)
+        if (gain := loss - moved_loss) > 1e-13:
+            cells, loss = moved, moved_loss
         for reach in (0.1, 0.01):
             group, means = merge_neighbours(problem, region, cells, counts, reach)
-            if len(means) < len(counts):
-                merged = problem.cells(means, strict=False), group.bincount(counts)
-                if (merged_loss := loss_of(merged)) < loss + 1e-12:
-                    (cells, counts), loss, gain = merged, merged_loss, math.inf
-        if not gain > 1e-11:
+            if len(means) == len(counts):
+                break
+            merged, merged_loss = best_of(means[None], group.bincount(counts))
+            if merged_loss < loss + 1e-12:
+                cells, counts, loss = merged, group.bincount(counts), merged_loss
+                gain, history = math.inf, []
+        if not gain > 1e-11 and tolerance < 1e-11:
             break
-    neat = problem.cells(tidy(problem, region, cells)), counts
-    return neat if loss_of(neat) < loss + 1e-10 else (cells, counts)
+    neat, neat_loss = best_of(tidy(problem, region, cells)[None], counts)
+    return (neat if neat_loss < loss + 1e-10 else cells), counts
+
+
+def _trials(region: Region, history: list[Tensor], heights: Tensor) -> Tensor:
+    """Placings, (T, K, inputs), to try, given the recent settings, each with its peaks."""
+    points, peaks = history[-1]
+    alone = points.index_copy(0, heights.argmax()[None], peaks[heights.argmax()][None])
+    # Settings pull on each other, so shorter moves, and momentum along a valley, may do better.
+    pull, drift = peaks - points, points - history[-2:][0][0]
+    shares = ((0.7, 0), (0.5, 0), (0.25, 0), (1, 0.7), (0.7, 1), (0.7, 3))
+    moves = [share * pull + momentum * drift for share, momentum in shares]
+    if len(history) > 1:
+        # Anderson's extrapolation: the blend of the recent settings whose pulls nearly cancel.
+        before, after = torch.stack(history).diff(dim=0).unbind(1)
+        ranges = (region.high - region.low).clamp(min=1e-300).to(pull.device)
+        changes = ((after - before) / ranges).flatten(1)
+        blend = (pull / ranges).flatten() @ torch.linalg.pinv(changes, rtol=1e-6)
+        leap = 0.7 * pull - torch.tensordot(blend, before.lerp(after, 0.7), 1)
+        moves += [leap, leap / 2, -leap]
+    offsets = torch.stack(moves, 1) * region.continuous.to(pull.device)
+    steps = slide(region, points, offsets)
+    steps = steps.where(same_levels(region, points, peaks)[:, None, None], points[:, None])
+    return torch.cat([torch.stack([peaks, alone]), steps.transpose(0, 1)])
 
 
 def _best_moves(
-    problem: Problem, region: Region, terms: Terms, budget: float, cells: Cells, counts: Tensor
+    problem: Problem,
+    region: Region,
+    terms: Terms,
+    budget: float,
+    cells: Cells,
+    counts: Tensor,
+    tolerance: float,
 ) -> tuple[Tensor, Tensor]:
     """Where each setting would go if the others stayed, and minus the loss then."""
     factors = terms.lift(cells.factors)
@@ -99,4 +125,4 @@ def _best_moves(
         barred = ((sign != signs.prod()) | (change < -2)).any(0) | (extra > spare)
         return -terms.loss(moved).masked_fill(barred, math.inf)
 
-    return climb(heights, region, cells.points, 1e-13)
+    return climb(heights, region, cells.points, tolerance)

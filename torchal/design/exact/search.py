@@ -17,12 +17,14 @@ from torchal.design.identifiability import TooFewRunsError, listing, undetermine
 from torchal.design.layouts import first_rows, nearest_rows
 from torchal.design.merging import distinguishable
 from torchal.design.problem import Cells, Problem
-from torchal.design.regions import Region
+from torchal.design.spaces import Region
 from torchal.design.weights import best_of_blocks
 from torchal.design.whitening import Information
 
 MAX_RUNS = 100_000
 _SHORTLIST = 8192
+_POLISH_GAIN = 0.1
+"""A plan that is so far behind on the grid will not catch up by leaving it."""
 _RIDGE = 1e-7
 """What a singular plan is lent during the search, in runs spread over the whole space."""
 
@@ -81,7 +83,7 @@ class Search:
         terms = Terms.of(problem, 0.0 if is_regular else _RIDGE)
         if is_regular and problem.matrix.target is not None:
             self.rules = replace(self.rules, least_volume=self._least_volume(terms, plan))
-        plans = self._improve(terms, plan, kept, self.effort)
+        plans = self._perfect() or self._improve(terms, plan, kept, self.effort)
         plans = [each for each in [*plans, plan] if not is_regular or self._is_regular(each)]
         if not is_regular and self.rules.missing <= 0:  # a singular optimum is easy to walk past
             plans += roundings(plan, 0, self._ideal_runs(), self.rules, 8, self.generator)
@@ -95,10 +97,20 @@ class Search:
         finished = [
             polish(problem, self.region, terms, self.rules, *self._tally(plans[i]))
             for loss, i in leaders[: math.ceil(2 * self.effort)]
-            if loss < math.inf
+            if loss < leaders[0][0] + _POLISH_GAIN
         ]
         cells, counts = min(finished, key=lambda each: problem.loss(*each))
         return cells, torch.repeat_interleave(counts.long())
+
+    def _perfect(self) -> list[Tensor]:
+        """The approximate optimum itself, if its runs are whole and the rules allow them."""
+        rules, ideal = self.rules, self._ideal_runs()
+        plan = torch.repeat_interleave(ideal.round().long())
+        is_free = rules.repeats and rules.missing <= 0 and rules.budget is None
+        if not is_free or len(plan) != self.slots or not self._is_regular(plan):
+            return []
+        is_best = self.problem.loss(*self._tally(plan)) < self.optimum.allocation.loss + 1e-9
+        return [plan] if is_best and rules.least_volume is None else []
 
     def _improve(self, terms: Terms, plan: Tensor, kept: int, effort: float) -> list[Tensor]:
         """Locally best plans, the best first."""

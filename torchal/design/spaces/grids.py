@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.regions import GRID_SIZE, Constraint, Region, gauss_nodes, input_order
+from torchal.design.spaces.regions import GRID_SIZE, Constraint, Region, gauss_nodes, input_order
 from torchal.models.data import Array, as_names, as_tensor, require_finite, require_positive
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature

@@ -1,4 +1,4 @@
-"""Where measurements may be taken: listed points, or bins of a box."""
+"""What a space is, and the two that list their cells: points, and bins of a box."""
 
 import copy
 import math

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.regions import (
+from torchal.design.spaces.regions import (
     GRID_SIZE,
     SAMPLE_SIZE,
     Constraint,
@@ -76,6 +76,15 @@ class Simplex(Region):
         shift = knots.gather(-1, after - 1).lerp(knots.gather(-1, after), share)
         mixtures = (rows - shift).clamp(low, high)
         return torch.where(mixtures < low + 1e-15, low, mixtures)
+
+    def move(self, origins: Tensor, offsets: Tensor) -> Tensor:
+        # Components that are off their limits make up the difference, so a row keeps to its face.
+        low, high = self.low.to(origins.device), self.high.to(origins.device)
+        rows, free = (origins + offsets).clamp(low, high), (origins > low) & (origins < high)
+        excess = (rows.sum(-1, keepdim=True) - 1) / free.sum(-1, keepdim=True).clamp(min=1)
+        rows = rows - excess * free
+        astray = ((rows < low) | (rows > high)).any(-1) | ~free.any(-1)
+        return rows.index_put_((astray,), self.project(rows[astray]))
 
     def _layout(self) -> Tensor:
         count = len(self.low)

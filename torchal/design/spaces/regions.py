@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.spaces import Space
+from torchal.design.spaces.space import Space
 from torchal.models.data import Array, Device
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
@@ -89,6 +89,10 @@ class Region(Space):
     def project(self, rows: Tensor) -> Tensor:
         """The closest rows within the ends. Levels and the constraint are not looked at."""
         return rows.clamp(self.low.to(rows.device), self.high.to(rows.device))
+
+    def move(self, origins: Tensor, offsets: Tensor) -> Tensor:
+        """Rows as close to `origins + offsets` as the ends allow."""
+        return self.project(origins + offsets)
 
     def snap(self, rows: Tensor) -> Tensor:
         """`project`, and then each input that has levels at its closest one."""
