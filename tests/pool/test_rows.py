@@ -100,8 +100,7 @@ def test_a_stream_that_shuffles_is_no_pool_but_may_be_given():
 
 
 def test_longer_sequences_go_fewer_at_a_time(monkeypatch):
-    monkeypatch.setattr(factors, "tile_size", lambda device: 2000)
-    monkeypatch.setattr(factors, "_SMALL", 2)
+    monkeypatch.setattr(factors, "memory_budget", lambda device: 32_000)
     chunks, compute = [], factors.Sketched._compute
     monkeypatch.setattr(
         factors.Sketched, "_compute", lambda self, x: chunks.append(x.shape) or compute(self, x)

@@ -108,6 +108,8 @@ def test_a_pool_of_repeats_gives_every_distinct_row_and_n_indices(hidden):
     picked = select(tal.Model(perceptron(3, hidden, hidden, 1), tal.Gaussian()), pool, 60)
     assert len(picked.indices.unique()) == 60
     assert len(pool[picked.indices[:8]].unique(dim=0)) == 5
+    if picked.method == "sketched":  # whose ridge, 0.01 tr L, leaves the criterion 100 to lose
+        assert 99 < picked.gains.sum() < 100
 
 
 @pytest.mark.parametrize("width", [None, 16])

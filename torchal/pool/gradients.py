@@ -162,9 +162,9 @@ def _backward(outputs: Tensor, leaves: list[Tensor], weigh: Weigh) -> Iterator[S
         if not outputs.requires_grad:
             yield [torch.zeros_like(leaf) for leaf in leaves]
             continue
-        slopes = torch.autograd.grad(
-            outputs, leaves, weights, retain_graph=True, materialize_grads=True
-        )
+        # A scalar, since torch imports SymPy to check the shape of any other.
+        total = (outputs * weights).sum()
+        slopes = torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
         yield [slope.to_dense() for slope in slopes]
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from torchal.models.likelihoods import Categorical, Likelihood
+from torchal.models.snapshot import gradient
 
 _ITERATIONS = 2
 
@@ -30,7 +31,7 @@ def leading_factors(likelihood: Likelihood, outputs: Tensor, rank: int, seed: in
     for _ in range(_ITERATIONS):
         # `factors` is linear in its second argument, so its backward pass multiplies by B'.
         image = likelihood.factors(outputs, columns.requires_grad_())
-        (columns,) = torch.autograd.grad(image, columns, _orthonormal(image.detach()))
+        columns = gradient((image * _orthonormal(image.detach())).sum(), columns)
     return columns.mT
 
 

@@ -91,8 +91,8 @@ class Replica:
 
 
 def close(found: Tensor, expected: Tensor) -> bool:
-    """Equal but for rounding, which is coarse in half precision and TF32. NaN is reported later."""
-    tolerance = max(8 * torch.finfo(found.dtype).eps, 1e-2 if found.is_cuda else 1e-4)
+    """Equal but for rounding, coarse in half precision and in cuDNN. NaN is reported later."""
+    tolerance = max(8 * torch.finfo(found.dtype).eps, 1e-4 if found.is_cpu else 1e-3)
     return not (found - expected).abs().max() > tolerance * expected.abs().max()
 
 

@@ -27,6 +27,8 @@ from torchal.pool.rows import Rows, read_population, read_rows
 
 @dataclass(frozen=True, eq=False)
 class Selection:
+    """What `select` returns: the rows to label next, and how their information was represented."""
+
     indices: Tensor
     """(n,): distinct rows of the pool as it was passed, best first. They are on the CPU."""
     gains: Tensor
@@ -36,7 +38,9 @@ class Selection:
     parameters: int
     """How many parameters counted."""
     width: int
+    """How many parameters, or random mixtures of them, stood for a row's gradient."""
     rank: int
+    """How many outputs, or combinations of them, stood for a row's response."""
     ridge: Tensor = field(repr=False)
     """(width,): the prior precision that was added to the information."""
 
@@ -232,8 +236,13 @@ def _trace(information: Tensor, rows: Rows) -> TraceCriterion:
 def _root(information: Tensor) -> Tensor:
     """U, (1, P, P), with U'U the matrix to within rounding, even if it is singular."""
     diagonal = information.diagonal()
-    lifted = information + (1e-14 * len(diagonal) * diagonal + (diagonal == 0)).diag()
-    return (torch.linalg.cholesky_ex(lifted, upper=True).L * (diagonal > 0))[None]
+    # The sums of many repeated rows all round the same way, and so can need a larger lift.
+    for share in (1e-14, 1e-12, 1e-10, 1e-8):
+        lifted = information + (share * len(diagonal) * diagonal + (diagonal == 0)).diag()
+        root, failed = torch.linalg.cholesky_ex(lifted, upper=True)
+        if not failed and root.diagonal().isfinite().all():
+            return (root * (diagonal > 0))[None]
+    return torch.full_like(information, torch.nan)[None]  # which leaves no gain to report
 
 
 def _ridge(model: Model, factors: Factors, stored: Tensor) -> Tensor:
