@@ -68,6 +68,13 @@ def test_an_interrupted_figure_resumes_from_its_finished_points(tmp_path, monkey
     assert len(numbers(tmp_path, "figure3")) == 4
 
 
+@pytest.mark.parametrize("name", ["cuda:99", "gpu", "hpu"])
+def test_an_absent_device_is_refused_before_any_work(name, capsys):
+    with pytest.raises(SystemExit):
+        parser("", replicates=4).parse_args(["--device", name])
+    assert f"{name!r} is not available here; use cpu" in capsys.readouterr().err
+
+
 def test_the_demo_shows_active_learning_ahead(tmp_path):
     lines = [line.split() for line in demo(tmp_path / "demo.png").splitlines() if "+-" in line]
     assert len(lines) == 4
