@@ -65,7 +65,7 @@ def _present(device: str) -> str:
         try:
             torch.ones(1, device=device).item()
         except (AssertionError, ImportError, RuntimeError) as error:
-            reason = str(error).splitlines()[0]
+            reason = str(error).splitlines()[0].partition(". ")[0]
             raise argparse.ArgumentTypeError(
                 f"{device!r} is not available here; use cpu. ({reason})"
             ) from error
