@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE_TESTS := $(addprefix tests/,test_devices.py test_host_syncs.py design learning models pool)
 
 .PHONY: demo test lint reference figures benchmarks cuda
 
@@ -27,7 +28,7 @@ benchmarks: .venv/installed-benchmarks .venv/installed-cluster
 
 # Uses the caller's own Python, which must have a CUDA build of torch.
 cuda:
-	$(PYTHON) -m pytest -k cuda tests/test_devices.py tests/design tests/learning tests/models tests/pool
+	$(PYTHON) -m pytest -k cuda $(DEVICE_TESTS)
 	$(PYTHON) -m experiments.benchmarks.cuda
 	$(PYTHON) -m experiments.benchmarks.pool_selection --device cuda
 
