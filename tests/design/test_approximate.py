@@ -506,3 +506,13 @@ def test_a_result_pickles_whatever_functions_made_it():
     assert copy.stderr == design.stderr
     with pytest.raises(ValueError, match="pass it to score"):
         copy.sensitivity([1.0])
+
+
+def test_a_mixture_with_more_peaks_than_first_searches_converges():
+    names = list("abcdefgh")
+    blend = tal.ResponseSurface(f"y ~ 0 + ({' + '.join(names)})**2")
+    region = tal.Simplex(names, high=0.7)
+    design = tal.optimal_design(tal.Model(blend, UNIT), region, tal.IOptimal(), tolerance=1e-5)
+    faces = torch.cartesian_prod(*torch.tensor([[0.0, 1.0]] * 8, dtype=torch.float64))
+    faces = faces[faces.sum(1) > 1]
+    assert design.sensitivity(faces / faces.sum(1, keepdim=True)).max() < 1 + 1e-4

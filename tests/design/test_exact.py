@@ -257,3 +257,10 @@ def test_sixteen_robust_wells_pin_an_ic50_wherever_it_is():
 def test_impossible_requests_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         tal.exact_design(emax(), tal.Points(X), **options)
+
+
+def test_an_approximate_optimum_with_whole_runs_needs_no_search(monkeypatch):
+    monkeypatch.setattr("torchal.design.exact.search.anneal", None)
+    plan = tal.exact_design(tal.Model(tal.Polynomial(3), tal.Gaussian()), tal.Box(-1, 1), n=8)
+    expected = [x for x in (-1, -(5**-0.5), 5**-0.5, 1) for _ in range(2)]
+    assert plan.points.flatten().tolist() == pytest.approx(expected, abs=1e-5)

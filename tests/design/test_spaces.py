@@ -141,3 +141,12 @@ def test_a_small_share_of_a_box_is_still_covered_uniformly(space, mean, sd):
 def test_a_constraint_written_for_one_row_is_explained():
     with pytest.raises(ValueError, match="many rows at once"):
         tal.Box([0, 0], 1, constraint=lambda x: x[:, 0] < 1 and x[:, 1] < 1).cells()
+
+
+def test_a_mixture_moves_within_its_face():
+    origin = torch.tensor([[0.5, 0.3, 0.2, 0.0]], dtype=torch.float64)
+    offsets = origin.new_tensor([[-0.03, 0, 0, 0], [0, 0, 0, -0.1], [0, 0, 0.9, 0]])
+    expected = origin.new_tensor(
+        [[0.48, 0.31, 0.21, 0], [0.5, 0.3, 0.2, 0], [0.7 / 3, 0.1 / 3, 2.2 / 3, 0]]
+    )
+    torch.testing.assert_close(tal.Simplex(4).move(origin, offsets), expected)

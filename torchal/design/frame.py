@@ -5,8 +5,14 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchal.design.objectives import MatrixCriterion, over_scenarios, squared_lengths, transform
-from torchal.numerics.linalg import gram_root, identity_like
+from torchal.design.objectives import (
+    MatrixCriterion,
+    over_scenarios,
+    root_of,
+    squared_lengths,
+    transform,
+)
+from torchal.numerics.linalg import identity_like
 
 
 class Frame(NamedTuple):
@@ -35,7 +41,7 @@ class Frame(NamedTuple):
 
     def root(self, weights: Tensor) -> Tensor:
         """Upper-triangular U with U'U = M, accurate however badly M is conditioned."""
-        return gram_root(self.factors(weights).flatten(0, 1)).view_as(self.fixed)
+        return root_of(self.factors(weights))
 
     def lens(self, criterion: MatrixCriterion) -> Tensor:
         """Where M is the identity, the matrix that turns cells into roots of sensitivities."""

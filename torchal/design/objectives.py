@@ -44,7 +44,7 @@ class DeterminantCriterion:
 
     def focus(self, target: Tensor) -> tuple[Tensor, Tensor]:
         rows = target.shape[-2]
-        root = gram_root(target.mT.flatten(0, -3)).unflatten(0, target.shape[:-2])
+        root = root_of(target.mT)
         lens = torch.linalg.solve_triangular(root, target.mT, upper=True, left=False)
         return 2 * root.diagonal(dim1=-2, dim2=-1).log().mean(-1), lens / rows**0.5
 
@@ -75,6 +75,11 @@ def cell_products(left: Tensor, right: Tensor) -> Tensor:
     if rank == 1:
         return by_row
     return by_row.unflatten(-1, (count, rank)).unflatten(-3, (count, rank)).sum((-3, -1))
+
+
+def root_of(factors: Tensor) -> Tensor:
+    """`gram_root`, with any number of leading axes."""
+    return gram_root(factors.flatten(0, -3)).unflatten(0, factors.shape[:-2])
 
 
 def over_scenarios(values: Tensor) -> Tensor:

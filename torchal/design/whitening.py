@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchal.design.frame import Frame
-from torchal.design.objectives import MatrixCriterion, transform
-from torchal.numerics.linalg import estimable, gram_root, whiten
+from torchal.design.objectives import MatrixCriterion, root_of, transform
+from torchal.numerics.linalg import estimable, whiten
 
 FLOOR = 1e-8
 """A root of information, relative to equal weights, that is lost in rounding. Every direction gets
@@ -70,11 +70,6 @@ class Information(NamedTuple):
         if criterion.target is None:
             return -self.log_volume() / self.rank
         return torch.zeros_like(self.rank).masked_fill(~self.sees(target), math.inf)
-
-
-def root_of(factors: Tensor) -> Tensor:
-    """`gram_root`, with any number of leading axes."""
-    return gram_root(factors.flatten(0, -3)).unflatten(0, factors.shape[:-2])
 
 
 def compress(factors: Tensor) -> Tensor:

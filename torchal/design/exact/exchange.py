@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchal.design.frame import inverse
 from torchal.design.moments import pick_gains, squares, subtract_outer, subtract_symmetric
-from torchal.design.objectives import TraceCriterion, transform
+from torchal.design.objectives import TraceCriterion, root_of, transform
 from torchal.design.problem import Problem
-from torchal.design.whitening import compress, root_of
+from torchal.design.whitening import compress
 from torchal.numerics.linalg import identity_like
 
 COST_ROUNDING = 1e-12
