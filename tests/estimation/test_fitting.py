@@ -12,6 +12,7 @@ from torchdiffeq import odeint
 
 import torchal as tal
 from experiments.nist import Regression
+from torchal.models.function import ModuleFunction
 
 X = np.linspace(0.1, 4, 40)
 NOISE = np.random.default_rng(0).normal(size=40)
@@ -297,6 +298,23 @@ def test_a_wide_softmax_on_many_rows_is_exact_whatever_its_sample_misses(rare):
         (found.estimate.numpy() - weights.ravel()) / errors.ravel(), 0, atol=1e-4
     )
     np.testing.assert_allclose(found.stderr, errors.ravel(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wide_softmax_is_fitted_without_the_jacobian_of_all_its_rows(seed, monkeypatch):
+    random, rows, jacobian = np.random.default_rng(seed), [], ModuleFunction.jacobian
+    x = random.normal(size=(30_000, 6))
+    y = (x @ random.normal(0, 0.6, (6, 5)) + random.gumbel(size=(len(x), 5))).argmax(1)
+
+    def counted(self, theta, x):
+        rows.append(x.shape[1])
+        return jacobian(self, theta, x)
+
+    monkeypatch.setattr(ModuleFunction, "jacobian", counted)
+    module = nn.Linear(6, 5, bias=False)
+    nn.init.zeros_(module.weight)
+    assert tal.fit(tal.Model(module, tal.Categorical()), x, y).converged
+    assert sum(rows) < len(x)
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

@@ -43,7 +43,7 @@ def search(
     if starts.shape[1] > 1 or solver.damping > 0:
         limit = most if linear else solver.max_iterations
         first = whole.sampled().solve(starts, replace(solver, tolerance=1e-6, max_iterations=limit))
-        if linear and (first.status != Status.CONVERGED).all():  # the sample may be separated
+        if linear and (first.status == Status.OUT_OF_ITERATIONS).all():  # a separated sample
             return whole.solve(starts, solver)
         rough = first.point
     # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.

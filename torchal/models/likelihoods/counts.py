@@ -165,7 +165,8 @@ class Categorical(Counts):
         # Measured from the likeliest class, a shift of all the logits cancels exactly.
         likeliest = torch.zeros_like(output).scatter(-1, output.argmax(-1, keepdim=True), 1.0)
         relative = jacobian - likeliest[..., None, :] @ jacobian
-        return (relative - chances.mT @ relative) * chances.sqrt()
+        roots = chances.sqrt()
+        return (relative * roots).addcmul_(roots, chances.mT @ relative, value=-1)
 
     def mean(self, output: Tensor) -> Tensor:
         return _softmax(output)
