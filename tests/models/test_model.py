@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import torchal as tal
+from torchal.models.data import as_device
 from torchal.models.data import as_rows
 from torchal.models.model import BoundModel
 
@@ -122,3 +123,10 @@ def test_limits_come_from_the_model_and_from_submodules():
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         bind(plane(**settings))
+
+
+@pytest.mark.parametrize("name", ["mps", "xla", "hpu", "meta", "cuda:99", "gpu"])
+def test_a_device_that_cannot_compute_in_float64_is_refused_briefly(name):
+    with pytest.raises(ValueError, match=f"device='{name}' is not available here") as refusal:
+        as_device(name)
+    assert len(str(refusal.value)) < 350

@@ -146,10 +146,13 @@ def require_row_shape(
 
 
 def as_device(device: torch.device | str) -> torch.device:
-    """The named device, which must be present."""
+    """The named device, which must be present and hold float64 numbers."""
     try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, RuntimeError) as error:
+        probe = torch.ones(1, dtype=torch.float64, device=device)
+        probe.item()
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise ValueError(
-            f"device={device!r} is not available here; use 'cpu'. ({error})"
+            f"device={device!r} is not available here; use 'cpu'. ({reason}.)"
         ) from error
+    return probe.device
