@@ -4,6 +4,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
+from docs import reference
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -29,3 +31,7 @@ def test_every_link_has_a_target():
     ]
     assert [link for link in links if not link.exists()] == []
     assert set(PAGES[1:]) <= {link.resolve() for link in links}
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "run `make reference`"

@@ -63,13 +63,13 @@ def sequential(budget: int, random: Random) -> Jobs:
     return one_run(strategy, budget, random) | {"a curve_fit loop": by_hand}
 
 
-def risk_of(strategy: tal.Strategy, replicates: int, random: Random) -> Jobs:
-    trainer = tal.Trainer(growth_model(SD), strategy, DAYS, 80)
+def risk_of(strategy: tal.Strategy, replicates: int, random: Random, **options: int) -> Jobs:
+    trainer = tal.Trainer(growth_model(SD), strategy, DAYS, 80, **options)
     return {"torchal": lambda: 160 * tal.risk(trainer, truth, replicates, progress=False).mean}
 
 
-def passive_risk(replicates: int, random: Random) -> Jobs:
-    """The peer makes one search a replicate, to torchal's four."""
+def passive_risk(replicates: int, random: Random, **options: int) -> Jobs:
+    """The peer makes one search a replicate, and torchal by default four."""
     nodes = DAYS.ppf((np.arange(400) + 0.5) / 400)
 
     def by_hand() -> float:
@@ -78,7 +78,10 @@ def passive_risk(replicates: int, random: Random) -> Jobs:
         fits = (by_curve_fit(day, size)[0] for day, size in zip(days, sizes, strict=True))
         return 80 * np.mean([np.square(growth(nodes, *fit) - expected).mean() for fit in fits]) / 4
 
-    return risk_of(tal.Passive(), replicates, random) | {"a curve_fit loop": by_hand}
+    return risk_of(tal.Passive(), replicates, random, **options) | {"a curve_fit loop": by_hand}
+
+
+one_start = partial(passive_risk, restarts=0)
 
 
 def logistic_risk(replicates: int, random: Random) -> Jobs:
@@ -145,6 +148,7 @@ FEATURES = [
     Feature("`Trainer.run`, `Auto`", "labels", (40, 5000), partial(one_run, tal.Auto()), ERROR),
     Feature("`Trainer.run`, `Sequential`", "labels", (20, 500), sequential, ERROR),
     Feature("`risk`, `Passive`", "replicates", (100, 20_000), passive_risk, RISK),
+    Feature("`risk`, `Passive`, `restarts=0`", "replicates", (100, 20_000), one_start, RISK),
     Feature("`risk`, `Passive`, logistic", "replicates", (100, 10_000), logistic_risk, RISK),
     Feature("`risk`, `ALA`", "replicates", (100, 10_000), partial(risk_of, tal.ALA(BINS)), RISK),
     Feature("`risk`, `Auto`", "replicates", (100, 10_000), partial(risk_of, tal.Auto()), RISK),
