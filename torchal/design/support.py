@@ -27,7 +27,7 @@ def free_support(
     # A point that is off by e costs only e^2, so placing points takes a finer tolerance.
     fine = max(1e-3 * tolerance, 1e-12)
     cells, start, gap, stalls, searches = grid, None, 1.0, 0, _SEARCHES
-    proofs: list[Allocation] = []
+    rounds: list[tuple[Allocation, float]] = []
     for _ in range(_MAX_ROUNDS):
         allocation = allocate(problem, cells, resources, max(min(1e-3 * gap, 1e-4), fine), start)
         (used,) = torch.where(allocation.runs > 0)
@@ -37,11 +37,14 @@ def free_support(
         spread = best_of_blocks(scores[None], searches)[0]
         origins = torch.cat([centres, grid.points[spread[scores[spread] > 0.3]]])
         peaks, heights = _peaks(problem, region, origins, allocation.sensitivity)
-        bound = allocation.bound - math.log(max(float(heights.max()), 1.0))
-        proofs.append(allocation._replace(bound=bound))
+        # A search can miss a peak, so earlier rounds' bounds must hold at these peaks too.
+        found = problem.cells(peaks, strict=False)
+        rounds.append((allocation, 1.0))
+        rounds = [(each, max(top, float(each.sensitivity(found).max()))) for each, top in rounds]
+        proofs = (each._replace(bound=each.bound - math.log(top)) for each, top in rounds)
         proof = max(proofs, key=lambda each: each.bound)
-        stalls = 0 if allocation.loss - proof.bound < 0.7 * gap else stalls + 1
-        gap = max(min(gap, allocation.loss - proof.bound), 0.0)
+        before, gap = gap, max(allocation.loss - proof.bound, 0.0)
+        stalls = 0 if gap < 0.7 * before else stalls + 1
         # Near a singular optimum, rounding ends the progress before the finer tolerance is met.
         patience = 1 if gap < tolerance else 5
         if gap < 3 * fine or stalls >= patience:
@@ -54,6 +57,8 @@ def free_support(
         cells, start = cells.join(problem.cells(new)), torch.cat([start, new.new_zeros(len(new))])
         if stalls and gap > 1e-6:  # with many inputs, each round finds only some of the peaks
             searches = min(4 * searches, _MOST_SEARCHES)
+        elif region.constraint is not None and gap < 1e-4:  # no grid point lies on its boundary
+            searches = max(searches, 4 * _SEARCHES)
     allocation = allocation._replace(runs=runs)
     support, allocation = _simplify(problem, region, support, allocation, resources, tolerance)
     checked_on = (
