@@ -341,6 +341,15 @@ def test_a_small_fit_finds_a_narrow_peak_far_from_its_start():
         assert fit.parameters["m"] == pytest.approx(centre, abs=0.1)
 
 
+@pytest.mark.parametrize("knee", [11, 14, 17])
+def test_starts_that_agree_on_a_plateau_do_not_end_the_search(knee):
+    x = np.linspace(0, 10, 800)
+    y = 1 + np.maximum(x - 5, 0) + 0.1 * np.random.default_rng(0).normal(size=800)
+    hinge = tal.Formula("a + b*max(x - c, 0)", {"a": 1, "b": 0.5, "c": knee})
+    fit = tal.fit(tal.Model(hinge, tal.Gaussian()), x, y)
+    assert fit.parameters["c"] == pytest.approx(5, abs=0.05)
+
+
 def test_a_large_network_fits_like_stock_lbfgs_without_a_fisher_matrix():
     with torch.random.fork_rng():
         torch.manual_seed(0)

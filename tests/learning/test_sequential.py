@@ -147,3 +147,11 @@ def test_an_unlucky_label_does_not_lock_a_classifier_onto_a_false_step():
     result = tal.simulate(trainer, lambda x: 2 * x - 1, replicate=95)
     assert result.y[result.x[:, 0] < -1][:22].sum() == 1  # where the chance of a 1 is under 5%
     assert result.fit.parameters["coefficients"].tolist() == pytest.approx([-1, 2], abs=0.5)
+
+
+def test_a_refit_that_is_near_enough_is_not_reported_as_stalled():
+    model = tal.Model(tal.Polynomial(1), tal.Bernoulli(), prior_sd=5)
+    trainer = tal.Trainer(model, tal.Sequential(UNIT, tal.DOptimal()), GRID, 40)
+    draws = np.random.default_rng(0)
+    result = trainer.run(lambda x: draws.random(len(x)) < 0.2 + 0.6 * x[:, 0].numpy())
+    assert all(stage.fit.converged for stage in result.stages)

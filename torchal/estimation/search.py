@@ -48,7 +48,7 @@ def search(
         rough = first.point
     # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.
     brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1, refresh=10)
-    best = whole.solve(rough[:, None], brief, sampled_root=_is_wide_linear(model))
+    best = whole.solve(rough[:, None], brief, sampled_root=linear and _is_wide(model))
     (misled,) = torch.where(best.status != Status.CONVERGED)
     if len(misled) == 0:
         return best
@@ -62,9 +62,9 @@ def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
     return isinstance(likelihood, Gaussian) and not likelihood.power and model.function.is_linear
 
 
-def _is_wide_linear(model: BoundModel) -> bool:
-    """Whether a Fisher matrix costs many gradients, and changes little from step to step."""
-    return len(model.start) * model.function.output_count > NARROW and model.function.is_linear
+def _is_wide(model: BoundModel) -> bool:
+    """Whether a Fisher matrix costs many gradients. A linear model's is then held or sampled."""
+    return len(model.start) * model.function.output_count > NARROW
 
 
 class _Problem(NamedTuple):
@@ -93,7 +93,7 @@ class _Problem(NamedTuple):
         elif is_quadratic(model, self.likelihood):
             solver = replace(solver, damping=0, near=torch.inf)
         elif model.function.is_linear:
-            near = max(solver.near, 0.01) if _is_wide_linear(model) else solver.near
+            near = max(solver.near, 0.01) if _is_wide(model) else solver.near
             solver = replace(solver, damping=0, near=near)
         floor = _rounding_floor(self.likelihood, self.data)[owners]
         with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
@@ -108,8 +108,7 @@ class _Problem(NamedTuple):
 
     def _objective(self, owners: Tensor) -> Objective:
         # A softmax is always singular, and for a wide one further passes would only confirm it.
-        wide = len(self.model.start) * self.model.function.output_count > NARROW
-        passes = 1 if wide and isinstance(self.likelihood, Categorical) else 4
+        passes = 1 if _is_wide(self.model) and isinstance(self.likelihood, Categorical) else 4
         return Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
 
     def _with_sampled_root(self, owners: Tensor) -> lbfgs.Objective:

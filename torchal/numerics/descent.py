@@ -189,6 +189,11 @@ class Descent:
         self.gradient = torch.where(moved, trial.gradient, self.gradient)
         self.value = torch.where(accepted, trial.value, self.value)
 
+    def is_flat(self) -> Tensor:
+        """Which rows have a direction that their Fisher matrix all but misses."""
+        pivots = self.diagonal if self.root is None else self.root.diagonal(0, 1, 2).square()
+        return (pivots <= ROUNDING * self.scale).any(1)
+
     def measure_by_size(self) -> None:
         """Let D charge the same for the same relative change of each parameter."""
         self.size = torch.maximum(self.size / 2, self.point.abs())

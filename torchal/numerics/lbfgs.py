@@ -63,17 +63,19 @@ class Minimum(NamedTuple):
 class Quorum(NamedTuple):
     """Once `votes` rivals have found the best minimum so far, those above it are dropped.
 
+    A plateau, where some parameter has no effect, gets no votes: far starts all reach it at once.
     The first `favourites` rivals run on until one of them is among the voters.
     """
 
     votes: int
     favourites: int = 1
 
-    def outvoted(self, rows: Descent, minimum: Minimum, rivals: int) -> Tensor:
+    def outvoted(self, rows: Descent, minimum: Minimum, flat: Tensor, rivals: int) -> Tensor:
+        """Which rows to drop. `flat` marks the rivals whose Fisher matrix was last singular."""
         leads = _leads(minimum, rivals).unsqueeze(1)
         values = minimum.value.index_copy(0, rows.number, rows.value).view(-1, rivals)
         gaps = (values - leads) / leads.abs()
-        voters = gaps.abs() < _AGREEMENT
+        voters = (gaps.abs() < _AGREEMENT) & ~flat.view(-1, rivals)
         dropped = (gaps > -1e-12) & (voters.sum(1, keepdim=True) >= self.votes)
         # A favourite that has come this close ends by itself, and keeps its claim in a tie.
         arrived = voters[:, : self.favourites]
@@ -122,6 +124,7 @@ class LBFGS:
         zeros = torch.zeros_like(first.value)
         rows = Descent.begin(start, first, self.damping, zeros if floor is None else floor, box)
         minimum = Minimum(start.clone(), first.value.clone(), counts, counts.clone(), zeros.clone())
+        flat = torch.zeros_like(counts, dtype=torch.bool)
         for iteration in range(self.max_iterations + 1):
             if self.preconditioned:
                 _alternate_measures(rows, iteration)
@@ -135,9 +138,12 @@ class LBFGS:
             elif rivals > 1 and iteration % _LAP == 0 and iteration:
                 going &= ~self._outrun(rows, minimum, rivals)
             if not going.all():
-                _record(minimum, rows, step, negligible, going, unfinished, iteration)
+                _record(
+                    minimum, rows, step, negligible, going, unfinished, iteration, self.tolerance
+                )
                 if self.quorum is not None and rivals > self.quorum.votes:
-                    outvoted = going & self.quorum.outvoted(rows, minimum, rivals)
+                    flat[rows.number] = rows.is_flat()
+                    outvoted = going & self.quorum.outvoted(rows, minimum, flat, rivals)
                     minimum.status[rows.number[outvoted]] = Status.OUTRUN
                     going &= ~outvoted
                 (running,) = torch.where(going)
@@ -198,6 +204,7 @@ def _record(
     going: Tensor,
     unfinished: Status,
     iteration: int,
+    tolerance: float,
 ) -> None:
     (index,) = torch.where(~going)
     # Heavy damping also makes a step negligible, so it counts only if an undamped one failed.
@@ -205,7 +212,7 @@ def _record(
     stuck, undamped = negligible & rows.tried_undamped, negligible & (rows.damping == 0.0)
     gradient = rows.gradient if step.free is None else rows.gradient * step.free
     slope = (gradient.square() / rows.scale).nan_to_num_().amax(1)
-    level = slope <= (1e4 * step.floor).add_(step.magnitude, alpha=1e-8)
+    level = slope <= (1e4 * step.floor).add_(step.magnitude, alpha=max(1e-8, 4 * tolerance))
     ended = stuck | undamped
     status = torch.full_like(rows.number, unfinished).masked_fill_(ended, Status.STALLED)
     status.masked_fill_(ended & level, Status.CONVERGED)
