@@ -54,6 +54,14 @@ def test_whitening_finds_the_rank_in_any_units(units):
     assert (factors @ null).abs().max() < 1e-13
 
 
+@pytest.mark.parametrize("size", [1e-150, 1e-156, 1e-158, 1e-160])
+def test_the_far_tail_of_a_peak_has_a_root_though_its_squares_underflow(size):
+    x = torch.linspace(0, 1, 100, dtype=torch.float64)
+    tail = size * (-300 * x).exp()
+    factors = torch.stack([x**0, tail, tail * (x + 3), tail * (x + 3) ** 2], 1)[None]
+    torch.testing.assert_close(gram(gram_root(factors)), gram(factors))
+
+
 def test_a_nan_matrix_spoils_no_other():
     factors = conditioned(1e9)[0]
     basis = whiten(gram_root(torch.stack([factors, factors * torch.nan]))).basis

@@ -19,6 +19,8 @@ RANK_TOLERANCE = 1e-13
 _BLOCK = 56
 _MIN_PIVOT = 1e-4
 _SHIFT = 1e-12
+_LEAST_SQUARE = torch.finfo(torch.float64).tiny / _SHIFT
+"""A column with a smaller squared length counts as empty, since its shift would underflow."""
 _MOST_RIGHT_SIDES = 2**18
 """With twice as many, some CUDA builds' batched triangular solve is silently wrong."""
 _MOST_EIGENPROBLEMS = 4096
@@ -57,7 +59,7 @@ def gram_root(
         return lower.mT
     matrix = matrix[rough]
     squared_lengths = matrix.diagonal(0, 1, 2)
-    empty = squared_lengths == 0.0
+    empty = squared_lengths < _LEAST_SQUARE
     squared_lengths += _SHIFT * squared_lengths + empty
     coarse = torch.linalg.cholesky_ex(matrix).L.mT
     if passes > 1:
