@@ -252,6 +252,14 @@ def test_count_samplers_are_the_quantile_functions():
     np.testing.assert_array_equal(binomial, expected)
 
 
+@pytest.mark.parametrize("trials", [1, 200])
+def test_binomial_counts_can_be_drawn_in_single_precision(trials):
+    draws, output = uniform(50).float(), torch.linspace(-3, 3, 50)
+    expected = scipy.stats.binom.ppf(draws.double(), trials, output.double().sigmoid())
+    counts = tal.Binomial(trials).sample(output, draws)
+    torch.testing.assert_close(counts, torch.tensor(expected).float())
+
+
 def test_a_nan_output_gives_an_unusable_response(case):
     output = some_outputs(case, 3)
     output[1] = torch.nan

@@ -72,13 +72,14 @@ class Binomial(Counts):
 
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         if self.trials <= _MOST_SUMMED:
-            log_p, log_q = (log.clamp(min=-1e300) for log in LINKS[self.link].logs(output))
+            logs = LINKS[self.link].logs(output.double())  # the masses outrange single precision
+            log_p, log_q = (log.clamp(min=-1e300) for log in logs)
             count, below = 0.0 * (log_p + uniform).abs(), torch.zeros_like(log_p)  # NaN stays NaN
             for successes in range(self.trials):
                 log_mass = (log_p * successes).add_(log_q, alpha=self.trials - successes)
                 below.add_(log_mass.exp_(), alpha=float(math.comb(self.trials, successes)))
                 count += below < uniform
-            return count
+            return count.to(output.dtype)
         chance = self.probability(output).detach().cpu()  # torch has no incomplete beta function
 
         def cdf(count: Tensor) -> Tensor:
