@@ -168,7 +168,7 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
     ("line", "cause"),
     [
         ("fit nothing.csv --curve emax", "does not exist"),
-        ("fit rates.csv", "exactly one of"),
+        ("fit rates.csv", "--formula, --curve"),
         ("fit rates.csv --curve emax", "--input and --response"),
         (FIT.removesuffix(" --start K=0.1"), "no column named 'K'"),
         (FIT.replace("K=0.1", "K=0,1"), "'0,1' is not valid"),
@@ -201,6 +201,15 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
             'init new --formula "y ~ x/(x+K)" --guess K=1 --setting x=1,2 --likelihood bernoulli',
             "Write the logit",
         ),
+        (
+            'init new --formula "n ~ N0*exp(-log(2)*t/half)" --guess N0=200 --guess half=2 '
+            "--setting t=0,1,2 --likelihood poisson",
+            "inside log(...)",
+        ),
+        (
+            'init new --formula "y ~ 100/(1 + K/x)" --guess K=1 --setting x=1,2 --trials 20',
+            "between 0 and 100",
+        ),
         (f"{FIT} --encoding klingon", "no encoding 'klingon'"),
         ("inti new", "No such command"),
     ],
@@ -212,6 +221,20 @@ def test_a_mistake_gets_a_short_message_and_changes_nothing(torchal, line, cause
     assert "TRACEBACK" not in message.upper()
     assert len(message.splitlines()) <= 8
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("rates.csv", before)]
+
+
+@pytest.mark.parametrize(
+    ("options", "heading"),
+    [
+        ('"y ~ log(a*exp(-x/b))" --guess a=1e9 --likelihood poisson', "x,y,"),
+        ('"y ~ a*log(x/b)" --guess a=9 --trials 20', "x,trials,y,"),
+        ('"y ~ (x/b)^a" --guess a=2 --trials 20', "x,trials,y,"),
+    ],
+)
+def test_a_large_log_rate_or_logit_is_taken_as_one(torchal, options, heading):
+    torchal(f"init new --formula {options} --guess b=2 --setting x=1,2,4,8")
+    torchal("suggest new -n 4")
+    assert heading in Path("new/round-1.csv").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,8 @@ def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Fit a model to a CSV or xlsx file."""
     from torchal.study.dataset import fit_table
 
+    if not any(options[kind] for kind in ("formula", "curve", "surface", "module")):
+        raise click.UsageError("Name the model with --formula, --curve, --surface or --module.")
     names = ("inputs", "sd", "trials", "where", "module", "errors")
     fitted = fit_table(_sheet(data, options), _sections(options), **{n: options[n] for n in names})
     if plot is not None:
@@ -148,6 +150,8 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
 
     sections = _sections(options)
     sections["likelihood"] |= {"sd": options["sd"], "trials": options["trials"]}
+    if options["trials"] is not None and options["likelihood"] is None:
+        sections["likelihood"]["family"] = "binomial"
     study = Study.create(
         folder,
         data=data and _sheet(data, options),

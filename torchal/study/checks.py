@@ -13,6 +13,8 @@ from torchal.study.tables import Table
 
 _MOST_LOG_RATE = 20
 """As the logarithm of a count, this is 500 million."""
+_MOST_LOGIT = 10
+"""As a logit, this is a chance of 99.995%."""
 
 
 def require_link_scale(model: Model, x: Tensor) -> None:
@@ -24,21 +26,23 @@ def require_link_scale(model: Model, x: Tensor) -> None:
         return
     outputs = bound.function.call(bound.start, x)
     if isinstance(model.likelihood, Poisson):
-        has_log = re.search(r"\b(log|ln) *\(", model.module.formula)
-        if not has_log and outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE:
+        begins_with_log = re.search(r"(^|[~=])\s*(log|ln)\s*\(", model.module.formula)
+        if not begins_with_log and outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE:
             raise ValueError(
                 "For poisson data a formula gives the log of the mean count, but at its guesses "
                 f"this one reaches {outputs.max():.3g}. If it is the mean itself, put it inside "
                 "log(...); if not, give closer guesses."
             )
         return
-    # A logit runs off at extreme settings, and a chance does not.
+    # A logit runs off at extreme settings, and a chance does not, even as a percentage.
+    top = 100 if outputs.max() > _MOST_LOGIT else 1
     outputs = torch.cat([outputs, *(bound.function.call(bound.start, k * x) for k in (1e-3, 1e3))])
-    if 0 <= outputs.min() < outputs.max() <= 1:
+    if 0 <= outputs.min() < outputs.max() <= top:
         raise ValueError(
-            "For yes-or-no data a formula gives the logit of the chance, but this one stays "
-            "between 0 and 1, as the chance itself does. Write the logit, such as "
-            '"killed ~ slope*log(dose/LD50)", or log(p/(1 - p)) with your formula for p.'
+            "For yes-or-no data a formula gives the logit of the chance, but at its guesses this "
+            f"one stays between 0 and {top}, as the chance itself does. Write the logit, such as "
+            '"killed ~ slope*log(dose/LD50)", or log(p/(1 - p)) with your formula for a chance p '
+            "from 0 to 1; if it is the logit already, give closer guesses."
         )
 
 

@@ -31,7 +31,8 @@ def as_text(content: bytes, name: str, encoding: str | None = None) -> str:
         return content.decode(encoding or found["encoding"] or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError:
         raise ValueError(
-            f"{name} is not text in {encoding or 'Unicode or Windows-1252'}; save it as UTF-8."
+            f"{name} is not text in {encoding or 'Unicode or Windows-1252'}; save it as UTF-8, or "
+            "for a table name its code page with --encoding."
         ) from None
 
 
