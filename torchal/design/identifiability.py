@@ -90,8 +90,3 @@ def is_redundant(
         kept = factors.unflatten(1, (count, -1)).masked_fill(is_local[..., None, None], 0)
         nearby = Information.of(nearby.root, kept.flatten(1, 2))
     return bool((nearby.rank <= rank).all())
-
-
-def listing(names: list[str]) -> str:
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return ", ".join(names[:12]) + more

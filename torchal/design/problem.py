@@ -13,7 +13,6 @@ from torchal.design.identifiability import (
     InestimableError,
     TargetError,
     is_redundant,
-    listing,
     undetermined,
 )
 from torchal.design.layouts import nearest_rows
@@ -23,6 +22,7 @@ from torchal.design.spaces import Bins, Points, Region, Space, require_space
 from torchal.design.whitening import Information, compress
 from torchal.models.data import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
+from torchal.prose import listed
 
 Cost: TypeAlias = Callable[[Tensor], Array] | Array
 """The cost of a run: one number, one for each of a space's points, or a function of rows."""
@@ -219,7 +219,7 @@ class Problem:
             raise InestimableError(
                 f"No design on this space can estimate the target of {self.criterion!r}{where}: "
                 f"the space determines only {int(reference.rank.min())} combination(s) of the "
-                f"{self.theta.shape[1]} parameters, and leaves {listing(self.redundant)} "
+                f"{self.theta.shape[1]} parameters, and leaves {listed(self.redundant)} "
                 "undetermined. Widen the space, change the parameters' values, freeze some, aim "
                 "at predictions on the space with IOptimal(), or set prior_sd.",
                 self.redundant,

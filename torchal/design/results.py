@@ -10,7 +10,6 @@ from torch import Tensor
 from torchal.design.allocation import Optimum, Sensitivity
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
-from torchal.design.identifiability import listing
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid, Space
 from torchal.design.whitening import Information
@@ -18,6 +17,7 @@ from torchal.models.data import Array
 from torchal.models.quantities import Quantity
 from torchal.models.tables import level_codes
 from torchal.numerics.linalg import identity_like
+from torchal.prose import listed
 
 _SHOWN = 40
 
@@ -140,7 +140,7 @@ class ScoredDesign(Design):
         lines = [f"{type(self).__name__}(value={self.value:.7g}, efficiency>={bound:.9g}{size})"]
         lines += [*self._table(), f"Bound checked on {self.checked_on}."]
         if self.redundant:
-            lines.append(f"Projected out redundant directions in {listing(self.redundant)}.")
+            lines.append(f"Projected out redundant directions in {listed(self.redundant)}.")
         return "\n".join(lines)
 
     def _table(self) -> list[str]:

@@ -21,13 +21,14 @@ from torchal.estimation.residuals import (
     overdispersion,
     studentised,
 )
-from torchal.estimation.summary import Summary, listed, summarise
+from torchal.estimation.summary import Summary, summarise
 from torchal.estimation.tiles import fitted_outputs
 from torchal.estimation.uncertainty import Uncertainty
 from torchal.models.data import Array, require_count
 from torchal.models.model import BoundModel, Model
 from torchal.models.quantities import Quantity, entry_names
 from torchal.numerics.lbfgs import Status
+from torchal.prose import listed
 
 
 class Fit:

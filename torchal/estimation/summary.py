@@ -3,13 +3,14 @@
 import html
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
 from torchal.estimation.covariance import MAX_PARAMETERS
 from torchal.models.likelihoods import Categorical
+from torchal.prose import counted, listed
 
 if TYPE_CHECKING:
     from torchal.estimation.result import Fit
@@ -29,15 +30,10 @@ class Summary(str):
         return self.html
 
 
-def listed(names: Sequence[object], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + more
-
-
 def summarise(fit: "Fit", level: float, row_names: list[object] | None) -> Summary:
     model = fit.model
     name = getattr(model.module, "formula", type(model.module).__name__)
-    title = f"{name}, {model.likelihood}, {fit.rows_used:,} row{'s' * (fit.rows_used > 1)}"
+    title = f"{name}, {model.likelihood}, {counted(fit.rows_used, 'row')}"
     table: list[list[str]] = []
     if len(fit.names) > MAX_PARAMETERS:
         notes = [fit.message, f"Its {len(fit.names):,} parameters are too many for errors."]

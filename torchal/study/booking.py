@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchal.prose import counted
 from torchal.study.record import Record, Round, Run
 from torchal.study.results import Layout
 from torchal.study.sheets import Cell
 from torchal.study.tables import Table
-from torchal.study.text import counted, folded
+from torchal.study.text import folded
 
 _AWAITED = (
     "Nothing new was booked, because this round still awaits its results. "

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from torchal.estimation import Fit
-from torchal.estimation.summary import listed
 from torchal.models import Model, ResponseSurface
+from torchal.prose import listed
 from torchal.study.checks import check_responses, check_settings, require_link_scale
 from torchal.study.config import Recipe, plain, validated
 from torchal.study.files import write_whole

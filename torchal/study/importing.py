@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from torchal.prose import counted
 from torchal.study.record import Record, Result, Run, new_ids
 from torchal.study.tables import Source
 from torchal.study.telling import Told, read_result
-from torchal.study.text import counted, folded
+from torchal.study.text import folded
 
 if TYPE_CHECKING:
     from torchal.study.lab import Lab

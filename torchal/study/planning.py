@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from torchal.design import Grid, exact_design
+from torchal.prose import counted
 from torchal.study.outlook import Outlook
 from torchal.study.phrases import Span
 from torchal.study.record import Record, Round, Run, Settings, new_ids, now
 from torchal.study.refusals import in_plain_words
 from torchal.study.stances import Stance, stances
-from torchal.study.text import counted
 
 _SPARE_SETTINGS = 2
 """Settings beyond one for each parameter. Without any, every curve of the family fits."""

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchal.design.identifiability import InestimableError, TargetError, TooFewRunsError
-from torchal.estimation.summary import listed
-from torchal.study.text import counted
+from torchal.prose import counted, listed
 
 
 @contextmanager

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from torchal.design import score
+from torchal.prose import counted
 from torchal.study.outlook import Outlook
 from torchal.study.planning import forecast, plan
 from torchal.study.record import Record, Settings
 from torchal.study.refusals import in_plain_words
 from torchal.study.stances import stances
-from torchal.study.text import counted
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchal.design.scenarios import scenarios
 from torchal.models import Model
+from torchal.prose import counted
 from torchal.study.outlook import Outlook
-from torchal.study.text import counted
 
 _MANY_CANDIDATES = 1000
 _FEW_SCENARIOS = 16

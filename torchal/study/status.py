@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchal.estimation import Fit
-from torchal.estimation.summary import listed
+from torchal.prose import counted, listed
 from torchal.study.findings import finite, fit_json, summary
 from torchal.study.outlook import Outlook
 from torchal.study.phrases import Aim
 from torchal.study.record import MAX_RUNS, Record
-from torchal.study.text import counted
 
 _POOR_FIT = 0.01
 

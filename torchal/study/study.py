@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from torchal.prose import counted
 from torchal.study import importing, record, telling
 from torchal.study.booking import Suggestion, is_sheet_of, sheet_rows, untouched_round
 from torchal.study.config import FILE, MAX_ROUND, Config, parse
@@ -17,7 +18,6 @@ from torchal.study.record import Record, Run
 from torchal.study.sheets import sheet_bytes
 from torchal.study.tables import Source
 from torchal.study.telling import Told
-from torchal.study.text import counted
 
 if TYPE_CHECKING:
     from torchal.estimation import Fit

@@ -10,10 +10,11 @@ from itertools import compress, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from torchal.prose import counted
 from torchal.study.headers import column_places, find_header, headings
 from torchal.study.numerals import MARKS, Style, readings, shapes, spell, style_of
 from torchal.study.sheets import Cell, Grid, as_cell, read_grids
-from torchal.study.text import clean, counted, matches
+from torchal.study.text import clean, matches
 
 MAX_FAULTS_SHOWN = 200
 

@@ -9,12 +9,13 @@ from decimal import Decimal
 from itertools import compress
 from typing import TYPE_CHECKING
 
+from torchal.prose import counted
 from torchal.study.config import Config
 from torchal.study.numerals import rounded_copies, spell
 from torchal.study.record import Record, Result, Run, Settings, describe, now
 from torchal.study.results import Layout
 from torchal.study.tables import Source, Table
-from torchal.study.text import counted, folded
+from torchal.study.text import folded
 
 if TYPE_CHECKING:
     from torchal.study.lab import Lab

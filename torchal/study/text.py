@@ -30,7 +30,3 @@ def matches(name: str, texts: Collection[str]) -> list[int]:
 def folded(text: str) -> str:
     """Without what a reader overlooks: letter case and width, underscores, a closing full stop."""
     return unicodedata.normalize("NFKC", text).casefold().replace("_", " ").removesuffix(".")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

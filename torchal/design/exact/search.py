@@ -13,13 +13,14 @@ from torchal.design.exact.annealing import anneal, chain_count, descend
 from torchal.design.exact.exchange import COST_ROUNDING, Chains, Rules, Terms, log_volume
 from torchal.design.exact.polish import polish
 from torchal.design.exact.starts import backbone, roundings
-from torchal.design.identifiability import TooFewRunsError, listing, undetermined
+from torchal.design.identifiability import TooFewRunsError, undetermined
 from torchal.design.layouts import first_rows, nearest_rows
 from torchal.design.merging import distinguishable
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights import best_of_blocks
 from torchal.design.whitening import Information
+from torchal.prose import listed
 
 MAX_RUNS = 100_000
 _SHORTLIST = 8192
@@ -219,7 +220,7 @@ class Search:
         information = problem.information(*self._tally(plan))
         limits = [f"{k}={v:g}" for k, v in self.resources._asdict().items() if v is not None]
         rank, needed = int(information.rank.min()), int(problem.reference.rank.max())
-        names = listing(undetermined(problem.model, information, problem.reference))
+        names = listed(undetermined(problem.model, information, problem.reference))
         per_run = int(Information.of(self.optimum.support.factors[0]).rank.max().clamp(min=1))
         more = math.ceil((needed - rank) / per_run)
         return TooFewRunsError(
