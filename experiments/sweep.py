@@ -16,6 +16,7 @@ from experiments import common
 def parser(description: str | None, replicates: int | None) -> argparse.ArgumentParser:
     options = common.parser(description, replicates)
     options.add_argument("--scheduler", help="the address of a Dask scheduler")
+    options.add_argument("--chunk-size", type=int, help="replicates in one task")
     return options
 
 
@@ -40,7 +41,11 @@ class Sweep:
         name = "_".join(map(str, [*labels.values(), trainer.budget, replicates, seed]))
         file = self.finished / f"{name}.json"
         if not file.exists():
-            where = {"device": self.options.device, "executor": self.executor}
+            where = {
+                "device": self.options.device,
+                "executor": self.executor,
+                "chunk_size": self.options.chunk_size,
+            }
             risk = (measure or tal.risk)(
                 trainer, replicates=replicates, seed=seed, **where, **world
             )

@@ -12,15 +12,17 @@ from experiments.benchmarks.risk import perceptron_trainer
 from experiments.benchmarks.timing import report, timed, use_one_thread
 from experiments.paper.problems import perceptron
 
+REPEATS = 3
+
 
 def main(options: argparse.Namespace) -> None:
     use_one_thread()
     study = partial(tal.risk, perceptron_trainer(), perceptron, seed=options.seed, progress=False)
-    alone, expected = timed(lambda: study(options.replicates))
+    alone, expected = timed(lambda: study(options.replicates), REPEATS)
     with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
         executor = client.get_executor(pure=False)
         study(8, executor=executor, chunk_size=1)  # the workers import torch
-        spread, risk = timed(lambda: study(options.replicates, executor=executor))
+        spread, risk = timed(lambda: study(options.replicates, executor=executor), REPEATS)
     rows: list[common.Row] = [
         {"where": "one thread", "replicates": options.replicates, "seconds": alone},
         {

@@ -43,7 +43,10 @@ def test_a_worker_that_dies_midway_changes_no_loss(client, tmp_path):
 def test_a_script_takes_a_scheduler_address(client, tmp_path, monkeypatch):
     monkeypatch.setattr(pilot_size, "FIGURES", {"figure3": (2, 3)})
     monkeypatch.setattr(pilot_size, "PILOTS", (10, 20))
-    for folder, extra in (("here", []), ("there", ["--scheduler", client.scheduler.address])):
-        pilot_size.main(parser("", 20).parse_args(["--output", str(tmp_path / folder), *extra]))
+    pilot_size.main(parser("", 20).parse_args(["--output", str(tmp_path / "here")]))
+    cluster = ["--scheduler", client.scheduler.address, "--chunk-size", "10"]
+    with distributed.get_task_stream(client) as tasks:
+        pilot_size.main(parser("", 20).parse_args(["--output", str(tmp_path / "there"), *cluster]))
     here, there = (tmp_path / folder / "figure3.csv" for folder in ("here", "there"))
     assert here.read_text() == there.read_text()
+    assert len(tasks.data) == 2 * len(there.read_text().splitlines()[1:])
