@@ -231,3 +231,10 @@ def test_a_column_of_actual_settings_overrules_the_plan(study):
     found = [(run.settings, run.planned) for run in study.runs[:2]]
     assert found == [({"dose": 7.5}, first), (second, None)]
     assert study.tell(sheet).changed == []
+
+
+@pytest.mark.parametrize("status", ["Failed QC", "outlier", "excluded: bubble", "do not use"])
+def test_an_import_does_not_fit_a_number_that_its_status_disowns(study, status):
+    table = {"dose": [1, 2], "response": [30, 99], "status": ["heart failure", status]}
+    with pytest.raises(ValueError, match=r"(?s)1 problem.*row 3, column status.*write excluded"):
+        study.add(table)

@@ -27,6 +27,10 @@ _CENSORED = re.compile(
     r"|(below |above )?[blu]?lo[dq]|b(lq|ql|dl)|tntc",
     re.I,
 )
+_DISOWNED = re.compile(
+    r"\b(fail(ed)?|excluded?|omit(ted)?|reject(ed)?|discard(ed)?|outlier|invalid|bad|contaminated"
+    r"|ignored?|not used?)\b"
+)
 _APPLIED = ("actual {}", "{} actual", "applied {}", "{} applied")
 _REPEATS = ("runs", "replicates")
 _RESPONSES = "write a number, failed, excluded or <LOD, or leave it blank"
@@ -125,6 +129,9 @@ class Layout:
             return Outcome(status or "pending")
         if status and not any(map(str.isdigit, text)):
             return Outcome(status, reported=text)  # such as "overflow" beside "failed"
+        if not (strict or status) and _DISOWNED.search(folded(said)):
+            remedy = "write excluded to leave the row out, or rename the column to keep it in"
+            table.fault(row, "status", f"{said[:60]!r} is unclear; {remedy}")
         value = table.number(row, self.response, _RESPONSES)
         return Outcome(status or ("pending" if value is None else "done"), value)
 
