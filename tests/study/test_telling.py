@@ -238,3 +238,10 @@ def test_an_import_does_not_fit_a_number_that_its_status_disowns(study, status):
     table = {"dose": [1, 2], "response": [30, 99], "status": ["heart failure", status]}
     with pytest.raises(ValueError, match=r"(?s)1 problem.*row 3, column status.*write excluded"):
         study.add(table)
+
+
+def test_an_import_keeps_a_censored_run_that_has_no_number(study):
+    table = {"dose": [1, 50, 100], "response": [30, "", ""], "status": ["", "", "BLQ"]}
+    found = [(run.status, run.reported) for run in study.add(table).changed]
+    assert found == [("done", ""), ("censored", "BLQ")]
+    assert study.add(table).changed == []

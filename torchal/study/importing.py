@@ -27,7 +27,12 @@ def add(lab: "Lab", record: Record, source: Source, *, again: bool) -> Told:
     if any(folded(table.text(row, "id")) in known for row in range(len(table))):
         raise ValueError(f"{table.name} holds this study's ids; record it with `torchal tell`.")
     trials = lab.config.likelihood.trials
-    rows = [row for row in range(len(table)) if not table.is_blank(row, lab.layout.response)]
+    rows = [
+        row
+        for row in range(len(table))
+        if not table.is_blank(row, lab.layout.response)
+        or lab.layout.outcome(table, row, strict=False).status == "censored"
+    ]
     results = {
         row: read_result(lab.layout, table, row, settings, trials, strict=False)
         for row, settings in zip(rows, lab.layout.settings(table, rows), strict=True)
