@@ -101,6 +101,12 @@ def test_fit_chooses_rows_holds_parameters_and_takes_a_known_sd(torchal):
     assert result["stderr"] == pytest.approx({"Vm": 2 / np.linalg.norm(shape)})
 
 
+def test_fit_lists_the_rows_that_it_could_not_choose_by(torchal):
+    add_rows("4,210,\n1,999,B\n")  # as below a merged cell
+    assert "Left out as blank under batch: row 9." in torchal(f"{FIT} --where batch=A")
+    assert "Left out" not in torchal(f"{FIT} --where batch=A --where conc=1")
+
+
 def test_fit_takes_counts_with_their_trials_and_text_as_categories(torchal):
     Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nWild.,30,8\n")
     result = json.loads(torchal('fit deaths.csv --surface "dead ~ strain" --trials n --json'))

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,19 +92,36 @@ def fit_table(
         hint += "" if surface else " A parameter needs --start NAME=VALUE."
     required = dict.fromkeys([*names, response, *where, *([column] if column else [])])
     table = Layout(names, {}, response).table(source, *required, hint=hint)
-    rows = list(range(len(table)))
-    for name, wanted in where.items():
-        chosen = {cell for cell in set(table.columns[name]) if _agree(spell(cell), wanted)}
-        rows = [row for row in rows if table.columns[name][row] in chosen]
-    if not rows:
-        raise ValueError(f"No row of {table.name} has {describe(dict(where))}; check the spelling.")
+    rows, left_out = _choose(table, where)
     labels = _categories(table, rows, names) if surface else {}
     labels |= {
         n: list(map(str, v)) for n, v in getattr(model and model.module, "input_levels", {}).items()
     }
     model = model or build_model(recipe, names, labels, None)
     options = {"seed": recipe.seed} | ({"errors": errors} if errors else {})
-    return _fit_rows(model, Layout(names, labels, response, column), table, rows, options)
+    fitted = _fit_rows(model, Layout(names, labels, response, column), table, rows, options)
+    return replace(fitted, left_out=fitted.left_out | left_out)
+
+
+def _choose(table: Table, where: Mapping[str, str]) -> tuple[list[int], dict[str, list[int]]]:
+    """The rows that match, and the sheet's numbers of those that fail only by a blank cell.
+
+    A label that is typed once for a block, or in merged cells, leaves such blanks below it.
+    """
+    rows = list(range(len(table)))
+    for name, wanted in where.items():
+        cells = table.columns[name]
+        chosen = {cell for cell in set(cells) if cell == "" or _agree(spell(cell), wanted)}
+        rows = [row for row in rows if cells[row] in chosen]
+    left_out = {}
+    for name, wanted in where.items():
+        cells = table.columns[name]
+        if wanted and (blank := [table.row_numbers[row] for row in rows if cells[row] == ""]):
+            left_out[f"blank under {name}"] = blank
+            rows = [row for row in rows if cells[row] != ""]
+    if not rows:
+        raise ValueError(f"No row of {table.name} has {describe(dict(where))}; check the spelling.")
+    return rows, left_out
 
 
 def _fit_rows(
