@@ -107,6 +107,20 @@ def test_fit_lists_the_rows_that_it_could_not_choose_by(torchal):
     assert "Left out" not in torchal(f"{FIT} --where batch=A --where conc=1")
 
 
+@pytest.mark.parametrize("dose", ["250", "mg"])
+def test_a_one_compartment_curve_takes_its_dose(torchal, dose):
+    times = np.array([0.5, 1, 2, 4, 8, 12, 24])
+    conc = 250 / 30 * 1.5 / 1.4 * (np.exp(-0.1 * times) - np.exp(-1.5 * times))
+    rows = "".join(f"{t},250,{y:.4f}\n" for t, y in zip(times, conc, strict=True))
+    Path("pk.csv").write_text(f"t,mg,conc\n{rows}")
+    model = f"--curve one-compartment --response conc --dose {dose}"
+    fitted = json.loads(torchal(f"fit pk.csv {model} --input t --json"))
+    settings = '--setting "t=0 to 24"' + " --setting mg=250" * (dose == "mg")
+    torchal(f"init pk {model} {settings} --data pk.csv")
+    for fit in (fitted, json.loads(torchal("status pk --json"))["fit"]):
+        assert fit["parameters"] == pytest.approx({"ka": 1.5, "ke": 0.1, "V": 30}, rel=1e-3)
+
+
 def test_fit_takes_counts_with_their_trials_and_text_as_categories(torchal):
     Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nWild.,30,8\n")
     result = json.loads(torchal('fit deaths.csv --surface "dead ~ strain" --trials n --json'))
@@ -217,6 +231,8 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
             "between 0 and 100",
         ),
         (f"{FIT} --encoding klingon", "no encoding 'klingon'"),
+        (f"{FIT} --dose 5", "--dose goes with --curve one-compartment"),
+        ("fit rates.csv --curve ic50 --dose conc", "ic50 curve takes no dose"),
         ("inti new", "No such command"),
     ],
 )

@@ -75,6 +75,7 @@ _model = _together(
     click.option("--surface", help='A linear model, such as "yield ~ (time + temp)**2".'),
     _module,
     click.option("--response", metavar="COLUMN", help="The results, if no formula names them."),
+    click.option("--dose", metavar="AMOUNT|COLUMN", help="For one-compartment; by default, 1."),
     _pairs("--start", "--guess", "start", help='A guess, K=0.1, or a range, "K=0.01 to 50".'),
     _pairs("--fix", help="Hold a parameter at a value."),
     click.option("--positive", multiple=True, metavar="NAME", help="Keep a parameter above 0."),
@@ -279,11 +280,14 @@ def _explained(error: Exception) -> str:
 
 def _sections(options: dict[str, Any]) -> dict[str, Any]:
     """The options that describe a model, under their names in study.toml."""
-    from torchal.study.phrases import parameter_section
+    from torchal.study.phrases import parameter_section, with_numbers
 
+    if options["dose"] and not options["curve"]:
+        raise click.UsageError("--dose goes with --curve one-compartment.")
+    dose = with_numbers({"dose": options["dose"]})
     keys = ("formula", "curve", "surface", "module", "response", "prior_sd")
     return {
-        "model": {key: options[key] for key in keys},
+        "model": {key: options[key] for key in keys} | dose,
         "likelihood": {"family": options["likelihood"], "link": options["link"]},
         "parameters": parameter_section(options["start"], options["fix"], options["positive"]),
         "seed": options["seed"],

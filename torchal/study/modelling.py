@@ -104,7 +104,7 @@ def _curve(
     if unknown := [key for key in starts if key not in curve.defaults]:
         raise ValueError(f"The {name} curve has {', '.join(curve.defaults)}, not {unknown[0]}.")
     if dose is not None and curve is not OneCompartment:
-        raise ValueError(f"The {name} curve takes no dose in [model]; remove that line.")
+        raise ValueError(f"The {name} curve takes no dose, as one-compartment does; leave it out.")
     if len(others := [each for each in inputs if each != dose]) != 1:
         raise ValueError(f"The {name} curve has one input, and {others} were named; name one.")
     keywords: dict[str, Any] = starts if dose is None else starts | {"dose": dose}
