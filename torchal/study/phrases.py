@@ -126,7 +126,8 @@ def _item(item: Any) -> Span | list[Any]:
         if not 0 < (step := float(match[3])) < math.inf:
             raise ValueError(f"{text!r} needs a step above 0")
         _require_few((high - low) / step)
-        start, end, stride = (Decimal(repr(x)) for x in (low, high, step))  # 3 x 0.1 is 0.3
+        step = math.copysign(step, last - first)
+        start, end, stride = (Decimal(repr(x)) for x in (first, last, step))  # 3 x 0.1 is 0.3
         return [float(start + k * stride) for k in range(int((end - start) / stride) + 1)]
     if not match[4]:
         return Span(low, high)
