@@ -80,6 +80,7 @@ SAME = {
     "empty rows": CLEAN.replace("\n3", "\n\n,,\n  \n3") + ",,\n\n",
     "case and spaces": CLEAN.replace("dose,réponse", " DOSE , Réponse "),
     "units in the header": CLEAN.replace("dose", "Dose (µM)"),
+    "a full stop before the unit": CLEAN.replace("dose", "Dose. (µM)"),
     "decomposed accents": CLEAN.replace("é", "e\N{COMBINING ACUTE ACCENT}"),
     "an exponent and a true minus": CLEAN.replace("12.5,-", "1.25E+01,\N{MINUS SIGN}"),
     "all quoted": "".join('"' + line.replace(";", '";"') + '"\n' for line in GERMAN.splitlines()),

@@ -23,7 +23,7 @@ def matches(name: str, texts: Collection[str]) -> list[int]:
     return (
         [i for i, text in enumerate(texts) if text == name]
         or [i for i, text in enumerate(texts) if folded(text) == wanted]
-        or [i for i, text in enumerate(texts) if _UNIT.sub("", folded(text)) == wanted]
+        or [i for i, text in enumerate(texts) if folded(_UNIT.sub("", folded(text))) == wanted]
     )
 
 
