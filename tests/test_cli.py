@@ -264,6 +264,7 @@ def test_a_large_log_rate_or_logit_is_taken_as_one(torchal, options, heading):
     [
         ("--curve ic50 --setting dose=1,10", "Add settings"),
         ("--curve ic50 --setting dose=-9,-8,-7,-6,-5", "no value at dose -9"),
+        ("--control dose=-1", "no value at dose -1; change [round] controls"),
         ('--goal "Einf within 10%"', "within a number"),
     ],
 )
@@ -291,3 +292,10 @@ def test_a_fits_advice_can_be_followed_from_the_terminal(torchal, counts, family
 def test_the_examples_ic50s_are_not_kept_beside_other_doses(torchal):
     torchal('init new --setting "dose=0, 1e6 to 1000 in 2-fold steps"')
     assert "IC50" not in tomllib.loads(Path("new/study.toml").read_text())["parameters"]
+
+
+def test_thousands_are_not_shown_with_an_exponent(torchal):
+    torchal('init new --guess "IC50=10 to 1000" --sd 5000 --goal "E0 within 1%"')
+    printed = torchal("suggest new")
+    assert "IC50 10 to 1000" in printed
+    assert re.search(r"E0 within \d{4,}%", printed)

@@ -93,6 +93,11 @@ def _agree(shown: Decimal, known: float, places: int) -> bool:
     return abs(shown - Decimal(known)) <= Decimal("0.5000001").scaleb(-places)
 
 
+def brief(value: float, digits: int = 3) -> str:
+    """A number rounded for a message: 6240, where the g format gives 6.24e+03."""
+    return f"{float(f'{value:.{digits}g}'):g}"
+
+
 def spell(value: float | str) -> str:
     """A setting or a result in full, without a needless .0."""
     return value if isinstance(value, str) else repr(float(value) + 0.0).removesuffix(".0")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 
-from torchal.study.numerals import spell
+from torchal.study.numerals import brief, spell
 from torchal.study.text import clean
 
 MAX_LEVELS = 10_000
@@ -186,7 +186,7 @@ class Aim:
             return "not determined"
         within = self.in_units(margin)
         digits = 4 if self.unit == "-fold" and within < 1.3 else 3
-        return f"within {within:.{digits}g}{self.unit}"
+        return f"within {brief(within, digits)}{self.unit}"
 
     def __str__(self) -> str:
         return f"{self.target} within {self.within:g}{self.unit}"

@@ -109,6 +109,8 @@ def _plan(
         shared = dict(zip(names, levels.most_common(1)[0][0], strict=True))
         later = [run for run in ahead if run | shared != run]
     controls = [shared | control for control in lab.config.controls()]
+    if controls:
+        lab.require_defined(lab.rows(controls), "change [round] controls")
     space = lab.restricted(shared, censored) if shared or censored else lab.space
     known = torch.cat([outlook.counted, lab.rows(controls + later)])
     least = len(controls) + size - len(set(map(tuple, known.tolist())))

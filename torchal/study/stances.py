@@ -9,6 +9,7 @@ from torch import Tensor
 from torchal.design.scenarios import scenarios
 from torchal.models import Model
 from torchal.prose import counted
+from torchal.study.numerals import brief
 from torchal.study.outlook import Outlook
 
 _MANY_CANDIDATES = 1000
@@ -44,7 +45,7 @@ def stances(outlook: Outlook) -> Iterator[Stance]:
     theta = scenarios(bound, ranges)
     if outlook.fit is not None and outlook.fit.separated:
         theta = _likeliest(outlook, theta)
-    spans = ", ".join(f"{name} {low:.3g} to {high:.3g}" for name, (low, high) in ranges.items())
+    spans = ", ".join(f"{n} {brief(low)} to {brief(high)}" for n, (low, high) in ranges.items())
     basis = f"the ranges {spans}" if ranges else "the guesses"
     yield _stance(outlook, bound.start, theta, basis, is_blind=is_blind)
 
