@@ -164,3 +164,26 @@ def test_the_forward_runs_in_the_networks_own_dtype():
     rows = normal(8, 4).double()
     next(network_of(module, rows).gradients(rows, each_output))
     assert seen == {torch.float32}
+
+
+def assert_matches_autograd(module, rows):
+    network = network_of(module, rows)
+    found = [formed(network, terms, len(rows)) for terms in network.gradients(rows, each_output)]
+    torch.testing.assert_close(torch.stack(found, 1), jacobian(module.eval(), rows).float())
+
+
+def test_a_recurrent_subclass_runs_in_eval_mode():
+    class Regularised(nn.GRU):
+        def forward(self, x):
+            return super().forward(self.drop(functional.dropout(x, 0.5, self.training)))[1][0]
+
+    module = Regularised(3, 2, batch_first=True)
+    module.drop = nn.Dropout()
+    assert_matches_autograd(module, normal(7, 4, 3))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_an_overwritten_argument_is_noticed_though_the_first_rows_are_blank():
+    layer, rows = nn.Conv1d(2, 2, 2, padding="same", bias=False), normal(7, 2, 3)
+    rows[:2] = 0
+    assert_matches_autograd(Wired(lambda m, x: x.add_(m.layer(x)).sum(2), layer=layer), rows)

@@ -17,6 +17,7 @@ from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchal.models.copies import deep_copy, shallow_copy
+from torchal.models.jacobians import UNBATCHED_KERNEL
 from torchal.pool.replica import Replica, close
 from torchal.pool.taps import Outer, Taps
 
@@ -76,7 +77,7 @@ class Network(Replica):
             return outputs.reshape(-1), [use.argument for use in taps.uses]
 
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
+            warnings.filterwarnings("ignore", UNBATCHED_KERNEL)
             outputs, arguments = vmap(call)(dense, shifts, rows)
         for slopes in _backward(outputs, [*dense.values(), *shifts], weigh):
             # A weight's uses of one kind, such as the steps of a recurrence, make one sum.
@@ -127,10 +128,11 @@ class Network(Replica):
         leaks: Sequence[Tensor | None] = [None] * len(leaves)
         if total.requires_grad:
             leaks = torch.autograd.grad(total, leaves, allow_unused=True)
+        overwritten = {use.name for use in taps.uses if use.argument._version != use.version}
         self._tapped = {
             key: name
             for (key, name), leak in zip(names.items(), leaks, strict=True)
-            if leak is None and taps.terms[name]
+            if leak is None and taps.terms[name] and name not in overwritten
         }
         self._factored = {
             name

@@ -108,7 +108,7 @@ def _eval_copy(module: nn.Module, names: Collection[str]) -> nn.Module:
             part.use_nested_tensor = False  # it would branch on the mask, which vmap cannot
         if isinstance(part, nn.RNNBase):
             # cuDNN differentiates only in training mode, and warns unless the weights adjoin.
-            part.train().dropout = 0.0
+            part.training, part.dropout = next(part.parameters()).is_cuda, 0.0
             part.flatten_parameters()
             vars(part)["flatten_parameters"] = lambda: None  # it would fail on vmap's weights
     return duplicate

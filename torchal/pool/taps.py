@@ -41,6 +41,8 @@ Reader: TypeAlias = Callable[[Tensor, Tensor], Outer]
 class Use(NamedTuple):
     name: str
     argument: Tensor
+    version: int
+    """How often the argument had been written to. A later write would spoil the gradient."""
     zero: Tensor
     """Zeros in the shape of the result."""
     outer: Reader
@@ -88,7 +90,8 @@ class Taps(TorchFunctionMode):
         if self._shifts:
             result = result + self._shifts[len(self.uses)]
         name = self._weights[id(weight)]
-        self.uses.append(Use(name, argument, result.new_zeros(()).expand_as(result), reader))
+        zero = result.new_zeros(()).expand_as(result)
+        self.uses.append(Use(name, argument, argument._version, zero, reader))
         terms = result.numel() // weight.shape[1 if func is functional.embedding else 0]
         self.terms[name] += terms
         if func in _CONVOLUTIONS:
