@@ -84,39 +84,47 @@ def _confined(region: Region, proposals: Tensor, origins: Tensor, anchors: Tenso
     both = torch.stack([pushed, proposals], 1)
     if region.allows(both).all():
         return proposals
-    return _retract(region, torch.stack([anchors, origins], 1), both).flatten(1, 2)
+    return retract(region, torch.stack([anchors, origins], 1), both).flatten(1, 2)
 
 
-def _retract(region: Region, inside: Tensor, rows: Tensor) -> Tensor:
+def retract(region: Region, inside: Tensor, rows: Tensor) -> Tensor:
     """`rows`, with each that breaks the constraint drawn back toward `inside` until it does not."""
     outside = ~region.allows(rows)
     near, far = inside.expand_as(rows)[outside], rows[outside]
     # A change of level cannot be made in part, so it is undone.
     far = torch.where(region.continuous.to(rows.device), far, near)
-    shares = layouts.evenly(0, 1, 17).to(rows.device)[:, None]
+    # Few rows pay by the call and many by the row, so few are cut more ways at a time.
+    bits = 4 if len(far) < 256 else 2 if len(far) < 2048 else 1
+    shares = layouts.evenly(0, 1, 2**bits + 1).to(rows.device)[:, None]
     each = torch.arange(len(far), device=rows.device)
-    for _ in range(11):
+    for _ in range(44 // bits if len(far) else 0):
         path = near[:, None].lerp(far[:, None], shares)
-        last = region.allows(path[:, 1:]).cumprod(1).sum(1)
-        near, far = path[each, last], path[each, (last + 1).clamp(max=len(shares) - 1)]
+        last = region.allows(path[:, 1:-1]).cumprod(1).sum(1)
+        near, far = path[each, last], path[each, last + 1]
     return rows.index_put((outside,), near)
 
 
+def inner_points(region: Region, points: Tensor) -> Tensor:
+    """A point well inside the constraint and the ends, near each of `points`."""
+    return _centres(region, points, torch.ones_like(points))[0]
+
+
 def _anchors(region: Region, points: Tensor) -> Tensor:
-    """A point well inside the constraint near each of `points`, if possible on the same face."""
+    """As `inner_points`, but if possible on the same face."""
     if region.constraint is None:
         return points
-    low, high = region.low.to(points.device), region.high.to(points.device)
-    reach = (high - low) * region.spacing * region.continuous.to(points.device)
-    offsets = (2 * layouts.sobol(64, points.shape[1]).to(points.device) - 1) * 4 * reach
+    free = (points > region.low.to(points.device)) & (points < region.high.to(points.device))
+    anchors, is_cornered = _centres(region, points, free)
+    return anchors.index_put_((is_cornered,), inner_points(region, points[is_cornered]))
 
-    def centres(rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        cloud = region.move(rows[:, None], offsets)
-        allowed = region.allows(cloud)[..., None]
-        shifts = ((cloud - rows[:, None]) * allowed).sum(1) / allowed.sum(1).clamp(min=1)
-        is_inside = region.allows(rows + shifts)
-        is_cornered = ~is_inside | (shifts.abs() <= 0.1 * reach).all(-1)
-        return rows + shifts * is_inside[:, None], is_cornered
 
-    anchors, is_cornered = centres(points, offsets * ((points > low) & (points < high))[:, None])
-    return anchors.index_put_((is_cornered,), centres(points[is_cornered], offsets)[0])
+def _centres(region: Region, rows: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of what is allowed near each row along its `free` inputs, and where it fails."""
+    reach = ((region.high - region.low) * region.spacing * region.continuous).to(rows.device)
+    offsets = (2 * layouts.sobol(64, rows.shape[1]).to(rows.device) - 1) * 4 * reach
+    cloud = region.move(rows[:, None], offsets * free[:, None])
+    allowed = region.allows(cloud)[..., None]
+    shifts = ((cloud - rows[:, None]) * allowed).sum(1) / allowed.sum(1).clamp(min=1)
+    is_inside = region.allows(rows + shifts)
+    is_cornered = ~is_inside | (shifts.abs() <= 0.1 * reach).all(-1)
+    return rows + shifts * is_inside[:, None], is_cornered

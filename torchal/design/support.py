@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.allocation import Allocation, Optimum, Resources, Sensitivity, allocate
+from torchal.design.boundary import follow_ridges, rim
 from torchal.design.climb import climb
 from torchal.design.merging import align, merge_neighbours, same_levels, tidy
 from torchal.design.problem import Cells, Problem
@@ -26,16 +27,18 @@ def free_support(
     """Alternate between optimal weights and new cells at the peaks that they leave."""
     # A point that is off by e costs only e^2, so placing points takes a finer tolerance.
     fine = max(1e-3 * tolerance, 1e-12)
-    cells, start, gap, stalls, searches = grid, None, 1.0, 0, _SEARCHES
+    edge = rim(region, grid.points)
+    seeds = grid.join(problem.cells(edge)) if len(edge) else grid
+    cells, start, gap, stalls, searches = seeds, None, 1.0, 0, _SEARCHES
     rounds: list[tuple[Allocation, float]] = []
     for _ in range(_MAX_ROUNDS):
         allocation = allocate(problem, cells, resources, max(min(1e-3 * gap, 1e-4), fine), start)
         (used,) = torch.where(allocation.runs > 0)
         support, runs = cells.take(used), allocation.runs[used]
         group, centres = merge_neighbours(problem, region, support, runs, min(10 * gap**0.5, 0.02))
-        scores = allocation.sensitivity(grid)
+        scores = allocation.sensitivity(seeds)
         spread = best_of_blocks(scores[None], searches)[0]
-        origins = torch.cat([centres, grid.points[spread[scores[spread] > 0.3]]])
+        origins = torch.cat([centres, seeds.points[spread[scores[spread] > 0.3]]])
         peaks, heights = _peaks(problem, region, origins, allocation.sensitivity)
         # A search can miss a peak, so earlier rounds' bounds must hold at these peaks too.
         found = problem.cells(peaks, strict=False)
@@ -52,7 +55,7 @@ def free_support(
         new = _between(region, centres, peaks[: len(centres)], peaks[heights > 1])
         start = allocation.runs
         if len(used) > _CLOUD:
-            cells = problem.cells(centres).join(grid)
+            cells = problem.cells(centres).join(seeds)
             start = torch.zeros_like(cells.costs).index_add_(0, group, runs)
         cells, start = cells.join(problem.cells(new)), torch.cat([start, new.new_zeros(len(new))])
         if stalls and gap > 1e-6:  # with many inputs, each round finds only some of the peaks
@@ -77,7 +80,11 @@ def _peaks(
         cells = problem.cells(proposals.flatten(0, 1), strict=False)
         return sensitivity(cells).view(proposals.shape[:2])
 
-    return climb(heights, region, origins, 1e-14)
+    peaks, tops = climb(heights, region, origins, 1e-14)
+    (high,) = torch.where(tops > 0.9)
+    if region.constraint is not None and len(region.directions()) > 1 and len(high):
+        peaks[high], tops[high] = follow_ridges(heights, region, peaks[high], 1e-13)
+    return peaks, tops
 
 
 def _between(region: Region, centres: Tensor, own_peaks: Tensor, peaks: Tensor) -> Tensor:

@@ -94,6 +94,10 @@ class Region(Space):
         """Rows as close to `origins + offsets` as the ends allow."""
         return self.project(origins + offsets)
 
+    def directions(self) -> Tensor:
+        """A basis, (k, inputs), of the ways that a row can move, each about a range long."""
+        return (self.high - self.low).diag()[self.continuous]
+
     def snap(self, rows: Tensor) -> Tensor:
         """`project`, and then each input that has levels at its closest one."""
         return self.project(rows)

@@ -47,6 +47,7 @@ class Simplex(Region):
         self._is_capped = bool((high < low + self._spare - 1e-12).any())
         super().__init__(low, torch.minimum(high, low + self._spare), constraint)
         self.names = names
+        self.is_listed = not self.continuous.any()
         # Multiples of 6 put the halves and thirds of the classical designs on the grid.
         sizes = {p: math.comb(p + count - 1, p) for p in (1, 2, 3, 4, 6, 12, 24, 60, 240)}
         self._parts = max(p for p, size in sizes.items() if size <= GRID_SIZE or p <= 2)
@@ -85,6 +86,10 @@ class Simplex(Region):
         rows = rows - excess * free
         astray = ((rows < low) | (rows > high)).any(-1) | ~free.any(-1)
         return rows.index_put_((astray,), self.project(rows[astray]))
+
+    def directions(self) -> Tensor:
+        axes = super().directions()
+        return torch.linalg.svd(axes.sum(1)[None]).Vh[1:] @ axes
 
     def _layout(self) -> Tensor:
         count = len(self.low)
