@@ -284,3 +284,27 @@ def test_a_nan_output_gives_an_unusable_response(case):
 def test_bad_settings_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "outputs", "ending", "step"),
+    [
+        (tal.Categorical(), 3, [nn.Softmax(1)], "softmax"),
+        (tal.Bernoulli(), 1, [nn.Sigmoid(), nn.Flatten(0)], "sigmoid"),
+        (tal.Binomial(5, "probit"), 1, [nn.Sigmoid()], "sigmoid"),
+        (tal.Poisson(), 1, [nn.Softplus()], "softplus"),
+    ],
+)
+def test_a_module_that_returns_the_mean_is_refused(likelihood, outputs, ending, step):
+    model = tal.Model(nn.Sequential(nn.Linear(1, outputs), *ending), likelihood)
+    with pytest.raises(ValueError, match=f"leave the {step} out"):
+        tal.fit(model, [0.0, 1.0, 2.0, 3.0], [0, 1, 0, 1])
+
+
+def test_a_log_softmax_has_the_information_of_its_logits():
+    layer, x = nn.Linear(2, 3), torch.randn(20, 2)
+    plain, normalised = (
+        tal.fisher(tal.Model(module, tal.Categorical()), x)
+        for module in (layer, nn.Sequential(layer, nn.LogSoftmax(1)))
+    )
+    torch.testing.assert_close(normalised, plain)

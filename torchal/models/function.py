@@ -36,6 +36,7 @@ class ModuleFunction:
             self.shapes = {name: p.shape for name, p in self._snapshot.trainable.items()}
             self.output_count = self._snapshot.output_count
             self._probe = Probe(self._snapshot, rows)
+            self.last_step = self._probe.last_step
             self._looped = Looped(self._snapshot)
             with torch.no_grad():
                 if self._unrolled is None:  # agreeing with its unrolled form has proved it

@@ -84,6 +84,7 @@ class BoundModel:
         self._model, self._columns = model, columns
         self.function = ModuleFunction(model.module, rows, model.frozen)
         self.likelihood = model.likelihood
+        self.likelihood.check_last_step(self.function.last_step)
         self.start = self.function.start
         self.device = rows.device
         self.has_prior = model.prior_sd is not None

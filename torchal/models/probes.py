@@ -18,7 +18,7 @@ from torchal.models.jacobians import (
     Unrolled,
     transposed_product,
 )
-from torchal.models.snapshot import GLOBAL_STATE, Snapshot, not_differentiable, recording
+from torchal.models.snapshot import GLOBAL_STATE, Snapshot, last_step, not_differentiable, recording
 from torchal.numerics.chunks import slices
 from torchal.numerics.streams import Streams
 
@@ -217,7 +217,9 @@ class Probe:
         snapshot, theta = self._snapshot, self.theta.clone().requires_grad_()
         try:
             with torch.enable_grad():
-                total = (snapshot(theta, self.rows) * self.vector).sum()
+                outputs = snapshot(theta, self.rows)
+                total = (outputs * self.vector).sum()
+            self.last_step = last_step(outputs)
             if not total.requires_grad:
                 return torch.zeros_like(self.theta)
             found = torch.autograd.grad(total, [theta, *snapshot.outsiders], allow_unused=True)

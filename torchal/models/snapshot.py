@@ -1,5 +1,6 @@
 """A module as a pure function of a flat parameter vector and a batch of rows."""
 
+import re
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,10 @@ from torchal.models.copies import Float64, deep_copy, float64_copy, shallow_copy
 
 GLOBAL_STATE = threading.RLock()
 """Held while a process-wide setting is borrowed, so that threads put back what they found."""
+
+_REARRANGES = re.compile(
+    "(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Select|Slice|Cat|Clone|ToCopy|Alias)Backward"
+)
 
 
 class Snapshot:
@@ -147,6 +152,14 @@ def count_outputs(name: str, outputs: object, rows: Tensor) -> int:
         f"{name} returned {found} for inputs of shape {tuple(rows.shape)}; it must "
         "return one floating-point tensor of shape (n,) or (n, outputs)."
     )
+
+
+def last_step(outputs: Tensor) -> str:
+    """The last operation that computed `outputs`, such as "softmax", as autograd recorded it."""
+    node = outputs.grad_fn
+    while node is not None and _REARRANGES.match(node.name()):
+        node = next((source for source, _ in node.next_functions if source is not None), None)
+    return "" if node is None else node.name().partition("Backward")[0].lower()
 
 
 def not_differentiable(name: str, error: Exception) -> ValueError:

@@ -64,6 +64,10 @@ class Likelihood(ABC):
         """Raise a ValueError if a module with this many outputs does not suit the likelihood."""
         return
 
+    def check_last_step(self, step: str) -> None:
+        """Raise a ValueError if a module that ends in this operation does not suit it."""
+        return
+
     def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
         """Each rule on responses: the entries of `y` that break it, and the rule in words."""
         yield from ()

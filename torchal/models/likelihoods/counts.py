@@ -19,6 +19,16 @@ _MOST_SUMMED = 256
 class Counts(Likelihood):
     """An exponential family, in which the divergence is the loss at the true mean."""
 
+    _takes = "logits"
+    _steps_to_mean: tuple[str, ...] = ("sigmoid", "softmax")
+
+    def check_last_step(self, step: str) -> None:
+        if step in self._steps_to_mean:
+            raise ValueError(
+                f"The model ends in {step}, but {self} takes {self._takes} and finds the mean "
+                f"itself; leave the {step} out."
+            )
+
     def kl(
         self, output: Tensor, dispersion: Tensor, true_output: Tensor, noise: Likelihood
     ) -> Tensor:
@@ -115,6 +125,9 @@ class Bernoulli(Binomial):
 @dataclass(frozen=True)
 class Poisson(Counts):
     """y counts events, and the module returns the logarithm of their expected number."""
+
+    _takes = "the log of the mean count"
+    _steps_to_mean = ("exp", "softplus")
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         return _half_deviance(output, y)
