@@ -45,6 +45,7 @@ def edges(normals, limits):
             tal.AOptimal(),
         ),
         ([[-0.44, -0.45, -0.12, -0.77], [-0.12, -0.59, 0.55, 0.59]], [0.59, 0.44], tal.DOptimal()),
+        ([[0.209, 0.564, 0.393, -0.695]], [0.658], tal.DOptimal()),
     ],
 )
 def test_no_edge_of_a_cut_cube_beats_the_bound(normals, limits, criterion):

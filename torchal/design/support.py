@@ -31,12 +31,13 @@ def free_support(
     seeds = grid.join(problem.cells(edge)) if len(edge) else grid
     cells, start, gap, stalls, searches = seeds, None, 1.0, 0, _SEARCHES
     rounds: list[tuple[Allocation, float]] = []
+    searched = torch.zeros_like(seeds.costs, dtype=torch.bool)
     for _ in range(_MAX_ROUNDS):
         allocation = allocate(problem, cells, resources, max(min(1e-3 * gap, 1e-4), fine), start)
         (used,) = torch.where(allocation.runs > 0)
         support, runs = cells.take(used), allocation.runs[used]
         group, centres = merge_neighbours(problem, region, support, runs, min(10 * gap**0.5, 0.02))
-        scores = allocation.sensitivity(seeds)
+        scores = allocation.sensitivity(seeds).masked_fill(searched, 0)
         spread = best_of_blocks(scores[None], searches)[0]
         origins = torch.cat([centres, seeds.points[spread[scores[spread] > 0.3]]])
         peaks, heights = _peaks(problem, region, origins, allocation.sensitivity)
@@ -52,7 +53,11 @@ def free_support(
         patience = 1 if gap < tolerance else 5
         if gap < 3 * fine or stalls >= patience:
             break
-        new = _between(region, centres, peaks[: len(centres)], peaks[heights > 1])
+        # A constraint makes many peaks, so its last rounds each start from other seeds, and keep
+        # the peaks that may yet pass 1.
+        is_roving = region.constraint is not None and gap < 1e-4
+        kept = peaks[heights > (0.98 if is_roving else 1)]
+        new = _between(region, centres, peaks[: len(centres)], kept)
         start = allocation.runs
         if len(used) > _CLOUD:
             cells = problem.cells(centres).join(seeds)
@@ -60,8 +65,8 @@ def free_support(
         cells, start = cells.join(problem.cells(new)), torch.cat([start, new.new_zeros(len(new))])
         if stalls and gap > 1e-6:  # with many inputs, each round finds only some of the peaks
             searches = min(4 * searches, _MOST_SEARCHES)
-        elif region.constraint is not None and gap < 1e-4:  # no grid point lies on its boundary
-            searches = max(searches, 4 * _SEARCHES)
+        elif is_roving:
+            searches, searched[spread] = max(searches, 4 * _SEARCHES), True
     allocation = allocation._replace(runs=runs)
     support, allocation = _simplify(problem, region, support, allocation, resources, tolerance)
     checked_on = (
