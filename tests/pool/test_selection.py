@@ -266,3 +266,10 @@ def test_reduced_precision_is_suspended_and_put_back(request):
     select(tal.Model(module, tal.Gaussian()), normal(20, 4), 2, width=8)
     assert seen == {"ieee"}
     assert [kind.fp32_precision for kind in kinds] == ["tf32", "bf16"]
+
+
+@pytest.mark.parametrize("hidden", [4, 400])
+def test_a_network_that_ends_in_a_softmax_is_refused(hidden):
+    network = nn.Sequential(nn.Linear(5, hidden), nn.ReLU(), nn.Linear(hidden, 3), nn.Softmax(1))
+    with pytest.raises(ValueError, match="leave the softmax out"):
+        tal.select(tal.Model(network, tal.Categorical()), torch.randn(50, 5), 4)

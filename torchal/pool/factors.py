@@ -164,6 +164,7 @@ class Sketched(Factors):
         self, model: Model, pool: Rows, names: list[str], width: int, rank: int | None, seed: int
     ) -> None:
         self._network = Network(model.module, names, pool.probe.to(model.device), 4 * width)
+        model.likelihood.check_last_step(self._network.last_step)
         self._sketch = Sketch(self._network.parameters, width, seed)
         rank = rank or _default_rank(model, pool.count * width)
         super().__init__(model, pool, width, self._network.output_count, rank, seed)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.copies import deep_copy
-from torchal.models.snapshot import count_outputs, not_differentiable
+from torchal.models.snapshot import count_outputs, last_step, not_differentiable
 
 
 class Replica:
@@ -20,7 +20,9 @@ class Replica:
         outputs = self.try_out(probe)
         self.output_count = outputs.shape[1]
         self._require_rows_apart(self.as_input(probe), outputs)
-        self._require_own_gradients(self.as_input(probe[:1]), module)
+        output = self.module(self.as_input(probe[:1]))
+        self.last_step = last_step(output)
+        self._require_own_gradients(output.sum(), module)
 
     def as_input(self, rows: Tensor) -> Tensor:
         """A copy of the rows, since a forward may write to them, in the dtype that it takes."""
@@ -71,10 +73,9 @@ class Replica:
                 "its forward must be deterministic and keep the rows apart."
             )
 
-    def _require_own_gradients(self, row: Tensor, original: nn.Module) -> None:
+    def _require_own_gradients(self, total: Tensor, original: nn.Module) -> None:
         """A copied lambda still reaches the `original`, whose gradients would go uncounted."""
         outsiders = {name: original.get_parameter(name) for name in self.parameters}
-        total = self.module(row).sum()
         if not total.requires_grad:
             return
         try:
