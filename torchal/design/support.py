@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from torchal.design.allocation import Allocation, Optimum, Resources, Sensitivity, allocate
-from torchal.design.boundary import follow_ridges, rim
-from torchal.design.climb import climb
+from torchal.design.allocation import Allocation, Optimum, Resources, allocate
+from torchal.design.boundary import rim
 from torchal.design.merging import align, merge_neighbours, same_levels, tidy
+from torchal.design.peaks import peaks_anywhere, peaks_from
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights import best_of_blocks
 from torchal.design.whitening import Information
 
-_MAX_ROUNDS = 30
+_MAX_ROUNDS = 60
 _CLOUD = 100
 """A larger support starts the next round merged, or its near copies would keep multiplying."""
 _SEARCHES, _MOST_SEARCHES = 48, 1024
@@ -30,9 +30,11 @@ def free_support(
     edge = rim(region, grid.points)
     seeds = grid.join(problem.cells(edge)) if len(edge) else grid
     cells, start, gap, stalls, searches = seeds, None, 1.0, 0, _SEARCHES
-    rounds: list[tuple[Allocation, float]] = []
+    bounds = _Bounds(problem)
     searched = torch.zeros_like(seeds.costs, dtype=torch.bool)
-    for _ in range(_MAX_ROUNDS):
+    searches_widely = bool(region.continuous.sum() > 2) and not problem.model.function.is_looped
+    is_unexplored = True
+    for number in range(_MAX_ROUNDS):
         allocation = allocate(problem, cells, resources, max(min(1e-3 * gap, 1e-4), fine), start)
         (used,) = torch.where(allocation.runs > 0)
         support, runs = cells.take(used), allocation.runs[used]
@@ -40,23 +42,25 @@ def free_support(
         scores = allocation.sensitivity(seeds).masked_fill(searched, 0)
         spread = best_of_blocks(scores[None], searches)[0]
         origins = torch.cat([centres, seeds.points[spread[scores[spread] > 0.3]]])
-        peaks, heights = _peaks(problem, region, origins, allocation.sensitivity)
-        # A search can miss a peak, so earlier rounds' bounds must hold at these peaks too.
-        found = problem.cells(peaks, strict=False)
-        rounds.append((allocation, 1.0))
-        rounds = [(each, max(top, float(each.sensitivity(found).max()))) for each, top in rounds]
-        proofs = (each._replace(bound=each.bound - math.log(top)) for each, top in rounds)
-        proof = max(proofs, key=lambda each: each.bound)
-        before, gap = gap, max(allocation.loss - proof.bound, 0.0)
+        peaks, heights = peaks_from(problem, region, origins, allocation.sensitivity)
+        bounds.add(allocation)
+        before, gap = gap, bounds.gap_after(peaks)
         stalls = 0 if gap < 0.7 * before else stalls + 1
         # Near a singular optimum, rounding ends the progress before the finer tolerance is met.
         patience = 1 if gap < tolerance else 5
-        if gap < 3 * fine or stalls >= patience:
+        is_last = gap < 3 * fine or stalls >= patience or number == _MAX_ROUNDS - 1
+        distant = peaks[:0]
+        if searches_widely and (is_last or (is_unexplored and gap < 1e-3)):
+            distant = peaks_anywhere(problem, region, allocation.sensitivity, number)
+            before, gap = gap, bounds.gap_after(distant)
+            if is_unexplored := gap > 2 * before + tolerance:
+                is_last, stalls = False, 0
+        if is_last:
             break
         # A constraint makes many peaks, so its last rounds each start from other seeds, and keep
         # the peaks that may yet pass 1.
         is_roving = region.constraint is not None and gap < 1e-4
-        kept = peaks[heights > (0.98 if is_roving else 1)]
+        kept = torch.cat([peaks[heights > (0.98 if is_roving else 1)], distant])
         new = _between(region, centres, peaks[: len(centres)], kept)
         start = allocation.runs
         if len(used) > _CLOUD:
@@ -73,23 +77,32 @@ def free_support(
         f"a grid of {len(grid.points):,} points, and the peaks found by local searches from it "
         "and from the support; a peak narrower than the grid could have been missed"
     )
-    return Optimum(
-        grid, support, proof._replace(runs=allocation.runs, loss=allocation.loss), checked_on
-    )
+    proof = bounds.best()._replace(runs=allocation.runs, loss=allocation.loss)
+    return Optimum(grid, support, proof, checked_on)
 
 
-def _peaks(
-    problem: Problem, region: Region, origins: Tensor, sensitivity: Sensitivity
-) -> tuple[Tensor, Tensor]:
-    def heights(proposals: Tensor, _: Tensor) -> Tensor:
-        cells = problem.cells(proposals.flatten(0, 1), strict=False)
-        return sensitivity(cells).view(proposals.shape[:2])
+class _Bounds:
+    """Each round's bound on the loss. A search can miss a peak, so all are held to later ones."""
 
-    peaks, tops = climb(heights, region, origins, 1e-14)
-    (high,) = torch.where(tops > 0.9)
-    if region.constraint is not None and len(region.directions()) > 1 and len(high):
-        peaks[high], tops[high] = follow_ridges(heights, region, peaks[high], 1e-13)
-    return peaks, tops
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._rounds: list[tuple[Allocation, float]] = []
+
+    def add(self, allocation: Allocation) -> None:
+        self._rounds.append((allocation, 1.0))
+
+    def gap_after(self, peaks: Tensor) -> float:
+        """How far the latest round may be from the optimum, once these peaks are known."""
+        if len(peaks):
+            found = self._problem.cells(peaks, strict=False)
+            self._rounds = [
+                (each, max(top, float(each.sensitivity(found).max()))) for each, top in self._rounds
+            ]
+        return max(self._rounds[-1][0].loss - self.best().bound, 0.0)
+
+    def best(self) -> Allocation:
+        held = (each._replace(bound=each.bound - math.log(top)) for each, top in self._rounds)
+        return max(held, key=lambda each: each.bound)
 
 
 def _between(region: Region, centres: Tensor, own_peaks: Tensor, peaks: Tensor) -> Tensor:
