@@ -73,17 +73,17 @@ def _verified_picks(state: Selector, n: int, progress: Callable[[], object]) -> 
     # A draft's products take at most a quarter of the memory that the candidates do.
     longest = min(_MAX_DRAFT, size // (8 * rank)) if count > 2 * _SHORTLIST else 1
     drafted: list[tuple[Step, Tensor]] = []
-    indices: list[Tensor] = []
-    gains, streak = [], 2
+    # A small tensor kept from each pick would split the heap between the long rows of scores.
+    gains = state.basis.new_empty(state.basis.shape[1], n)
+    indices, streak = torch.empty_like(gains, dtype=torch.long), 2
     state.refresh()
-    for left in reversed(range(n)):
+    for made in range(n):
         scores, best, gain = state.best()
-        if indices and state.repair(gain):
+        if made and state.repair(gain):
             scores, best, gain = state.best()
-        indices.append(best)
-        gains.append(gain)
+        indices[:, made, None], gains[:, made, None] = best, gain
         progress()
-        if left == 0:
+        if (left := n - made - 1) == 0:
             break
         if not drafted or not drafted[0][0].pick.equal(best):
             drafted.clear()  # before the next draft takes as much memory again
@@ -91,7 +91,7 @@ def _verified_picks(state: Selector, n: int, progress: Callable[[], object]) -> 
             streak = 0
         state.apply(*drafted.pop(0))
         streak += 1
-    return Picks(torch.cat(indices, -1), torch.cat(gains, -1).double())
+    return Picks(indices, gains)
 
 
 def _draft(state: Selector, scores: Tensor, best: Tensor, length: int) -> list[tuple[Step, Tensor]]:
