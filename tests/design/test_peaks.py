@@ -36,3 +36,19 @@ def test_no_edge_of_a_box_beats_a_networks_bound(inputs, seed):
     variances = (torch.linalg.solve(information, others.T).T * others).sum(1)
     assert design.efficiency > 1 - 1e-8
     assert variances.max() < len(information) * (1 + 1e-6)
+
+
+def test_a_large_model_is_scored_to_a_tenth_of_a_percent():
+    # For a trigonometric series, equally spaced runs around the circle are D-optimal.
+    class Series(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.terms = nn.Linear(72, 1)
+
+        def forward(self, x):
+            angles = x * torch.arange(1, 37, device=x.device)
+            return self.terms(torch.cat([angles.sin(), angles.cos()], 1))
+
+    model, circle = tal.Model(Series(), tal.Gaussian(sd=1.0)), tal.Box(0, 2 * torch.pi)
+    plan = torch.arange(80, dtype=torch.float64) * 2 * torch.pi / 80
+    assert 0.999 < tal.score(model, plan, circle).efficiency <= 1

@@ -11,7 +11,7 @@ from torchal.design.design import Design
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Region, Space
-from torchal.design.support import free_support
+from torchal.design.support import free_support, is_large
 from torchal.design.thinning import thin
 from torchal.models.data import Array, require_positive
 from torchal.models.model import Model
@@ -97,7 +97,7 @@ def score(
     runs = design.weights.to(model.device) * (resources_of(problem, n, None, priced=False).n or 1)
     spent = float(runs @ cells.costs)
     resources = Resources(spent, None) if cost is None else Resources(None, spent)
-    optimum = find_optimum(problem, resources, 1e-9)
+    optimum = find_yardstick(problem, resources, 1e-9)
     scored = ScoredDesign(problem, cells, runs, optimum, is_sized=n is not None)
     scored.space = design.space
     return scored
@@ -120,6 +120,13 @@ def resources_of(
         return Resources(1.0, None)
     limits = {"n": n, "budget": budget}
     return Resources(*(None if v is None else require_positive(v, k) for k, v in limits.items()))
+
+
+def find_yardstick(problem: Problem, resources: Resources, tolerance: float) -> Optimum:
+    """The optimum that a plan is held against. Where digits are dear, three are enough."""
+    is_continuous = isinstance(problem.space, Region) and not problem.space.is_listed
+    is_dear = is_continuous and is_large(problem)
+    return find_optimum(problem, resources, 1e-3 if is_dear else tolerance)
 
 
 def find_optimum(problem: Problem, resources: Resources, tolerance: float) -> Optimum:

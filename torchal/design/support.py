@@ -21,12 +21,17 @@ _SEARCHES, _MOST_SEARCHES = 48, 1024
 """How many local searches may start from the grid, at first and after rounds that stall."""
 
 
+def is_large(problem: Problem) -> bool:
+    """Whether each further digit may take thousands of support points, and minutes to solve for."""
+    return problem.theta.shape[1] > 70
+
+
 def free_support(
     problem: Problem, region: Region, grid: Cells, resources: Resources, tolerance: float
 ) -> Optimum:
     """Alternate between optimal weights and new cells at the peaks that they leave."""
     # A point that is off by e costs only e^2, so placing points takes a finer tolerance.
-    fine = max(1e-3 * tolerance, 1e-12)
+    fine = max(tolerance / 3 if is_large(problem) else 1e-3 * tolerance, 1e-12)
     edge = rim(region, grid.points)
     seeds = grid.join(problem.cells(edge)) if len(edge) else grid
     cells, start, gap, stalls, searches = seeds, None, 1.0, 0, _SEARCHES
@@ -72,7 +77,9 @@ def free_support(
         elif is_roving:
             searches, searched[spread] = max(searches, 4 * _SEARCHES), True
     allocation = allocation._replace(runs=runs)
-    support, allocation = _simplify(problem, region, support, allocation, resources, tolerance)
+    support, allocation = _simplify(
+        problem, region, support, allocation, resources, tolerance, fine
+    )
     checked_on = (
         f"a grid of {len(grid.points):,} points, and the peaks found by local searches from it "
         "and from the support; a peak narrower than the grid could have been missed"
@@ -120,6 +127,7 @@ def _simplify(
     allocation: Allocation,
     resources: Resources,
     tolerance: float,
+    fine: float,
 ) -> tuple[Cells, Allocation]:
     """The fewest and neatest points that are as good, within half the tolerance."""
 
@@ -145,7 +153,7 @@ def _simplify(
                 merged = problem.cells(align(problem, region, merged.points), strict=False)
             if not problem.losses(information(merged)).isfinite().all():
                 continue
-            trial = allocate(problem, merged, resources, max(1e-3 * tolerance, 1e-12))
+            trial = allocate(problem, merged, resources, fine)
             if trial.loss < limit:
                 (used,) = torch.where(trial.runs > 0)
                 return merged.take(used), trial._replace(runs=trial.runs[used])

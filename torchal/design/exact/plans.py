@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design.approximate import find_optimum, resources_of
+from torchal.design.approximate import find_yardstick, resources_of
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.exact.search import Search
 from torchal.design.identifiability import InestimableError
@@ -59,13 +59,13 @@ def exact_design(
     problem = pose(Centres(space) if isinstance(space, Bins) else space, cost=cost)
     resources = resources_of(problem, n, budget)
     try:
-        optimum = find_optimum(problem, resources, 1e-7)
+        optimum = find_yardstick(problem, resources, 1e-7)
     except InestimableError:
         if not isinstance(space, Bins):
             raise
         # Too few centres for the model, but the bins hold other inputs too.
         problem = pose(Box(space.low, space.high), cost=None if cost is None else problem.costs)
-        optimum = find_optimum(problem, resources, 1e-7)
+        optimum = find_yardstick(problem, resources, 1e-7)
     search = Search(problem, optimum, resources, repeats, distinct, generator, effort)
     cells, runs = search.best_plan()
     runs = runs[in_order(cells.points[runs])]
