@@ -151,8 +151,6 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
 
     sections = _sections(options)
     sections["likelihood"] |= {"sd": options["sd"], "trials": options["trials"]}
-    if options["trials"] is not None and options["likelihood"] is None:
-        sections["likelihood"]["family"] = "binomial"
     study = Study.create(
         folder,
         data=data and _sheet(data, options),
@@ -285,10 +283,11 @@ def _sections(options: dict[str, Any]) -> dict[str, Any]:
     if options["dose"] and not options["curve"]:
         raise click.UsageError("--dose goes with --curve one-compartment.")
     dose = with_numbers({"dose": options["dose"]})
+    family = options["likelihood"] or (None if options["trials"] is None else "binomial")
     keys = ("formula", "curve", "surface", "module", "response", "prior_sd")
     return {
         "model": {key: options[key] for key in keys} | dose,
-        "likelihood": {"family": options["likelihood"], "link": options["link"]},
+        "likelihood": {"family": family, "link": options["link"]},
         "parameters": parameter_section(options["start"], options["fix"], options["positive"]),
         "seed": options["seed"],
     }

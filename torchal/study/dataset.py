@@ -70,8 +70,7 @@ def fit_table(
     if sd is not None:
         content["likelihood"] |= {"sd": sd, "sd_is_known": True}
     if trials is not None:
-        count = int(trials) if trials.isdecimal() else 1
-        content["likelihood"] = {"family": "binomial", "trials": count} | content["likelihood"]
+        content["likelihood"] |= {"trials": int(trials) if trials.isdecimal() else 1}
     recipe = validated(Recipe, content, "")
     column = None if trials is None or trials.isdecimal() else trials
     response = recipe.model.response_name
