@@ -5,11 +5,11 @@ shared machine drifts, and each keeps its best time.
 """
 
 import argparse
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
-import torch
 from distributed import Client
 
 import torchal as tal
@@ -35,22 +35,24 @@ def main(options: argparse.Namespace) -> None:
         }
         for executor in executors.values():
             study(8, executor=executor, chunk_size=1)  # the workers import torch
-        jobs = [partial(study, options.replicates, executor=each) for each in executors.values()]
-        turns = [[timed(job) for job in jobs] for _ in range(TURNS)]
-    alone, expected = min(turn[0][0] for turn in turns), turns[0][0][1].losses
-    rows: list[common.Row] = []
-    for where, runs in zip(executors, zip(*turns, strict=True), strict=True):
-        seconds, risks = zip(*runs, strict=True)
-        rows.append(
-            {
-                "where": where,
-                "replicates": options.replicates,
-                "seconds": min(seconds),
-                "slowest": max(seconds),
-                "speedup": alone / min(seconds),
-                "same_losses": all(torch.equal(risk.losses, expected) for risk in risks),
-            }
-        )
+        seconds, losses = defaultdict(list), defaultdict(list)
+        for _ in range(TURNS):
+            for where, executor in executors.items():
+                taken, risk = timed(partial(study, options.replicates, executor=executor))
+                seconds[where].append(taken)
+                losses[where].append(risk.losses)
+    alone, expected = min(seconds["one thread"]), losses["one thread"][0]
+    rows: list[common.Row] = [
+        {
+            "where": where,
+            "replicates": options.replicates,
+            "seconds": min(times),
+            "slowest": max(times),
+            "speedup": alone / min(times),
+            "same_losses": all(map(expected.equal, losses[where])),
+        }
+        for where, times in seconds.items()
+    ]
     report(options.output, "cluster", rows)
 
 
