@@ -11,7 +11,7 @@ import pytest
 import scipy.optimize
 
 from torchal import cli
-from torchal.study.modelling import NAMED_CURVES
+from torchal.study.setup.model import NAMED_CURVES
 
 CONC = np.array([0.02, 0.05, 0.1, 0.25, 0.5, 1, 2])
 RATE = np.array([51.5, 86, 131, 163.5, 190, 196, 207.25])

@@ -113,7 +113,7 @@ def commands() -> None:
 @_reading
 def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Fit a model to a CSV or xlsx file."""
-    from torchal.study.dataset import fit_table
+    from torchal.study.fit_table import fit_table
 
     if not any(options[kind] for kind in ("formula", "curve", "surface", "module")):
         raise click.UsageError("Name the model with --formula, --curve, --surface or --module.")
@@ -147,7 +147,7 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
     With no model, it is an IC50 study, ready to edit.
     """
     from torchal.study import Study
-    from torchal.study.phrases import with_numbers
+    from torchal.study.config.syntax import with_numbers
 
     sections = _sections(options)
     sections["likelihood"] |= {"sd": options["sd"], "trials": options["trials"]}
@@ -278,7 +278,7 @@ def _explained(error: Exception) -> str:
 
 def _sections(options: dict[str, Any]) -> dict[str, Any]:
     """The options that describe a model, under their names in study.toml."""
-    from torchal.study.phrases import parameter_section, with_numbers
+    from torchal.study.config.syntax import parameter_section, with_numbers
 
     if options["dose"] and not options["curve"]:
         raise click.UsageError("--dose goes with --curve one-compartment.")

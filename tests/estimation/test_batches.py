@@ -8,14 +8,14 @@ from torch import nn
 
 import torchal as tal
 from experiments.nist import Regression
-from torchal.estimation.covariance import covariance
-from torchal.estimation.divergence import Divergence
-from torchal.estimation.estimate import draw_starts, estimate
-from torchal.estimation.lack_of_fit import lack_of_fit
-from torchal.estimation.objective import Observations
+from torchal.estimation.diagnostics.lack_of_fit import lack_of_fit
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.pipeline import draw_starts, estimate
+from torchal.estimation.uncertainty.covariance import covariance
+from torchal.learning.simulation.divergence import Divergence
 from torchal.models.model import BoundModel
 from torchal.models.population import as_population
-from torchal.numerics.lbfgs import Status
+from torchal.numerics.optimiser.lbfgs import Status
 from torchal.numerics.streams import Streams
 
 

@@ -12,7 +12,7 @@ from torchdiffeq import odeint
 
 import torchal as tal
 from experiments.nist import Regression
-from torchal.models.function import ModuleFunction
+from torchal.models.derivatives.function import ModuleFunction
 
 X = np.linspace(0.1, 4, 40)
 NOISE = np.random.default_rng(0).normal(size=40)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchal as tal
-from torchal.models.data import as_device, as_rows
+from torchal.models.arrays import as_device, as_rows
 from torchal.models.model import BoundModel
 
 

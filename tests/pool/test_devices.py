@@ -6,8 +6,8 @@ import torch
 import torchal as tal
 from tests.pool import networks
 from tests.pool.networks import normal, perceptron
-from torchal.design.greedy import greedy
-from torchal.design.objectives import TraceCriterion
+from torchal.design.greedy.picks import greedy
+from torchal.design.losses import TraceCriterion
 from torchal.pool import select
 
 

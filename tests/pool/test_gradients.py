@@ -8,8 +8,8 @@ from torch.nn import functional
 from tests.pool import networks
 from tests.pool.networks import Wired, jacobian, normal, perceptron
 from torchal.pool.gradients import Network
+from torchal.pool.layers import Outer
 from torchal.pool.sketch import Sketch
-from torchal.pool.taps import Outer
 
 
 def each_output(outputs):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchal as tal
-from tests.design.test_greedy import brute_force
+from tests.design.greedy.test_picks import brute_force
 from tests.pool import networks
 from tests.pool.networks import Wired, jacobian, normal, perceptron
 from torchal.pool import memory, select

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from torchal.design.allocation import Optimum, Resources, allocate
+from torchal.design.continuous.support import free_support, is_large
+from torchal.design.continuous.thinning import thin
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.design import Design
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Region, Space
-from torchal.design.support import free_support, is_large
-from torchal.design.thinning import thin
-from torchal.models.data import Array, require_positive
+from torchal.design.weights.allocation import Optimum, Resources, allocate
+from torchal.models.arrays import Array, require_positive
 from torchal.models.model import Model
 
 

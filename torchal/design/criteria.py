@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchal.design.layouts import equally_weighted
-from torchal.design.objectives import DeterminantCriterion, MatrixCriterion, TraceCriterion
-from torchal.models.data import Array, as_names, as_tensor, is_table, require_row_shape
+from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCriterion
+from torchal.models.arrays import Array, as_names, as_tensor, is_table, require_row_shape
 from torchal.models.model import BoundModel
 from torchal.models.population import Population, Quadrature, as_population
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian

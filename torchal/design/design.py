@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.spaces import Points, Space
-from torchal.models.data import Array, as_tensor, require_finite
+from torchal.models.arrays import Array, as_tensor, require_finite
 from torchal.models.model import BoundModel, Model
 
 

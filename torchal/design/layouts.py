@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.data import Array, as_tensor, require_finite
+from torchal.models.arrays import Array, as_tensor, require_finite
 from torchal.models.population import Quadrature
 from torchal.numerics.chunks import tile_size
 

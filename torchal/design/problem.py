@@ -16,11 +16,11 @@ from torchal.design.identifiability import (
     undetermined,
 )
 from torchal.design.layouts import nearest_rows
-from torchal.design.objectives import TraceCriterion, squared_lengths, transform
+from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.scenarios import scenarios
 from torchal.design.spaces import Bins, Points, Region, Space, require_space
 from torchal.design.whitening import Information, compress
-from torchal.models.data import Array, as_tensor
+from torchal.models.arrays import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
 from torchal.prose import listed
 

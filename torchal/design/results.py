@@ -7,15 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchal.design.allocation import Optimum, Sensitivity
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid, Space
+from torchal.design.weights.allocation import Optimum, Sensitivity
 from torchal.design.whitening import Information
-from torchal.models.data import Array
+from torchal.models.arrays import Array
+from torchal.models.columns import level_codes
 from torchal.models.quantities import Quantity
-from torchal.models.tables import level_codes
 from torchal.numerics.linalg import identity_like
 from torchal.prose import listed
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.models.data import as_tensor
+from torchal.models.arrays import as_tensor
 from torchal.models.model import BoundModel
 from torchal.models.quantities import entry_indices, entry_names
 

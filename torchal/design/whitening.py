@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.design.frame import Frame
-from torchal.design.objectives import MatrixCriterion, root_of, transform
+from torchal.design.losses import MatrixCriterion, root_of, transform
+from torchal.design.weights.problem import Frame
 from torchal.numerics.linalg import estimable, whiten
 
 FLOOR = 1e-8

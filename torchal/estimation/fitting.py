@@ -4,21 +4,21 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchal.estimation.diagnosis import require_differentiable, with_saddle_marked
-from torchal.estimation.estimate import DEFAULT_RESTARTS, draw_starts, estimate
-from torchal.estimation.objective import Observations
-from torchal.estimation.refinement import refined
+from torchal.estimation.diagnostics.convergence import require_differentiable, with_saddle_marked
+from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
-from torchal.estimation.sampling import has_many_rows
-from torchal.estimation.search import affords_fisher
-from torchal.estimation.starts import with_amplitudes_solved
-from torchal.models.data import Array, as_columns, as_tensor, require_count, require_finite
+from torchal.estimation.solve.pipeline import DEFAULT_RESTARTS, draw_starts, estimate
+from torchal.estimation.solve.refinement import refined
+from torchal.estimation.solve.search import affords_fisher
+from torchal.estimation.solve.starts import with_amplitudes_solved
+from torchal.estimation.solve.subsample import has_many_rows
+from torchal.models.arrays import Array, as_columns, as_tensor, require_count, require_finite
+from torchal.models.columns import column_names
 from torchal.models.likelihoods import Binomial, Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
 from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
-from torchal.models.tables import column_names
-from torchal.numerics.lbfgs import LBFGS, Quorum
+from torchal.numerics.optimiser.lbfgs import LBFGS, Quorum
 from torchal.numerics.streams import Streams
 
 Errors = Literal["model", "sandwich"]

@@ -7,27 +7,27 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchal.estimation.covariance import MAX_PARAMETERS
-from torchal.estimation.estimate import Estimate
-from torchal.estimation.intervals import BandKind, Interval, band, require_level
-from torchal.estimation.lack_of_fit import LackOfFit, lack_of_fit
-from torchal.estimation.noise import differs_by_output
-from torchal.estimation.objective import Observations
-from torchal.estimation.outcome import complain, describe
-from torchal.estimation.residuals import (
+from torchal.estimation.diagnostics.lack_of_fit import LackOfFit, lack_of_fit
+from torchal.estimation.diagnostics.residuals import (
     is_exact,
     is_overdispersed,
     outlying,
     overdispersion,
     studentised,
 )
+from torchal.estimation.diagnostics.verdict import complain, describe
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.noise import differs_by_output
+from torchal.estimation.solve.pipeline import Estimate
 from torchal.estimation.summary import Summary, summarise
 from torchal.estimation.tiles import fitted_outputs
-from torchal.estimation.uncertainty import Uncertainty
-from torchal.models.data import Array, require_count
+from torchal.estimation.uncertainty.covariance import MAX_PARAMETERS
+from torchal.estimation.uncertainty.delta_method import Uncertainty
+from torchal.estimation.uncertainty.intervals import BandKind, Interval, band, require_level
+from torchal.models.arrays import Array, require_count
 from torchal.models.model import BoundModel, Model
 from torchal.models.quantities import Quantity, entry_names
-from torchal.numerics.lbfgs import Status
+from torchal.numerics.optimiser.lbfgs import Status
 from torchal.prose import listed
 
 

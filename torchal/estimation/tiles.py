@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchal.estimation.objective import Observations
+from torchal.estimation.observations import Observations
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root, join_roots
 

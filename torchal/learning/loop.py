@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchal.estimation.objective import Observations
+from torchal.estimation.observations import Observations
 from torchal.learning.strategy import Batch, Plan, Setting, Strategy
 from torchal.numerics.streams import Streams
 

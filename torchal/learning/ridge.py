@@ -7,14 +7,14 @@ width from the data, by MacKay's update of the evidence.
 import torch
 from torch import Tensor
 
-from torchal.estimation.estimate import Estimate, estimate
-from torchal.estimation.noise import guess_noise
-from torchal.estimation.objective import Observations
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.noise import guess_noise
+from torchal.estimation.solve.pipeline import Estimate, estimate
 from torchal.estimation.tiles import information_root
 from torchal.learning.strategy import Setting
 from torchal.models.model import BoundModel
-from torchal.numerics.lbfgs import LBFGS, Status
 from torchal.numerics.linalg import estimable, gram_root, whiten
+from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 
 _GLANCE = LBFGS(max_iterations=30)
 _FIRST_WIDTH = 10.0

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from torchal.design.spaces import Space
-from torchal.estimation.covariance import MAX_PARAMETERS
-from torchal.estimation.estimate import Estimate, draw_starts, estimate
-from torchal.estimation.objective import Observations
+from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
-from torchal.estimation.starts import on_the_datas_scale
-from torchal.models.data import require_row_shape
+from torchal.estimation.solve.pipeline import Estimate, draw_starts, estimate
+from torchal.estimation.solve.starts import on_the_datas_scale
+from torchal.estimation.uncertainty.covariance import MAX_PARAMETERS
+from torchal.models.arrays import require_row_shape
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.models.population import Population

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from torchal.design.layouts import nearest_rows
-from torchal.estimation.covariance import MAX_PARAMETERS
-from torchal.estimation.estimate import DEFAULT_RESTARTS
 from torchal.estimation.result import Fit
-from torchal.learning.auto import Auto
+from torchal.estimation.solve.pipeline import DEFAULT_RESTARTS
+from torchal.estimation.uncertainty.covariance import MAX_PARAMETERS
 from torchal.learning.loop import Loop
+from torchal.learning.strategies.auto.strategy import Auto
 from torchal.learning.strategy import Batch, Setting, Stage, Strategy
-from torchal.models.data import Array, require_count
+from torchal.models.arrays import Array, require_count
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import as_population

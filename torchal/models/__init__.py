@@ -1,13 +1,5 @@
 """Modules, likelihoods and their Fisher information."""
 
-from torchal.models.curves import (
-    Emax,
-    ExponentialDecay,
-    FourParameterLogistic,
-    MichaelisMenten,
-    OneCompartment,
-)
-from torchal.models.formula import Formula
 from torchal.models.likelihoods import (
     Bernoulli,
     Binomial,
@@ -17,8 +9,16 @@ from torchal.models.likelihoods import (
     Poisson,
 )
 from torchal.models.model import Model, fisher
-from torchal.models.modules import Polynomial, SigmoidPerceptron
-from torchal.models.surface import ResponseSurface
+from torchal.models.modules.curves import (
+    Emax,
+    ExponentialDecay,
+    FourParameterLogistic,
+    MichaelisMenten,
+    OneCompartment,
+)
+from torchal.models.modules.formula import Formula
+from torchal.models.modules.paper import Polynomial, SigmoidPerceptron
+from torchal.models.modules.surface import ResponseSurface
 
 __all__ = [
     "Bernoulli",

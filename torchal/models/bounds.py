@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from torchal.models.data import as_tensor
-from torchal.numerics.curvature import Limits
+from torchal.models.arrays import as_tensor
+from torchal.numerics.optimiser.curvature import Limits
 
 Bounds: TypeAlias = Mapping[str, tuple[Any, Any]]
 """A parameter's name -> (low, high): numbers, arrays of its shape, or None for no limit."""

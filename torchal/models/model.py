@@ -9,8 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from torchal.models.bounds import Bounds, no_limits, read_limits, require_parameters
-from torchal.models.data import (
+from torchal.models.arrays import (
     Array,
     as_names,
     finite_rows,
@@ -18,9 +17,10 @@ from torchal.models.data import (
     require_positive,
     require_row_shape,
 )
-from torchal.models.function import ModuleFunction
+from torchal.models.bounds import Bounds, no_limits, read_limits, require_parameters
+from torchal.models.columns import as_inputs
+from torchal.models.derivatives.function import ModuleFunction
 from torchal.models.likelihoods import Likelihood
-from torchal.models.tables import as_inputs
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import gram, root_of_tiles
 

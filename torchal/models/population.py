@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.data import as_rows, as_tensor, require_finite
+from torchal.models.arrays import as_rows, as_tensor, require_finite
+from torchal.models.derivatives.snapshot import GLOBAL_STATE
 from torchal.models.model import Model
-from torchal.models.snapshot import GLOBAL_STATE
 
 _QUANTILE_NODES = 400
 _SAMPLED_NODES = 2**14

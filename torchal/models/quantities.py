@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchal.models.derivatives.snapshot import gradient, recording
 from torchal.models.model import BoundModel
-from torchal.models.snapshot import gradient, recording
 
 Quantity: TypeAlias = Callable[[dict[str, Tensor]], Any] | str
 """A function of the dict of trainable parameters, or the name of a parameter or of an entry."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from torchal.models.data import as_tensor, require_row_shape
+from torchal.models.arrays import as_tensor, require_row_shape
 from torchal.models.likelihoods import Categorical
 from torchal.models.model import BoundModel, Model
 from torchal.numerics.chunks import memory_budget, slices, tile_size

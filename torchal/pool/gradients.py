@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchal.models.copies import deep_copy, shallow_copy
-from torchal.models.jacobians import UNBATCHED_KERNEL
+from torchal.models.derivatives.backends import UNBATCHED_KERNEL
+from torchal.models.derivatives.copies import deep_copy, shallow_copy
+from torchal.pool.layers import Outer, Taps
 from torchal.pool.replica import Replica, close
-from torchal.pool.taps import Outer, Taps
 
 Gradients: TypeAlias = list[tuple[str, Tensor | Outer]]
 """Terms that add up to each named parameter's gradients. A tensor is (n, *parameter.shape)."""

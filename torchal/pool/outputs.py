@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchal.models.derivatives.snapshot import gradient
 from torchal.models.likelihoods import Categorical, Likelihood
-from torchal.models.snapshot import gradient
 
 _ITERATIONS = 2
 

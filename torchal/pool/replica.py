@@ -5,8 +5,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from torchal.models.copies import deep_copy
-from torchal.models.snapshot import count_outputs, last_step, not_differentiable
+from torchal.models.derivatives.copies import deep_copy
+from torchal.models.derivatives.snapshot import count_outputs, last_step, not_differentiable
 
 
 class Replica:

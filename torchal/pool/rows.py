@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from torchal.models.data import Array, as_tensor, require_finite
+from torchal.models.arrays import Array, as_tensor, require_finite
+from torchal.models.columns import as_inputs
 from torchal.models.model import Model
 from torchal.models.population import Population, as_population
-from torchal.models.tables import as_inputs
 from torchal.numerics.chunks import slices, tile_size
 
 _PROBE_ROWS = 8

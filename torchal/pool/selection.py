@@ -12,14 +12,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchal.design.criteria import Criterion, DOptimal, IOptimal, require_criterion
-from torchal.design.greedy import greedy
+from torchal.design.greedy.picks import greedy
 from torchal.design.layouts import equally_weighted
-from torchal.design.objectives import DeterminantCriterion, MatrixCriterion, TraceCriterion
-from torchal.models.data import Array, as_names, require_count
+from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCriterion
+from torchal.models.arrays import Array, as_names, require_count
+from torchal.models.columns import column_names
+from torchal.models.derivatives.snapshot import recording, require_supported
 from torchal.models.model import Model
 from torchal.models.population import Quadrature
-from torchal.models.snapshot import recording, require_supported
-from torchal.models.tables import column_names
 from torchal.pool.factors import Factors, Whole, choose_factors
 from torchal.pool.memory import require_memory
 from torchal.pool.rows import Rows, read_population, read_rows

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchal.pool.gradients import Gradients
-from torchal.pool.taps import Outer
+from torchal.pool.layers import Outer
 
 
 class Sketch:

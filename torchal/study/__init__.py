@@ -1,6 +1,6 @@
 """A measurement campaign kept in a folder of plain files."""
 
+from torchal.study.sheets.table import Sheet
 from torchal.study.study import Study
-from torchal.study.tables import Sheet
 
 __all__ = ["Sheet", "Study"]

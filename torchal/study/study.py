@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from torchal.prose import counted
-from torchal.study import importing, record, telling
-from torchal.study.booking import Suggestion, is_sheet_of, sheet_rows, untouched_round
-from torchal.study.config import FILE, MAX_ROUND, Config, parse
-from torchal.study.files import as_text, locked, read_bytes, require_unused, write_whole
-from torchal.study.record import Record, Run
-from torchal.study.sheets import sheet_bytes
-from torchal.study.tables import Source
-from torchal.study.telling import Told
+from torchal.study.config.schema import FILE, MAX_ROUND, Config, parse
+from torchal.study.planning.booking import Suggestion, is_sheet_of, sheet_rows, untouched_round
+from torchal.study.sheets.formats import sheet_bytes
+from torchal.study.sheets.table import Source
+from torchal.study.storage import imports, record, tell
+from torchal.study.storage.files import as_text, locked, read_bytes, require_unused, write_whole
+from torchal.study.storage.record import Record, Run
+from torchal.study.storage.tell import Told
 
 if TYPE_CHECKING:
     from torchal.estimation import Fit
-    from torchal.study.lab import Lab
-    from torchal.study.outlook import Outlook
-    from torchal.study.own_code import UserModule
-    from torchal.study.scoring import Score
-    from torchal.study.status import Status
+    from torchal.study.output.status import Status
+    from torchal.study.planning.belief import Outlook
+    from torchal.study.planning.scoring import Score
+    from torchal.study.setup.lab import Lab
+    from torchal.study.setup.own_code import UserModule
 
 Where = str | os.PathLike[str]
 
@@ -53,9 +53,9 @@ class Study:
         The keywords are the file's own: `model`, `likelihood`, `parameters`, `settings`, `round`
         and `goal` take dicts. With no model, it is an IC50 study, to be edited.
         """
-        from torchal.study.goal import Goal
-        from torchal.study.lab import Lab
-        from torchal.study.templating import new_config
+        from torchal.study.config.template import new_config
+        from torchal.study.planning.goal import Goal
+        from torchal.study.setup.lab import Lab
 
         folder = Path(folder)
         if module is not None:
@@ -65,9 +65,7 @@ class Study:
         lab = Lab(parse(text), module)
         if [] not in lab.config.settings.values():
             Goal(lab, folder)
-        earlier = (
-            [] if data is None else importing.add(lab, record.EMPTY, data, again=False).changed
-        )
+        earlier = [] if data is None else imports.add(lab, record.EMPTY, data, again=False).changed
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
             for name in (FILE, record.FILE):
@@ -99,8 +97,8 @@ class Study:
         While the latest round has no result, that round is given again. `more` books another
         beside it, and `replace` withdraws it first.
         """
-        from torchal.models.data import require_count
-        from torchal.study.planning import book
+        from torchal.models.arrays import require_count
+        from torchal.study.planning.next_round import book
 
         if n is not None and require_count(n, "n") > MAX_ROUND:
             raise ValueError(f"A round of {n:,} runs is over the limit of {MAX_ROUND:,}.")
@@ -133,7 +131,7 @@ class Study:
     def tell(self, sheet: Source, *, correct: bool = False) -> Told:
         """Record results by their ids. Only with `correct` may they differ from earlier ones."""
         return self._change(
-            lambda config, kept: telling.tell(
+            lambda config, kept: tell.tell(
                 config, kept, sheet, partial(self._lab, config), correct=correct
             )
         )
@@ -141,7 +139,7 @@ class Study:
     def add(self, data: Source, *, again: bool = False) -> Told:
         """Import runs that were not suggested. Only with `again` do the same rows come in twice."""
         return self._change(
-            lambda config, kept: importing.add(self._lab(config), kept, data, again=again)
+            lambda config, kept: imports.add(self._lab(config), kept, data, again=again)
         )
 
     def fit(self) -> "Fit":
@@ -153,14 +151,14 @@ class Study:
 
     def status(self) -> "Status":
         """The estimates, whether the goal is met, and how many more runs it needs."""
-        from torchal.study.status import status_of
+        from torchal.study.output.status import status_of
 
         config, kept = self._open()
         return status_of(self._outlook(config, kept), kept)
 
     def score(self, plan: Source) -> "Score":
         """Judge a `plan`, one row for each run, beside the round that `suggest` would make."""
-        from torchal.study.scoring import score_plan
+        from torchal.study.planning.scoring import score_plan
 
         config, kept = self._open()
         own = config.layout.read_settings(plan)
@@ -179,7 +177,7 @@ class Study:
 
     def report(self, page: Where | None = None) -> Path:
         """Write one self-contained HTML page. It replaces an earlier report, but no other file."""
-        from torchal.study import report
+        from torchal.study.output import report
 
         (config, kept), path = self._open(), Path(page or self.folder / "report.html")
         if not report.is_report(path):
@@ -204,7 +202,7 @@ class Study:
         return config, kept
 
     def _lab(self, config: Config) -> "Lab":
-        from torchal.study.lab import Lab
+        from torchal.study.setup.lab import Lab
 
         # The order of the settings matters to a module, and dicts are equal in any order.
         if self._built is None or repr(self._built.config) != repr(config):
@@ -212,8 +210,8 @@ class Study:
         return self._built
 
     def _outlook(self, config: Config, kept: Record) -> "Outlook":
-        from torchal.study.goal import Goal
-        from torchal.study.outlook import Outlook
+        from torchal.study.planning.belief import Outlook
+        from torchal.study.planning.goal import Goal
 
         lab = self._lab(config)
         return Outlook(lab, Goal(lab, self.folder), kept.runs)

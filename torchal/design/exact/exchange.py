@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.design.frame import inverse
-from torchal.design.moments import pick_gains, squares, subtract_outer, subtract_symmetric
-from torchal.design.objectives import TraceCriterion, root_of, transform
+from torchal.design.greedy.moments import pick_gains, squares, subtract_outer, subtract_symmetric
+from torchal.design.losses import TraceCriterion, root_of, transform
 from torchal.design.problem import Problem
+from torchal.design.weights.problem import inverse
 from torchal.design.whitening import compress
 from torchal.numerics.linalg import identity_like
 

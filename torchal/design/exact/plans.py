@@ -14,7 +14,7 @@ from torchal.design.identifiability import InestimableError
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Box, Centres, Points, Space
-from torchal.models.data import Array, require_count, require_positive
+from torchal.models.arrays import Array, require_count, require_positive
 from torchal.models.model import Model
 
 

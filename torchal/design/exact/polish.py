@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from torchal.design.climb import climb, slide
+from torchal.design.continuous.climb import climb, slide
+from torchal.design.continuous.merging import merge_neighbours, same_levels, tidy
 from torchal.design.exact.exchange import COST_ROUNDING, Rules, Terms, log_volume
-from torchal.design.merging import merge_neighbours, same_levels, tidy
-from torchal.design.objectives import transform
+from torchal.design.losses import transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from torchal.design.exact.exchange import Rules
-from torchal.design.greedy import greedy
-from torchal.design.objectives import DeterminantCriterion, squared_lengths, transform
+from torchal.design.greedy.picks import greedy
+from torchal.design.losses import DeterminantCriterion, squared_lengths, transform
 from torchal.design.problem import Problem
 from torchal.design.whitening import Information
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from torchal.design import layouts
 from torchal.design.spaces.regions import GRID_SIZE, Constraint, Region, gauss_nodes, input_order
-from torchal.models.data import Array, as_names, as_tensor, require_finite, require_positive
+from torchal.models.arrays import Array, as_names, as_tensor, require_finite, require_positive
+from torchal.models.columns import level_codes
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
-from torchal.models.tables import level_codes
 
 _MAX_LISTED = 1_000_000
 """With more combinations of levels, a grid is a sample of them, and searches go on from there."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchal.design import layouts
 from torchal.design.spaces.space import Space
-from torchal.models.data import Array, Device
+from torchal.models.arrays import Array, Device
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
 

@@ -15,7 +15,7 @@ from torchal.design.spaces.regions import (
     gauss_nodes,
     input_order,
 )
-from torchal.models.data import Array, as_names, require_count
+from torchal.models.arrays import Array, as_names, require_count
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.models.data import Array, Device, as_rows, is_table, require_count
+from torchal.models.arrays import Array, Device, as_rows, is_table, require_count
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
 

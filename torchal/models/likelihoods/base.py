@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchal.models.data import Array, Device, as_columns, require_finite
+from torchal.models.arrays import Array, Device, as_columns, require_finite
 
 
 class Likelihood(ABC):

@@ -8,7 +8,14 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchal.models.data import Array, Device, as_columns, as_tensor, require_count, require_finite
+from torchal.models.arrays import (
+    Array,
+    Device,
+    as_columns,
+    as_tensor,
+    require_count,
+    require_finite,
+)
 from torchal.models.likelihoods.base import Likelihood, refuse
 from torchal.models.likelihoods.links import LINKS, LinkName
 

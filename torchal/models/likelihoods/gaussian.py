@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from torchal.models.data import as_tensor, require_positive
+from torchal.models.arrays import as_tensor, require_positive
 from torchal.models.likelihoods.base import Likelihood
 
 

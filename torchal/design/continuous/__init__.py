@@ -1,0 +1,1 @@
+"""Support points that are free to move in a region."""

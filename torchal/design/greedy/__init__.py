@@ -1,0 +1,1 @@
+"""The one greedy core, which adds the best candidate again and again."""

@@ -1,0 +1,1 @@
+"""The one solver for optimal weights over a list of cells."""

@@ -1,0 +1,1 @@
+"""Verdicts on a fit: its convergence, its residuals and its model."""

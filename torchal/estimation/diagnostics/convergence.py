@@ -1,0 +1,104 @@
+"""What went wrong with a single fit, down to the row or the parameter."""
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.objective import Objective
+from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.tiles import fitted_outputs, information_root
+from torchal.estimation.uncertainty.covariance import Covariance
+from torchal.models.arrays import finite_rows
+from torchal.models.model import BoundModel, require_defined
+from torchal.numerics.chunks import slices, tile_size
+from torchal.numerics.linalg import identity_like, whiten
+from torchal.numerics.optimiser.lbfgs import Status
+from torchal.numerics.optimiser.step import Evaluation
+from torchal.numerics.streams import Streams
+
+_MOST_PROBED = 50
+_NUDGES = 8
+
+
+def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> None:
+    """Name the first of the `rows` at which the module or its gradient fails at `theta`, (1, P)."""
+    width = theta.shape[1] * model.function.output_count
+    for part in slices(len(rows), tile_size(rows.device) // width):
+        outputs, jacobian = model.function.jacobian(theta, rows[None, part])
+        require_defined(outputs[0], jacobian[0], rows[part], first_row=part.start)
+
+
+def require_finite_loss(model: BoundModel, data: Observations, theta: Tensor) -> None:
+    outputs = fitted_outputs(model, data.x, theta)
+    terms = model.likelihood.loss(outputs, data.y) + model.likelihood.information(outputs)
+    (bad,) = torch.where(~finite_rows(terms[0]))
+    if len(bad):
+        row = int(bad[0])
+        raise ValueError(
+            f"{model.likelihood} is not finite in row {row}, where the module returns "
+            f"{outputs[0, row, :6].tolist()} and y is {data.y[0, row, :6].tolist()}; start nearer, "
+            "or rescale the inputs. Noise that grows with the mean needs a floor if a mean is 0."
+        )
+
+
+def require_open_path(model: BoundModel, data: Observations, fit: Estimate) -> None:
+    """Name the row whose gradient stopped a search, though its output was defined further on."""
+    _, gradient, root = _evaluate(model, data, fit, fit.theta, with_root=True)
+    assert root is not None
+    basis = whiten(root).basis
+    downhill = -gradient / root.square().sum(1), -(gradient[:, None] @ basis @ basis.mT)[:, 0]
+    for move in downhill:
+        beyond = (fit.theta + 1e-3 * move.nan_to_num(0, 0, 0)).clamp(model.lower, model.upper)
+        if fitted_outputs(model, data.x, beyond).isfinite().all():
+            require_differentiable(model, data.x[0], beyond)
+
+
+def with_saddle_marked(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
+    """The fit, stalled if it only seems converged because parameters at 0 have no gradient."""
+    stuck = fit.theta == 0
+    if not (stuck & (fit.status == Status.CONVERGED)).any() or model.function.is_linear:
+        return fit
+    value, gradient, _ = _evaluate(model, data, fit, fit.theta)
+    stuck &= gradient == 0
+    if not stuck.any():
+        return fit
+    nudges = Streams(0, range(1), model.device).normal("saddle", _NUDGES, len(model.start))[0]
+    nearby = (fit.theta + 1e-2 * nudges * stuck).clamp(model.lower, model.upper)
+    if (_evaluate(model, data, fit, nearby).value < value - 1e-10 * value.abs()).any():
+        return fit._replace(status=torch.full_like(fit.status, Status.STALLED))
+    return fit
+
+
+def on_plateau(
+    model: BoundModel, data: Observations, fit: Estimate, covariance: Covariance, errors: Tensor
+) -> Tensor:
+    """Which parameters, (P,), have run off to where they hardly matter, or into a cusp.
+
+    Their `errors` are finite but mean nothing: a thousandth of one changes the information. That
+    tells them from parameters whose errors dwarf them only because they are near 0.
+    """
+    theta, plateau = fit.theta[0], torch.zeros_like(errors, dtype=torch.bool)
+    (suspects,) = torch.where(errors.isfinite() & (errors > 1e3 * theta.abs()))
+    if not 0 < len(suspects) <= _MOST_PROBED or model.function.is_linear:
+        return plateau
+    data, root = fit.weighed(model, data), covariance.root[0]
+    here = information_root(model, data, fit.theta)[0]
+    for suspect in suspects.tolist():
+        direction = 1e-3 * root @ root[suspect] / errors[suspect]
+        ways = torch.stack([direction, identity_like(root)[suspect]], dim=1)
+        for moved in (theta + direction, theta - direction):
+            if model.limits.contain(moved)[suspect]:
+                there = information_root(model, data, moved.clamp(model.lower, model.upper)[None])
+                before, after = (here @ ways).norm(dim=0), (there[0] @ ways).norm(dim=0)
+                steady = (after > before / 2) & (after < 2 * before)
+                plateau[suspect] |= (~steady & (before != 0)).any()
+    return plateau
+
+
+def _evaluate(
+    model: BoundModel, data: Observations, fit: Estimate, theta: Tensor, with_root: bool = False
+) -> Evaluation:
+    """One fit's objective at each of `theta`, (B, P)."""
+    owners = fit.status.new_zeros(len(theta))
+    objective = Objective(model, fit.weighed(model, data), owners, fit.prior_precision(model))
+    return objective(theta, owners, with_root)

@@ -1,0 +1,100 @@
+"""Residuals on a common scale, and the outliers among them."""
+
+import scipy
+import torch
+from torch import Tensor
+
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.tiles import fitted_outputs, linearised
+from torchal.estimation.uncertainty.intervals import critical_value
+from torchal.models.likelihoods import Binomial, Categorical, Gaussian
+from torchal.models.model import BoundModel
+
+
+def pearson(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
+    """Residuals over their sd, (R, n, c), whatever their weights; 0 for a missing output."""
+    outputs, likelihood = fitted_outputs(model, data.x, fits.theta), model.likelihood
+    data = fits.weighed(model, data)
+    if isinstance(likelihood, Gaussian):
+        residuals = (data.y - outputs) / likelihood.variance(outputs).sqrt()
+    else:
+        shares = isinstance(likelihood, Categorical)
+        variance = likelihood.mean(outputs) if shares else likelihood.information(outputs)
+        residuals = -likelihood.slope(outputs, data.y) / variance.clamp(min=1e-300).sqrt()
+    return _in_noise_units(residuals, data, fits)
+
+
+def studentised(
+    model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor | None
+) -> Tensor:
+    """Residuals that are about N(0, 1) at any leverage, (R, n, c); NaN where none can be told.
+
+    Counts get deviance residuals, whose tails are far nearer to normal than Pearson's, and a class
+    gets one for the whole row. Without a `whitener`, leverage is ignored.
+    """
+    weighed, likelihood = fits.weighed(model, data), model.likelihood
+    counted, leverage = weighed.counted, torch.zeros_like(data.y)
+    if whitener is not None:
+        for tile in linearised(model, weighed, fits.theta):
+            whitened = tile.factors() @ whitener[tile.group, None]
+            leverage[tile.group, tile.part] = whitened.square().sum(3)
+    if isinstance(likelihood, Gaussian):
+        residuals = pearson(model, data, fits)
+    else:
+        outputs = fitted_outputs(model, data.x, fits.theta)
+        deviance = 2 * likelihood.loss(outputs, weighed.y)
+        sign = (weighed.y - likelihood.mean(outputs)).sign()
+        if isinstance(likelihood, Categorical):
+            deviance, leverage = deviance.sum(2, keepdim=True), leverage.amax(2, keepdim=True)
+            sign, counted = torch.ones_like(deviance), counted[..., :1]
+        residuals = _in_noise_units(sign * deviance.clamp(min=0).sqrt(), weighed, fits)
+    return (residuals / (1 - leverage).sqrt()).masked_fill(
+        ~counted | (leverage > 1 - 1e-8), torch.nan
+    )
+
+
+def outlying(residuals: Tensor, freedom: float, level: float) -> Tensor:
+    """Which rows of studentised `residuals`, (n, c), fail Bonferroni's test at `level`."""
+    if freedom <= 1:
+        return torch.zeros_like(residuals[:, 0], dtype=torch.bool)
+    # Judge each residual by the sd of the others, which it cannot inflate.
+    others = (1 - residuals.square() / freedom).clamp(min=0) / (1 - 1 / freedom)
+    tested = max(int(residuals.isfinite().sum()), 1)
+    reach = critical_value(1 - level / tested, freedom - 1)
+    return (residuals.abs() > reach * others.sqrt()).any(1)
+
+
+def overdispersion(model: BoundModel, data: Observations, fit: Estimate, rank: int) -> float | None:
+    """One fit's Pearson statistic over its degrees of freedom, if it has any."""
+    data = data.filled()
+    counted = data.counted
+    spare = int(counted.sum()) - rank
+    if isinstance(model.likelihood, Categorical):  # a row of class shares sums to 1
+        spare -= int(counted.any(2).sum())
+    return float(pearson(model, data, fit)[counted].square().sum()) / spare if spare > 0 else None
+
+
+def is_overdispersed(model: BoundModel, data: Observations, ratio: float) -> bool:
+    """Whether one fit's `overdispersion` is both large and beyond chance."""
+    # A single trial's scatter follows from its mean, and cannot be too large.
+    likelihood = model.likelihood
+    binary = isinstance(likelihood, Binomial) and likelihood.trials == 1
+    if ratio <= 1.5 or isinstance(likelihood, Categorical) or (binary and not data.y.frac().any()):
+        return False
+    spare = max(int(data.counted.any(2).sum()) - len(model.start), 1)
+    return bool(scipy.special.chdtrc(spare, ratio * spare) < 0.01)
+
+
+def is_exact(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
+    """Which fits, (R,), leave residuals that are only rounding, and so show nothing."""
+    if not isinstance(model.likelihood, Gaussian) or model.likelihood.sd is not None:
+        return torch.zeros_like(fits.status, dtype=torch.bool)
+    y = data.filled().y
+    size = (y.square() / model.likelihood.variance(y)).mean((1, 2))
+    return ~(fits.dispersion > 1e-26 * size)
+
+
+def _in_noise_units(residuals: Tensor, data: Observations, fits: Estimate) -> Tensor:
+    residuals = residuals * fits.dispersion.rsqrt()[:, None, None]
+    return residuals if data.precision is None else residuals * data.precision.sqrt()

@@ -1,0 +1,56 @@
+"""How a single fit's search ended, in words, and the error or warning that it deserves."""
+
+import warnings
+
+from torchal.estimation.diagnostics import convergence
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.search import affords_fisher
+from torchal.models.model import BoundModel
+from torchal.numerics.optimiser.lbfgs import Status
+
+# A study prints these in a terminal, so only the warning names Python's arguments.
+_MESSAGES = {
+    Status.CONVERGED: "The fit converged.",
+    Status.OUT_OF_ITERATIONS: (
+        "The fit was still improving at its last iteration, so the parameters may be running off "
+        "to infinity; set prior_sd, use a smaller model, or start nearer."
+    ),
+    Status.STALLED: (
+        "The fit stopped short of an optimum: at a kink, at the edge of the model's domain, where "
+        "it predicts with certainty, or at parameters of 0 that have no gradient; start elsewhere."
+    ),
+    Status.NOT_FINITE: (
+        "The model or its gradient is NaN or infinite at every start; give it starting values at "
+        "which it is defined for all the inputs."
+    ),
+    Status.UNBOUNDED: (
+        "The data show perfect separation, so {names} can grow without limit; set prior_sd, use a "
+        "smaller model, or measure where the outcomes overlap."
+    ),
+}
+_REGULARISED = " A weak prior was added, because the data alone could not settle the parameters."
+_ARGUMENTS = {
+    Status.OUT_OF_ITERATIONS: " You can also raise max_iterations.",
+    Status.STALLED: " You can also raise restarts.",
+}
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit stopped short of an optimum, or there is none."""
+
+
+def describe(status: Status, undetermined: str, regularised: bool) -> str:
+    return _MESSAGES[status].format(names=undetermined) + _REGULARISED * regularised
+
+
+def complain(model: BoundModel, data: Observations, fit: Estimate, message: str) -> None:
+    """Raise for a fit that never began or that some row blocked, and warn of any other failure."""
+    status = Status(int(fit.status))
+    if status == Status.NOT_FINITE:
+        convergence.require_differentiable(model, data.x[0], fit.theta)
+        convergence.require_finite_loss(model, data.filled(), fit.theta)
+        raise ValueError(message)
+    if status != Status.UNBOUNDED and affords_fisher(model):
+        convergence.require_open_path(model, data, fit)
+    warnings.warn(message + _ARGUMENTS.get(status, ""), ConvergenceWarning, stacklevel=4)

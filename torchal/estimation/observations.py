@@ -1,0 +1,65 @@
+"""The data of many fits, with their weights."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchal.models.likelihoods.base import missing_outputs
+
+Index = Tensor | slice
+
+
+@dataclass(frozen=True)
+class Observations:
+    """R data sets of n rows each."""
+
+    x: Tensor
+    """(R, n, ...)."""
+    y: Tensor
+    """(R, n, c). NaN marks a missing output, in a row that has some other."""
+    weights: Tensor | None = None
+    """How much each row matters, (R, n), which says nothing about its noise."""
+    precision: Tensor | None = None
+    """How many observations each response is worth, (R, n, 1) or (R, n, c)."""
+    error_weights: Tensor | None = None
+    """Weights at which to take the errors, where `weights` were chosen by looking at y."""
+
+    def __getitem__(self, index: tuple[Index, Index] | Index) -> "Observations":
+        optional = self.weights, self.precision, self.error_weights
+        rest = (None if field is None else field[index] for field in optional)
+        return Observations(self.x[index], self.y[index], *rest)
+
+    @cached_property
+    def scale(self) -> Tensor | None:
+        """What multiplies each response's loss, if anything does."""
+        if self.weights is None:
+            return self.precision
+        return self.weights[..., None] * (1 if self.precision is None else self.precision)
+
+    @property
+    def counted(self) -> Tensor:
+        """Which responses count at all, (R, n, c)."""
+        if self.scale is None:
+            return torch.ones_like(self.y, dtype=torch.bool)
+        return (self.scale > 0).expand_as(self.y)
+
+    def scaled(self, terms: Tensor) -> Tensor:
+        """Terms of the loss or of its slope, (R, n, c), as they enter the sum."""
+        return terms if self.scale is None else terms * self.scale
+
+    def scaled_factors(self, factors: Tensor) -> Tensor:
+        return factors if self.scale is None else factors * self.scale.sqrt()[..., None]
+
+    def sharpened(self, precision: Tensor) -> "Observations":
+        """These data, with their precision multiplied by one that broadcasts against y."""
+        product = precision if self.precision is None else precision * self.precision
+        return replace(self, precision=product.expand(*self.y.shape[:2], -1))
+
+    def filled(self) -> "Observations":
+        """These data, with a possible value of no precision in place of each missing output."""
+        if self.y.shape[2] == 1 or not (missing := missing_outputs(self.y)).any():
+            return self
+        other = self.y.masked_fill(missing, -torch.inf).amax(2, keepdim=True)
+        return replace(self, y=torch.where(missing, other, self.y)).sharpened((~missing).double())

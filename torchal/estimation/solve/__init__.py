@@ -1,0 +1,1 @@
+"""From data and starts to estimates, for many data sets at once."""

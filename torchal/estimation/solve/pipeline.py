@@ -1,0 +1,187 @@
+"""Maximum likelihood for many data sets at once, from several starts each."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.diagnostics.separation import separated
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.noise import (
+    Noise,
+    differs_by_output,
+    grows,
+    guess_noise,
+    known_noise,
+    measure_noise,
+)
+from torchal.estimation.solve.search import affords_fisher, search
+from torchal.estimation.solve.starts import random_starts, unsaturated, with_data_start
+from torchal.estimation.tiles import fitted_outputs
+from torchal.models.likelihoods import Gaussian
+from torchal.models.likelihoods.counts import Counts
+from torchal.models.model import BoundModel
+from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
+from torchal.numerics.streams import Streams
+
+DEFAULT_RESTARTS = 3
+
+_REWEIGHTING_ROUNDS = 100
+_ROUNDS_WITHOUT_CONVERGENCE = 2
+
+
+class Estimate(NamedTuple):
+    """The best fit of each of R data sets."""
+
+    theta: Tensor
+    """(R, P)."""
+    objective: Tensor
+    """Half the deviance plus the prior's penalty, (R,); an unknown sd counts as 1."""
+    status: Tensor
+    iterations: Tensor
+    dispersion: Tensor
+    """The estimated noise variance, (R,); 1 where the likelihood states its own."""
+    spread: Tensor
+    """Each output's estimated variance over `dispersion`, (R, c)."""
+    freedom: Tensor
+    """The degrees of freedom of those estimates, (R,); infinite where nothing was estimated."""
+    starts: Tensor
+    """Where the searches began, (R, S, P)."""
+    ridge: Tensor
+    """The precision that was added to the model's prior, (R, P)."""
+
+    def factors(self, model: BoundModel, x: Tensor) -> Tensor:
+        """Fisher factors at these fits, (R, n, c, P), in units of the estimated dispersion."""
+        factors = model.factors(self.theta, x)
+        if differs_by_output(model):
+            return factors * self.spread.rsqrt()[:, None, :, None]
+        return factors
+
+    def prior_precision(self, model: BoundModel) -> Tensor:
+        """(R, P), in the same units as `factors`."""
+        return self.dispersion.nan_to_num()[:, None] * (model.prior_precision + self.ridge)
+
+    def weighed(self, model: BoundModel, data: Observations) -> Observations:
+        """The data as they count in these fits' errors, in the same units."""
+        data = data.filled()
+        if data.error_weights is not None:
+            data = replace(data, weights=data.error_weights)
+        return data.sharpened(1 / self.spread[:, None]) if differs_by_output(model) else data
+
+    def select(self, index: Tensor | slice) -> "Estimate":
+        return Estimate(*(field[index] for field in self))
+
+    def replace(self, index: Tensor, other: "Estimate") -> "Estimate":
+        """A copy in which the data sets numbered `index` have `other`'s fits."""
+        pairs = zip(self, other._replace(starts=self.starts[index]), strict=True)
+        return Estimate(*(own.index_copy(0, index, new) for own, new in pairs))
+
+
+def draw_starts(
+    model: BoundModel, streams: Streams, restarts: int, purpose: str, warm: Tensor | None = None
+) -> Tensor:
+    """(R, S, P): an earlier estimate, if any, the module's own start, and `restarts` random ones.
+
+    A linear model has one optimum, and gets one start.
+    """
+    own = model.start.expand(len(streams.replicates), 1, -1)
+    if model.function.is_linear:
+        return own
+    normal = streams.normal(purpose, restarts, len(model.start))
+    scattered = random_starts(model, normal)
+    return torch.cat([own, scattered] if warm is None else [warm[:, None], own, scattered], dim=1)
+
+
+def estimate(
+    model: BoundModel,
+    data: Observations,
+    starts: Tensor,
+    ridge: Tensor | None = None,
+    *,
+    solver: LBFGS = LBFGS(),  # noqa: B008
+) -> Estimate:
+    """Fit each data set from each of its `starts`, (R, S, P), and keep its best.
+
+    `ridge`, (R, P), is added to the precision of the model's prior.
+    """
+    data = data.filled()
+    starts = with_data_start(model, data, starts)
+    if model.function.is_linear and not isinstance(model.likelihood, Gaussian):
+        starts = unsaturated(model, data, starts)
+    has_prior = model.has_prior or ridge is not None
+    ridge = torch.zeros_like(starts[:, 0]) if ridge is None else ridge.expand_as(starts[:, 0])
+    prior = model.prior_precision + ridge if has_prior else None
+    if model.likelihood.estimates_dispersion:
+        minimum, noise = _with_unknown_noise(model, data, starts, prior, solver)
+    else:
+        minimum, noise = _with_known_noise(model, data, starts, prior, solver), known_noise(data.y)
+    theta, objective, status, iterations, _ = minimum
+    if isinstance(model.likelihood, Counts) and not model.has_prior and affords_fisher(model):
+        unbounded, _ = separated(model, data, theta, ridge)
+        status = status.index_fill(0, unbounded, Status.UNBOUNDED).where(
+            status != Status.NOT_FINITE, status
+        )
+    return Estimate(theta, objective, status, iterations, *noise, starts, ridge)
+
+
+def _with_known_noise(
+    model: BoundModel, data: Observations, starts: Tensor, prior: Tensor | None, solver: LBFGS
+) -> Minimum:
+    if grows(model):
+        # The likelihood is infinite wherever a mean crosses 0, so approach with the noise held.
+        held = _with_noise_at(model, data, _rough_means(data))
+        starts = search(model, Gaussian(1.0), held, starts, prior, solver).point[:, None]
+    return search(model, model.likelihood, data, starts, prior, solver)
+
+
+def _with_unknown_noise(
+    model: BoundModel, data: Observations, starts: Tensor, prior: Tensor | None, solver: LBFGS
+) -> tuple[Minimum, Noise]:
+    """The weights and the prior's pull depend on the noise, and the noise on the fit: alternate."""
+
+    def refit(
+        index: Tensor | slice, starts: Tensor, noise: Noise, solver: LBFGS, first: bool
+    ) -> tuple[Minimum, Noise]:
+        own, likelihood = data[index], model.likelihood
+        pull = None if prior is None else noise.dispersion.nan_to_num()[:, None] * prior[index]
+        held = own.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else own
+        if grows(model):
+            means = _rough_means(own) if first else fitted_outputs(model, own.x, starts[:, 0])
+            held, likelihood = _with_noise_at(model, held, means), Gaussian(1.0)
+        minimum = search(model, likelihood, held, starts, pull, solver)
+        return minimum, measure_noise(model, own, minimum.point, pull, noise)
+
+    if prior is None and not grows(model) and not differs_by_output(model):
+        return refit(slice(None), starts, known_noise(data.y), solver, first=True)
+    best, noise = refit(slice(None), starts, guess_noise(model, data), solver, first=True)
+    (moving,) = torch.where(best.status != Status.NOT_FINITE)
+    for round_ in range(_REWEIGHTING_ROUNDS):
+        if len(moving) == 0:
+            break
+        theta, assumed = best.point[moving], Noise(*(field[moving] for field in noise))
+        found, measured = refit(moving, theta[:, None], assumed, replace(solver, damping=0), False)
+        moved = ((found.point - theta).abs() > 1e-10 * theta.abs()).any(1) & (found.iterations > 0)
+        moved |= (measured.dispersion / assumed.dispersion).log().abs() > 1e-2
+        hopeful = (found.status == Status.CONVERGED) | (round_ < _ROUNDS_WITHOUT_CONVERGENCE)
+        found = found._replace(iterations=found.iterations + best.iterations[moving])
+        for kept, new in zip((*best, *noise), (*found, *measured), strict=True):
+            kept[moving] = new
+        moving = moving[moved & hopeful]
+    best.status.index_fill_(0, moving, Status.OUT_OF_ITERATIONS)
+    return best, noise
+
+
+def _rough_means(data: Observations) -> Tensor:
+    """The responses' sizes, with the smallest tenth raised.
+
+    One that fell near 0 by chance would get all the weight, and hold the fit there for good.
+    """
+    sizes = data.y.abs()
+    rank = min(sizes.shape[1] // 10 + 2, sizes.shape[1])
+    return sizes.maximum(sizes.kthvalue(rank, dim=1, keepdim=True).values)
+
+
+def _with_noise_at(model: BoundModel, data: Observations, means: Tensor) -> Observations:
+    assert isinstance(model.likelihood, Gaussian)
+    return data.sharpened(1 / model.likelihood.variance(means))

@@ -1,0 +1,150 @@
+"""The best minimum of each data set's objective, from several starts."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.objective import Objective
+from torchal.estimation.solve.subsample import has_many_rows, sample_rows, sample_size
+from torchal.models.likelihoods import Categorical, Gaussian, Likelihood
+from torchal.models.model import NARROW, BoundModel
+from torchal.numerics.optimiser import lbfgs
+from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
+from torchal.numerics.optimiser.step import ROUNDING, Evaluation
+
+_REFINING_ITERATIONS = 20
+
+
+def affords_fisher(model: BoundModel) -> bool:
+    """Whether Fisher matrices pay for themselves. A linear model needs only a few."""
+    count = len(model.start)
+    return count <= 200 or (count <= 2000 and model.function.is_linear)
+
+
+def search(
+    model: BoundModel,
+    likelihood: Likelihood,
+    data: Observations,
+    starts: Tensor,
+    prior: Tensor | None,
+    solver: LBFGS,
+) -> Minimum:
+    """One minimum for each data set, given its `starts`, (R, S, P), and `prior` precision."""
+    whole = _Problem(model, likelihood, data, prior)
+    direct = is_quadratic(model, likelihood) or not affords_fisher(model)
+    if direct or not has_many_rows(model, data):
+        return whole.solve(starts, solver)
+
+    # The starts compete on a sample of the rows, and only the winner sees them all.
+    rough, most = starts[:, 0], min(solver.max_iterations, _REFINING_ITERATIONS)
+    linear = model.function.is_linear
+    if starts.shape[1] > 1 or solver.damping > 0:
+        limit = most if linear else solver.max_iterations
+        first = whole.sampled().solve(starts, replace(solver, tolerance=1e-6, max_iterations=limit))
+        if linear and (first.status == Status.OUT_OF_ITERATIONS).all():  # a separated sample
+            return whole.solve(starts, solver)
+        rough = first.point
+    # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.
+    brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1, refresh=10)
+    best = whole.solve(rough[:, None], brief, sampled_root=linear and _is_wide(model))
+    (misled,) = torch.where(best.status != Status.CONVERGED)
+    if len(misled) == 0:
+        return best
+    if not linear:
+        starts = torch.cat([starts, best.point[:, None]], dim=1)
+    again = whole.select(misled).solve(starts[misled], solver)
+    return Minimum(*(own.index_copy(0, misled, new) for own, new in zip(best, again, strict=True)))
+
+
+def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
+    return isinstance(likelihood, Gaussian) and not likelihood.power and model.function.is_linear
+
+
+def _is_wide(model: BoundModel) -> bool:
+    """Whether a Fisher matrix costs many gradients. A linear model's is then held or sampled."""
+    return len(model.start) * model.function.output_count > NARROW
+
+
+class _Problem(NamedTuple):
+    model: BoundModel
+    likelihood: Likelihood
+    data: Observations
+    prior: Tensor | None
+
+    def select(self, index: Tensor) -> "_Problem":
+        prior = None if self.prior is None else self.prior[index]
+        return self._replace(data=self.data[index], prior=prior)
+
+    @property
+    def sampled_share(self) -> float:
+        return sample_size(self.model) / self.data.y.shape[1]
+
+    def sampled(self) -> "_Problem":
+        prior = None if self.prior is None else self.prior * self.sampled_share
+        return self._replace(data=sample_rows(self.model, self.data), prior=prior)
+
+    def solve(self, starts: Tensor, solver: LBFGS, sampled_root: bool = False) -> Minimum:
+        model, (count, rivals, _) = self.model, starts.shape
+        owners = torch.arange(count, device=starts.device).repeat_interleave(rivals)
+        if not affords_fisher(model):
+            solver = replace(solver, preconditioned=False, tolerance=max(solver.tolerance, 1e-14))
+        elif is_quadratic(model, self.likelihood):
+            solver = replace(solver, damping=0, near=torch.inf)
+        elif model.function.is_linear:
+            near = max(solver.near, 0.01) if _is_wide(model) else solver.near
+            solver = replace(solver, damping=0, near=near)
+        floor = _rounding_floor(self.likelihood, self.data)[owners]
+        with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
+            minimum = solver.minimize(
+                self._with_sampled_root(owners) if sampled_root else self._objective(owners),
+                starts.flatten(0, 1),
+                box=model.limits if model.is_bounded else None,
+                floor=floor,
+                rivals=rivals,
+            )
+        return _winners(minimum, rivals)
+
+    def _objective(self, owners: Tensor) -> Objective:
+        # A softmax is always singular, and for a wide one further passes would only confirm it.
+        passes = 1 if _is_wide(self.model) and isinstance(self.likelihood, Categorical) else 4
+        return Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
+
+    def _with_sampled_root(self, owners: Tensor) -> lbfgs.Objective:
+        """The value and gradient of all the rows, and the Fisher matrix of a sample.
+
+        A sample never knows more than the whole, so it cannot hide a fall that is left. Where it
+        knows much less, the steps overshoot, and the search fails rather than stops short.
+        """
+        whole, part = self._objective(owners), replace(self.sampled()._objective(owners), passes=1)
+
+        def evaluate(point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
+            root = part(point, rows, True).root if with_root else None
+            scaled = None if root is None else root * self.sampled_share**-0.5
+            return whole(point, rows, False)._replace(root=scaled)
+
+        return evaluate
+
+
+def _winners(minimum: Minimum, rivals: int) -> Minimum:
+    """The best of each run of `rivals` minima."""
+    count = len(minimum.value) // rivals
+    failed = minimum.status == Status.NOT_FINITE
+    values = minimum.value.masked_fill(failed, torch.inf).view(count, rivals)
+    least, leader = values.min(1, keepdim=True)
+    # Mirror images of one optimum differ by rounding: take the first that converged.
+    noise = minimum.noise.view(count, rivals).gather(1, leader)
+    tied = values <= least + 1e-9 * least.abs() + 4 * noise
+    converged = (minimum.status == Status.CONVERGED).view(count, rivals)
+    places = (tied.int() + (tied & converged)).argmax(1)
+    best = torch.arange(count, device=places.device) * rivals + places
+    return Minimum(*(field[best] for field in minimum))
+
+
+def _rounding_floor(likelihood: Likelihood, data: Observations) -> Tensor:
+    """The value, (R,), that rounding the outputs leaves at a perfect fit."""
+    if isinstance(likelihood, Gaussian):
+        return ROUNDING**2 * data.scaled(data.y.square() / likelihood.variance(data.y)).sum((1, 2))
+    return 1e-22 * data.scaled(torch.ones_like(data.y)).sum((1, 2))

@@ -1,0 +1,113 @@
+"""The covariance of many fits, and what their data leave undetermined."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.diagnostics.separation import separated
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.tiles import information_root, linearised, new_roots
+from torchal.models.likelihoods import Gaussian
+from torchal.models.model import BoundModel
+from torchal.numerics.linalg import estimable, gram_root, whiten
+from torchal.numerics.optimiser.lbfgs import Status
+
+MAX_PARAMETERS = 4000
+"""Past this, a dense covariance would take gigabytes and minutes."""
+
+_LEAST_NOISE = torch.finfo(torch.float64).eps / 4
+"""The relative sd that storing a number adds to it."""
+
+
+class Covariance(NamedTuple):
+    root: Tensor
+    """B, (R, P, P), with B B' the covariance of whatever the data determine."""
+    whitener: Tensor
+    """W, (R, P, P), with W W' the inverse of the weighted information."""
+    null: Tensor
+    """Columns that span the undetermined directions, (R, P, P), as `whiten` gives them."""
+    lengths: Tensor
+    """Each parameter's unit in judging that, (R, P); 0 for one that the data never see."""
+    freedom: Tensor
+    """Of Student's t, (R,); infinite where the noise is known."""
+
+    def stderr(self, gradients: Tensor) -> Tensor:
+        """Errors, (R, q), of quantities with `gradients`, (R, q, P); infinite if undetermined."""
+        errors = (gradients @ self.root).norm(dim=2)
+        undetermined = errors.isnan()
+        if self.null.any():
+            undetermined |= ~estimable(gradients, self.lengths, self.null)
+        return errors.masked_fill(undetermined, torch.inf)
+
+
+def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covariance:
+    """From the expected information, or for data with `weights` from a sandwich around it."""
+    require_dense(model)
+    data, prior = fits.weighed(model, data), fits.prior_precision(model)
+    root = gram_root(information_root(model, data, fits.theta), prior)
+    whitener, null = whiten(root)
+    lengths = root.norm(dim=1)
+
+    (unbounded,) = torch.where(fits.status == Status.UNBOUNDED)
+    if len(unbounded):
+        found, seen = separated(model, data[unbounded], fits.theta[unbounded], prior[unbounded])
+        null[unbounded[found]], lengths[unbounded[found]] = whiten(seen).null, seen.norm(dim=1)
+
+    if data.weights is None:
+        scaled = whitener * _dispersion(model, data, fits).sqrt()[:, None, None]
+        return Covariance(scaled, whitener, null, lengths, fits.freedom)
+    # Uneven weights leave fewer responses' worth of residuals: Kish's effective number.
+    weights = data.counted * data.weights[..., None]
+    effective = weights.sum((1, 2)).square() / weights.square().sum((1, 2))
+    freedom = (effective - whitener.any(1).sum(1)).clamp(min=1).minimum(fits.freedom)
+    filling = _sandwich_filling(model, data, fits, whitener)
+    return Covariance(whitener @ filling.mT, whitener, null, lengths, freedom)
+
+
+def require_dense(model: BoundModel) -> None:
+    if len(model.start) > MAX_PARAMETERS:
+        raise ValueError(
+            f"The module has {len(model.start):,} trainable parameters, and uncertainty is limited "
+            f"to {MAX_PARAMETERS:,}; freeze all but the last layer of fit.model, and fit again."
+        )
+
+
+def _dispersion(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
+    """No less than the rounding in y, or a perfect fit would be sure even of what it cannot see."""
+    if not isinstance(model.likelihood, Gaussian) or model.likelihood.sd is not None:
+        return fits.dispersion
+    squares = data.y.square() / model.likelihood.variance(data.y)
+    if data.precision is not None:
+        squares = squares * data.precision
+    return fits.dispersion.maximum(_LEAST_NOISE**2 * squares.mean((1, 2)))
+
+
+def _sandwich_filling(
+    model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor
+) -> Tensor:
+    """The root of the scores' variance, whitened, each score enlarged by its leverage (HC3)."""
+    observed, stated = new_roots(fits.theta), new_roots(fits.theta)
+    for tile in linearised(model, data, fits.theta):
+        assert tile.data.weights is not None
+        basis = whitener[tile.group, None]
+        factors = tile.factors() @ basis
+        spare = 1 - factors.square().sum(3).amax(2, keepdim=True)
+        scores = (tile.slope()[..., None, :] @ tile.jacobian @ basis)[:, :, 0]
+        tile.absorb(observed, scores / spare.masked_fill(spare < 1e-6, 1))
+        tile.absorb(stated, factors * tile.data.weights[..., None, None].sqrt())
+    sd = _dispersion(model, data, fits).sqrt()[:, None, None]
+    pull = fits.prior_precision(model).sqrt()[..., None] * sd * whitener
+    return gram_root(torch.cat([observed, _unobserved(observed, sd * stated), pull], dim=1))
+
+
+def _unobserved(observed: Tensor, stated: Tensor) -> Tensor:
+    """The part of the root `stated` in the directions where the root `observed` is empty.
+
+    A row that the fit passes through, or a group of equal counts, shows nothing of its noise. The
+    likelihood's word then has to do, since the error would otherwise be 0.
+    """
+    basis = whiten(stated).basis
+    _, ratios, directions = torch.linalg.svd((observed @ basis).nan_to_num(0, 0, 0))
+    return (directions * (ratios < 1e-5)[..., None]) @ (stated @ basis).mT @ stated

@@ -1,0 +1,127 @@
+"""Confidence intervals for parameters, and bands for predictions."""
+
+import math
+import numbers
+from typing import Literal, NamedTuple
+
+import scipy
+import torch
+from torch import Tensor
+
+from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.uncertainty.covariance import Covariance
+from torchal.models.derivatives.snapshot import gradient, recording
+from torchal.models.likelihoods import Categorical, Gaussian, Likelihood
+from torchal.models.model import BoundModel
+from torchal.numerics.chunks import slices
+
+BandKind = Literal["mean", "output", "observation"]
+
+_DRAWS = 987
+_LATTICE_STEP = 610  # consecutive Fibonacci numbers spread points evenly over the square
+
+
+class Interval(NamedTuple):
+    """An estimate, its standard error and its confidence limits, all of one shape."""
+
+    estimate: Tensor
+    """The value at the fitted parameters."""
+    stderr: Tensor
+    """Its standard error; infinite if the data do not determine it."""
+    low: Tensor
+    """The lower confidence limit."""
+    high: Tensor
+    """The upper confidence limit."""
+
+
+def require_level(level: object) -> float:
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level={level!r} is not valid; use a share between 0 and 1, as in 0.95.")
+    return float(level)
+
+
+def critical_value(level: float, freedom: float) -> float:
+    """How many standard errors reach either end of a two-sided interval."""
+    tail = (1 - require_level(level)) / 2
+    if freedom == math.inf:
+        return -float(scipy.special.ndtri(tail))
+    return -float(scipy.special.stdtrit(max(freedom, 0.1), tail))
+
+
+def wald(estimate: Tensor, stderr: Tensor, reach: float, logarithmic: Tensor | bool) -> Interval:
+    """Limits at `reach` errors either side, on the log scale where `logarithmic`."""
+    on_logs = torch.as_tensor(logarithmic, device=estimate.device)
+    margin = reach * stderr
+    fold = (margin / estimate).exp()
+    low = torch.where(on_logs, estimate / fold, estimate - margin)
+    return Interval(estimate, stderr, low, torch.where(on_logs, estimate * fold, estimate + margin))
+
+
+def band(
+    model: BoundModel,
+    fit: Estimate,
+    covariance: Covariance,
+    x: Tensor,
+    level: float,
+    kind: BandKind,
+) -> Interval:
+    """Pointwise limits at rows `x`, each (n, c), for a batch of one fit."""
+    likelihood, reach = model.likelihood, critical_value(level, float(covariance.freedom))
+    if kind not in ("mean", "output", "observation"):
+        raise ValueError(f"kind={kind!r} is not valid; use 'mean', 'output' or 'observation'.")
+    shares = isinstance(likelihood, Categorical) and kind != "output"
+    if shares and kind == "observation":
+        raise ValueError("A class has no interval; use kind='mean' for each class's probability.")
+
+    centres, errors = [], []
+    for part in model.tiles(1, len(x))[1]:
+        outputs, jacobian = model.function.jacobian(fit.theta, x[None, part])
+        if shares:
+            outputs, jacobian = _log_odds(outputs, jacobian)
+        centres.append(outputs[0])
+        errors.append(covariance.stderr(jacobian.flatten(1, 2)).view_as(outputs[0]))
+    linear = wald(torch.cat(centres), torch.cat(errors), reach, logarithmic=False)
+    if kind == "output":
+        return linear
+
+    with recording():
+        leaf = linear.estimate.clone().requires_grad_()
+        to_mean = torch.sigmoid if shares else likelihood.mean
+        mean = to_mean(leaf)
+        steepness = gradient(mean.sum(), leaf).abs()
+    stderr = torch.where(linear.stderr.isinf(), torch.inf, steepness * linear.stderr)
+    ends = torch.stack([to_mean(linear.low), to_mean(linear.high)])
+    means = Interval(mean.detach(), stderr, ends.amin(0), ends.amax(0))
+    if kind == "mean":
+        return means
+    if isinstance(likelihood, Gaussian):
+        noise = fit.dispersion * fit.spread * likelihood.variance(linear.estimate)
+        total = (stderr.square() + noise).sqrt().nan_to_num(torch.inf, torch.inf)
+        return wald(means.estimate, total, reach, logarithmic=False)
+    parts = [
+        _predictive(likelihood, linear.estimate[part], linear.stderr[part], level)
+        for part in slices(len(x), 256)
+    ]
+    spread, low, high = (torch.cat(column) for column in zip(*parts, strict=True))
+    known = stderr.isfinite()
+    limits = low.where(known, means.low), high.where(known, means.high)
+    return Interval(means.estimate, spread.where(known, torch.inf), *limits)
+
+
+def _log_odds(logits: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
+    """Each class against all the others, which no shift of the logits changes."""
+    same = torch.eye(logits.shape[-1], dtype=torch.bool, device=logits.device)
+    others = logits[..., None, :].masked_fill(same, -torch.inf)
+    return logits - others.logsumexp(-1), jacobian - others.softmax(-1) @ jacobian
+
+
+def _predictive(
+    likelihood: Likelihood, output: Tensor, stderr: Tensor, level: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sd and the limits of a new response, over the noise and the output's own error."""
+    index = torch.arange(_DRAWS, dtype=output.dtype, device=output.device)[:, None, None]
+    normal = torch.special.ndtri((index * _LATTICE_STEP % _DRAWS + 0.5) / _DRAWS)
+    outputs = output + (stderr * normal).nan_to_num(0).clamp(-20, 20)
+    draws = likelihood.sample(outputs, ((index + 0.5) / _DRAWS).expand_as(outputs)).sort(0).values
+    outside = int(_DRAWS * (1 - level) / 2)
+    return draws.std(0), draws[outside], draws[-1 - outside]

@@ -1,0 +1,1 @@
+"""Many simulated runs at once, and their losses."""

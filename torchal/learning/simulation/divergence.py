@@ -1,0 +1,68 @@
+"""How far fitted models are from a known truth: the loss of Kanamori's paper."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.noise import differs_by_output, grows
+from torchal.estimation.solve.pipeline import Estimate, draw_starts, estimate
+from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.models.model import BoundModel
+from torchal.models.population import Quadrature
+from torchal.numerics.streams import Streams
+
+_RESTARTS_FOR_LEAST = 30
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """KL(truth || fit), averaged over a population."""
+
+    model: BoundModel
+    population: Quadrature
+    true_outputs: Tensor
+    """At the population's nodes, (m, c)."""
+    noise: Likelihood
+
+    def __call__(self, fits: Estimate) -> Tensor:
+        """(R,)."""
+        groups, parts = self.model.tiles(len(fits.theta), len(self.true_outputs))
+        nodes, weights = self.population
+        losses = torch.zeros_like(fits.objective)
+        for group in groups:
+            dispersion = fits.dispersion[group, None, None] * fits.spread[group, None]
+            for part in parts:
+                outputs = self.model.function.outputs(fits.theta[group], nodes[None, part])
+                kl = self.model.likelihood.kl(
+                    outputs, dispersion, self.true_outputs[part], self.noise
+                )
+                losses[group] += kl @ weights[part]
+        return losses
+
+    def least(self) -> float:
+        """The smallest divergence found within the model, by a fit to the expected loss."""
+        nodes, weights = self.population
+        model = BoundModel(
+            dataclasses.replace(self.model.at(self.model.start), prior_sd=None), nodes
+        )
+        y = self.noise.mean(self.true_outputs)
+        unknown = model.likelihood.estimates_dispersion
+        if isinstance(self.noise, Gaussian) and (unknown or grows(model)):
+            # A loss that is quadratic in y has the same mean at one sd either side as under noise.
+            sd = self.noise.variance(y).sqrt()
+            y, nodes = torch.cat([y - sd, y + sd]), torch.cat([nodes, nodes])
+            weights = torch.cat([weights, weights]) / 2
+        streams = Streams(0, range(1), model.device)
+        starts = draw_starts(model, streams, _RESTARTS_FOR_LEAST, "least")
+        best = estimate(model, Observations(nodes[None], y[None], weights[None]), starts)
+        if unknown:  # the nodes are the whole population, and spend no degrees of freedom
+            outputs = model.function.outputs(best.theta, nodes[None])
+            squares = model.likelihood.slope(outputs, y).square()
+            variances = weights @ (squares / model.likelihood.information(outputs))
+            dispersion = variances.mean(1)
+            spread = variances / dispersion if differs_by_output(model) else best.spread
+            best = best._replace(dispersion=dispersion, spread=spread)
+        return float(self(best))

@@ -1,0 +1,146 @@
+"""A module as a pure function of a flat parameter vector, with per-sample Jacobians.
+
+Shapes: R replicates, n rows, c outputs, P parameters. `theta` is (R, P); `x` is (R, n, ...), or
+(1, n, ...) where the replicates share their inputs.
+"""
+
+from collections.abc import Collection
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from torchal.models.derivatives.backends import Evaluator, Guarded, Looped, Pullback, Unrolled
+from torchal.models.derivatives.checks import Probe, probe_rows, trial
+from torchal.models.derivatives.copies import float64_copy
+from torchal.models.derivatives.snapshot import Snapshot
+
+_FEW, _FEW_LINEAR = 32, 8
+_LARGE = 10_000
+"""With more parameters, one replicate is already enough work for a call."""
+
+
+class ModuleFunction:
+    """A checked float64, eval-mode snapshot of a module, for inputs like `rows`, on their device.
+
+    It is evaluated in the fastest way that agrees with plain autograd. A module that mixes rows,
+    is random, or whose gradient disagrees with finite differences is refused.
+    """
+
+    def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str] = ()) -> None:
+        self.row_shape = tuple(rows.shape[1:])
+        with trial(type(module).__name__, rows.device):
+            rows = probe_rows(rows)
+            self._snapshot = Snapshot(module, rows, frozen)
+            self.start = self._snapshot.start
+            self.shapes = {name: p.shape for name, p in self._snapshot.trainable.items()}
+            self.output_count = self._snapshot.output_count
+            self._probe = Probe(self._snapshot, rows)
+            self.last_step = self._probe.last_step
+            self._looped = Looped(self._snapshot)
+            with torch.no_grad():
+                if self._unrolled is None:  # agreeing with its unrolled form has proved it
+                    self._probe.require_independent_rows()
+                self._probe.require_true_gradient(self._unrolled or self._looped)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Recorded operations cannot be pickled, so a copy records them again."""
+        return {k: v for k, v in vars(self).items() if k not in ("_unrolled", "_fastest")}
+
+    @property
+    def module(self) -> nn.Module:
+        """The snapshot's own module, at the start. It must not be changed."""
+        return self._snapshot.module
+
+    def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
+        """One vector, (P,), as the module's named parameters."""
+        return self._snapshot.unflatten(theta)
+
+    def module_at(self, theta: Tensor) -> nn.Module:
+        """A new copy of the module that holds `theta`, (P,)."""
+        module, _ = float64_copy(self.module, theta.device)
+        parameters = dict(module.named_parameters())
+        with torch.no_grad():
+            for name, value in self.unflatten(self._snapshot.hold_padding(theta)).items():
+                parameters[name].copy_(value)
+        return module
+
+    def scatter(self, normal: Tensor) -> Tensor:
+        """Parameters as far from the start as it is from 0, for N(0, 1) draws, (..., P)."""
+        return self._snapshot.hold_padding(self.start + self._spread * normal)
+
+    def call(self, theta: Tensor, rows: Tensor) -> Tensor:
+        """One replicate's outputs, (n, c), differentiable in `theta`, (P,)."""
+        return self._snapshot(theta, self._checked(rows))
+
+    def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
+        """(R, n, c)."""
+        return self._over_replicates(theta).outputs(theta, self._checked(x))
+
+    def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, (R, n, c), and each row's derivatives of them, (R, n, c, P)."""
+        return self._fastest.jacobian(theta, self._checked(x))
+
+    def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
+        """The outputs, and the map from v, (R, n, c), to J'v, (R, P), by the cheapest way."""
+        return self._over_replicates(theta).pullback(theta, self._checked(x))
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether far-apart parameters give one gradient. Fits verify what they assume."""
+        probe, way = self._probe, self._unrolled or self._looped
+
+        def gradients(theta: Tensor) -> Tensor:
+            backward = way.pullback(theta, probe.rows[None])[1]
+            return backward(probe.vector.expand(len(theta), -1, -1))
+
+        # The nearest pair settles most modules, and spares a solver the far parameters.
+        first, near = gradients(torch.stack([self.start, probe.theta]))
+        same = partial(torch.allclose, other=first, rtol=1e-12, atol=0)
+        return same(near) and same(gradients(self._far_parameters))
+
+    @property
+    def is_looped(self) -> bool:
+        """Whether each replicate costs a run of its own, as with a solver inside the module."""
+        return self._fastest is self._looped
+
+    @cached_property
+    def _unrolled(self) -> Unrolled | None:
+        with trial(self._snapshot.name, self.start.device):
+            return self._probe.unrolled(self._far_parameters)
+
+    @cached_property
+    def _fastest(self) -> Evaluator:
+        if self._unrolled is not None:
+            return self._unrolled
+        with trial(self._snapshot.name, self.start.device):
+            mapped = self._probe.mapped()
+        return self._looped if mapped is None else Guarded(mapped, self._looped)
+
+    def _over_replicates(self, theta: Tensor) -> Evaluator:
+        count, alone = len(self.start), len(theta) == 1
+        if count > _LARGE or (alone and self._unrolled is None):
+            return self._looped
+        # On one replicate, the module's own matrix products beat all but a short unrolled form.
+        if alone and count > (_FEW_LINEAR if self.is_linear else _FEW):
+            return self._looped
+        return self._fastest
+
+    @cached_property
+    def _spread(self) -> Tensor:
+        parts = self.unflatten(self.start).values()
+        size = torch.cat([part.square().mean().sqrt().expand(part.numel()) for part in parts])
+        return torch.where(size > 0, size, 1.0)
+
+    @cached_property
+    def _far_parameters(self) -> Tensor:
+        direction = self._probe.direction
+        return self.scatter(torch.stack([3 * direction, -3 * direction]))
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if self._snapshot.takes_integers and (fractional := x.frac().abs() > 0).any():
+            raise ValueError(
+                f"{self._snapshot.name} takes whole numbers, but an input is "
+                f"{x[fractional][0]:g}; choose its inputs from Points."
+            )
+        return x

@@ -1,0 +1,1 @@
+"""One L-BFGS for many problems at once."""

@@ -1,0 +1,1 @@
+"""study.toml: its schema, its phrases and its template."""

@@ -1,0 +1,1 @@
+"""A study or a fit as text, JSON, pictures and a page."""

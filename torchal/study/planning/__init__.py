@@ -1,0 +1,1 @@
+"""From the runs so far to the next round."""

@@ -1,0 +1,80 @@
+"""A booked round, and its sheet for the bench."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchal.prose import counted
+from torchal.study.sheets.formats import Cell
+from torchal.study.sheets.rows import Layout
+from torchal.study.sheets.table import Table
+from torchal.study.sheets.text import folded
+from torchal.study.storage.record import Record, Round, Run
+
+_AWAITED = (
+    "Nothing new was booked, because this round still awaits its results. "
+    "To plan it afresh, add --replace."
+)
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A round that is booked, and where its sheet is."""
+
+    round: Round
+    """Its `number`, the `basis` that it was planned from and its `forecast`."""
+    runs: list[Run]
+    """The runs, in the order in which to make them."""
+    sheet: Path
+    """The file to fill in."""
+    is_new: bool
+    """False if the round was booked before, and still awaits its results."""
+
+    def __str__(self) -> str:
+        settings = len({tuple(run.settings.values()) for run in self.runs})
+        size = f"{counted(len(self.runs), 'run')} at {counted(settings, 'setting')}"
+        lines = [
+            f"Round {self.round.number}: {size}, planned from {self.round.basis}.",
+            self.round.forecast,
+            f"Fill in {self.sheet}, and pass it to `torchal tell`.",
+        ]
+        if not self.is_new:
+            lines.insert(0, _AWAITED)
+        return "\n".join(lines)
+
+
+def untouched_round(record: Record) -> list[Run]:
+    """The runs of the latest round, if none of them has a result."""
+    runs = record.of_round(len(record.rounds)) if record.rounds else []
+    return runs if all(run.status == "pending" for run in runs) else []
+
+
+def sheet_rows(layout: Layout, runs: Sequence[Run], *, by_round: bool = False) -> list[list[Cell]]:
+    """A header and a row for each run. Telling them back changes nothing."""
+    trials = [layout.trials] if layout.trials else []
+    second = "round" if by_round else "order"
+    rows: list[list[Cell]] = [
+        ["id", second, *layout.inputs, *trials, layout.response, "status", "note"]
+    ]
+    for place, run in enumerate(runs, start=1):
+        rows.append(
+            [
+                run.id,
+                run.round if by_round else place,
+                *(run.settings[name] for name in layout.inputs),
+                *(run.trials or "" for _ in trials),
+                run.reported if run.value is None else run.value,
+                "" if run.status in ("pending", "done") else run.status,
+                run.note,
+            ]
+        )
+    return rows
+
+
+def is_sheet_of(path: Path, runs: Sequence[Run]) -> bool:
+    try:
+        table = Table(path, ["id"])
+    except (ValueError, OSError):
+        return False
+    ids = {folded(run.id) for run in runs}
+    return any(folded(table.text(row, "id")) in ids for row in range(len(table)))

@@ -1,0 +1,175 @@
+"""The next round: optimal runs, within what a round at the bench has to be."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchal.design import Grid, exact_design
+from torchal.prose import counted
+from torchal.study.config.syntax import Span
+from torchal.study.planning.belief import Outlook
+from torchal.study.planning.guesses import Stance, stances
+from torchal.study.planning.refusals import in_plain_words
+from torchal.study.storage.record import Record, Round, Run, Settings, new_ids, now
+
+_SPARE_SETTINGS = 2
+"""Settings beyond one for each parameter. Without any, every curve of the family fits."""
+_BLIND_SHARE = 2 / 3
+"""The share of a round's runs that get settings of their own when a bare guess is all there is."""
+_BREADTH_SHARE = 1 / 8
+_RESOLUTION = 40
+"""Settings closer than one part in this many of a factor's extent test nothing between them."""
+_EFFORT = 0.3
+
+
+def book(outlook: Outlook, record: Record, n: int) -> Record:
+    """The record with a new round of `n` runs."""
+    config, number = outlook.lab.config, len(record.rounds) + 1
+    planned, stance = plan(outlook, record, n)
+    runs = [
+        Run(id=id, round=number, settings=settings, trials=config.likelihood.trials)
+        for id, settings in zip(new_ids(config.name, f"R{number}", n), planned, strict=True)
+    ]
+    entry = Round(
+        number=number,
+        booked=now(),
+        seed=config.seed,
+        version=versions(),
+        basis=stance.basis,
+        forecast=forecast(outlook, planned),
+    )
+    return record.updated(runs, entry)
+
+
+def versions() -> str:
+    try:
+        own = version("torchal")
+    except PackageNotFoundError:
+        own = "(not installed)"
+    return f"torchal {own}, torch {torch.__version__}"
+
+
+def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stance]:
+    """`n` runs, controls included, in a random order."""
+    if n <= (controls := len(outlook.lab.config.controls())):
+        raise ValueError(f"Each round has {counted(controls, 'control')}; ask for more runs.")
+    outlook.lab.require_defined(outlook.lab.candidates, "change [settings], or the guesses")
+    seed = 10_000 * outlook.lab.config.seed + len(record.rounds)
+    measured = [run.settings for run in outlook.done]
+    censored = [run.settings for run in record.having("censored") if run.settings not in measured]
+    *hopeful, last = stances(outlook)
+    for stance in hopeful:
+        try:
+            return _plan(outlook, stance, censored, n, seed), stance
+        except ValueError:
+            continue
+    return _plan(outlook, last, censored, n, seed), last
+
+
+def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
+    """Over ranges, the median case and the ninth of ten."""
+    margins = outlook.forecast(outlook.lab.rows(runs))
+    if margins is None:
+        lacking = ["sd"] * (outlook.noise is None) + outlook.unguessed
+        return f"No forecast until there are results, or guesses at: {', '.join(lacking)}."
+    ordered = margins.sort(0).values
+    typical, poor = (ordered[int(share * len(ordered))].tolist() for share in (0.5, 0.9))
+    parts = [
+        f"{aim.target} {aim.wording(usual)}"
+        + ("" if bad <= 1.01 * usual else f" (if unlucky, {aim.wording(bad)})")
+        for aim, usual, bad in zip(outlook.goal.aims, typical, poor, strict=True)
+    ]
+    where = "at the estimates" if outlook.estimate is not None else "from the guesses"
+    return f"Forecast {where}, {100 * outlook.goal.confidence:g}% confidence: {'; '.join(parts)}."
+
+
+@in_plain_words()
+def _plan(
+    outlook: Outlook, stance: Stance, censored: list[Settings], n: int, seed: int
+) -> list[Settings]:
+    lab, size = outlook.lab, len(outlook.lab.bound.start)
+
+    def optimal(space: Grid, count: int, given: Tensor) -> Tensor:
+        options: dict[str, Any] = {"over": stance.over, "seed": seed, "effort": _EFFORT}
+        criterion = outlook.goal.criterion
+        return exact_design(stance.model, space, criterion, count, given=given, **options).points
+
+    shared: Settings = {}
+    later: list[Settings] = []
+    if names := lab.config.round.shared:
+        # One round cannot tell what a shared factor does, so plan ahead and make the largest part.
+        ahead = lab.settings(optimal(lab.space, max(2 * n, 2 * size), outlook.counted))
+        levels = Counter(tuple(run[name] for name in names) for run in ahead)
+        shared = dict(zip(names, levels.most_common(1)[0][0], strict=True))
+        later = [run for run in ahead if run | shared != run]
+    controls = [shared | control for control in lab.config.controls()]
+    if controls:
+        lab.require_defined(lab.rows(controls), "change [round] controls")
+    space = lab.restricted(shared, censored) if shared or censored else lab.space
+    known = torch.cat([outlook.counted, lab.rows(controls + later)])
+    least = len(controls) + size - len(set(map(tuple, known.tolist())))
+    if n < least and not lab.bound.has_prior:
+        raise ValueError(
+            f"A round of {counted(n, 'run')} cannot determine the model's {size} parameters; "
+            f"ask for {least} or more."
+        )
+    rows = optimal(space, n - len(controls), known)
+    wanted = max(size + _SPARE_SETTINGS, int(_BLIND_SHARE * n) if stance.is_blind else 0)
+    spread = partial(_spread, space.cells(rows.device)[0][:, 0], _ruler(outlook))
+    rows = spread(rows, known, wanted, moves=n)
+    # Old runs are soon outnumbered, so each round also keeps a little breadth of its own.
+    rows = spread(rows, lab.rows(controls), size + 1, moves=int(_BREADTH_SHARE * n))
+    runs = controls + lab.settings(rows)
+    order = np.random.default_rng(seed).permutation(n)
+    return [{name: runs[place][name] for name in lab.inputs} for place in order]
+
+
+def _spread(
+    candidates: Tensor,
+    ruler: Callable[[Tensor], Tensor],
+    rows: Tensor,
+    known: Tensor,
+    wanted: int,
+    moves: int,
+) -> Tensor:
+    """Move repeated runs into the widest gaps, until there are `wanted` different settings.
+
+    `exact_design(distinct=)` would meet the count with near neighbours, which test no shape.
+    """
+    rows, spots = rows.clone(), ruler(candidates)
+    for _ in range(moves):
+        taken = ruler(torch.cat([rows, known])).round()
+        settings, which, counts = taken.unique(dim=0, return_inverse=True, return_counts=True)
+        repeats = counts[which[: len(rows)]]
+        if len(settings) >= wanted or repeats.max() < 2:
+            break
+        gaps = torch.cdist(spots, settings).amin(1)
+        if gaps.max() < 1:
+            break
+        rows[repeats.argmax()] = candidates[gaps.argmax()]
+    return rows
+
+
+def _ruler(outlook: Outlook) -> Callable[[Tensor], Tensor]:
+    """Rows on scales from 0 to `_RESOLUTION`, along which a dilution series is evenly spaced."""
+    lab = outlook.lab
+    levels = [column.unique() for column in lab.candidates.T]
+
+    def along(name: str, grid: Tensor, column: Tensor) -> Tensor:
+        factor = lab.config.settings[name]
+        if not isinstance(factor, Span):
+            return torch.searchsorted(grid, column).to(column.dtype) / max(len(grid) - 1, 1)
+        share = ((column - factor.low) / (factor.high - factor.low)).clamp(min=0)
+        # A curve over a range that reaches down to 0 may do all its bending near there.
+        is_deep = outlook.needs_guesses and 0 <= 100 * factor.low <= factor.high
+        return share ** (1 / 3) if is_deep else share
+
+    return lambda rows: (
+        _RESOLUTION * torch.stack(list(map(along, lab.inputs, levels, rows.T.contiguous())), dim=1)
+    )

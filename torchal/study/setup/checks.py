@@ -1,0 +1,81 @@
+"""What a model or its likelihood rules out."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchal.models import Binomial, Formula, Gaussian, Model, Poisson
+from torchal.models.arrays import as_tensor, finite_rows
+from torchal.models.model import BoundModel
+from torchal.study.sheets.table import Table
+
+_MOST_LOG_RATE = 20
+"""As the logarithm of a count, this is 500 million."""
+_MOST_LOGIT = 10
+"""As a logit, this is a chance of 99.995%."""
+
+
+def require_link_scale(model: Model, x: Tensor) -> None:
+    """Refuse a formula that is plainly a mean count or a chance. Its fit would look sound."""
+    if isinstance(model.likelihood, Gaussian) or not isinstance(model.module, Formula):
+        return
+    bound = BoundModel(model, x)
+    if bound.function.is_linear:
+        return
+    outputs = bound.function.call(bound.start, x)
+    if isinstance(model.likelihood, Poisson):
+        begins_with_log = re.search(r"(^|[~=])\s*(log|ln)\s*\(", model.module.formula)
+        if not begins_with_log and outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE:
+            raise ValueError(
+                "For poisson data a formula gives the log of the mean count, but at its guesses "
+                f"this one reaches {outputs.max():.3g}. If it is the mean itself, put it inside "
+                "log(...); if not, give closer guesses."
+            )
+        return
+    # A logit runs off at extreme settings, and a chance does not, even as a percentage.
+    top = 100 if outputs.max() > _MOST_LOGIT else 1
+    outputs = torch.cat([outputs, *(bound.function.call(bound.start, k * x) for k in (1e-3, 1e3))])
+    if 0 <= outputs.min() < outputs.max() <= top:
+        raise ValueError(
+            "For yes-or-no data a formula gives the logit of the chance, but at its guesses this "
+            f"one stays between 0 and {top}, as the chance itself does. Write the logit, such as "
+            '"killed ~ slope*log(dose/LD50)", or log(p/(1 - p)) with your formula for a chance p '
+            "from 0 to 1; if it is the logit already, give closer guesses."
+        )
+
+
+def check_responses(
+    model: Model,
+    table: Table,
+    column: str,
+    rows: Sequence[int],
+    values: Sequence[float],
+    trials: Sequence[int | None] | None,
+) -> None:
+    """Note each of the `rows` whose value the likelihood rules out."""
+    groups: dict[int | None, list[int]] = {} if trials else {None: list(range(len(rows)))}
+    for place, count in enumerate(trials or ()):
+        groups.setdefault(count, []).append(place)
+    for count, places in groups.items():
+        y = as_tensor([values[place] for place in places], column, "cpu")
+        for broken, rule in (Binomial(count) if count else model.likelihood).violations(y):
+            for each in broken.nonzero()[:, 0].tolist():
+                table.fault(rows[places[each]], column, f"it is {y[each]:g}, but {rule}")
+
+
+def check_settings(
+    model: Model, x: Tensor, table: Table, rows: Sequence[int], inputs: Sequence[str]
+) -> None:
+    """Note each row at which the model has no value, as a Hill curve has none at dose -1."""
+    for place in undefined(BoundModel(model, x), x):
+        where = ", ".join(f"{n} = {v:g}" for n, v in zip(inputs, x[place].tolist(), strict=True))
+        table.fault(rows[place], " or ".join(inputs), f"the model has no value at {where}")
+
+
+def undefined(bound: BoundModel, x: Tensor) -> list[int]:
+    """The rows of `x` at which the model has no value, at its start or close by."""
+    nearby = (1.001 * bound.start).clamp(bound.lower, bound.upper)  # slope 1 would hide dose -1
+    at_start, close = (finite_rows(bound.function.call(at, x)) for at in (bound.start, nearby))
+    return (~(at_start & close)).nonzero()[:, 0].tolist()

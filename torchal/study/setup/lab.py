@@ -1,0 +1,172 @@
+"""What a study's configuration comes to: a model, and the settings that the lab can make."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchal.design import Continuous, Grid
+from torchal.models.columns import level_codes
+from torchal.models.model import BoundModel
+from torchal.models.modules.formula import Expression
+from torchal.models.modules.parser import names, parse
+from torchal.study.config.schema import FILE, Config
+from torchal.study.config.syntax import Span
+from torchal.study.setup.checks import (
+    check_responses,
+    check_settings,
+    require_link_scale,
+    undefined,
+)
+from torchal.study.setup.model import build_model
+from torchal.study.setup.own_code import UserModule
+from torchal.study.sheets.table import Table
+from torchal.study.storage.record import Result, Settings, describe
+
+_MAX_ROUNDED_TOGETHER = 10
+
+
+class Lab:
+    def __init__(self, config: Config, module: UserModule) -> None:
+        self.config = config
+        self.model = build_model(config, list(config.settings), config.labels, module)
+        self.inputs = list(getattr(self.model.module, "input_names", None) or config.settings)
+        """The settings' names, in the order of the model's columns."""
+        if missing := [name for name in self.inputs if name not in config.settings]:
+            raise ValueError(
+                f"{FILE}: the model uses {missing[0]!r}; give it a guess under [parameters], or "
+                "its possible values under [settings]."
+            )
+        if unused := [name for name in config.settings if name not in self.inputs]:
+            raise ValueError(
+                f"{FILE}: the model does not use the setting {unused[0]!r}; remove it."
+            )
+        self._labels = dict(getattr(self.model.module, "input_levels", {}))
+        self.layout = config.layout
+        self._allowed = self._rule(config.round.allowed)
+
+    @cached_property
+    def space(self) -> Grid:
+        if empty := [name for name, factor in self.config.settings.items() if factor == []]:
+            raise ValueError(
+                f"{FILE} does not yet say which values of {empty[0]} the lab can make; fill them "
+                "in under [settings]. If it is a parameter, move it to [parameters], with a guess."
+            )
+        return self.restricted({}, ())
+
+    @cached_property
+    def candidates(self) -> Tensor:
+        """The space's rows, (K, inputs). A range is there as a fine grid."""
+        return self.space.cells(self.model.device)[0][:, 0]
+
+    @cached_property
+    def bound(self) -> BoundModel:
+        """The model at the guesses."""
+        bound = BoundModel(self.model, self.candidates)
+        if bound.function.output_count != 1:
+            raise ValueError(
+                f"The module has {bound.function.output_count} outputs, and a study has one "
+                "response; for several, use Trainer."
+            )
+        require_link_scale(self.model, self.candidates)
+        return bound
+
+    def require_defined(self, rows: Tensor, remedy: str) -> None:
+        if places := undefined(self.bound, rows):
+            where = describe(self.settings(rows[places[:1]])[0])
+            raise ValueError(f"With its guesses, the model has no value at {where}; {remedy}.")
+
+    def restricted(self, held: Settings, avoided: Collection[Settings]) -> Grid:
+        """The space with some factors `held` at one value each, and without the `avoided` rows."""
+        banned = self.rows(list(avoided)).cpu()
+
+        def constraint(rows: Tensor) -> Tensor:
+            allowed = self._allows(rows)
+            for row in banned:
+                allowed &= (rows != row).any(1)
+            return allowed
+
+        factors: dict[str, Any] = {
+            n: [held[n]] if n in held else self.config.settings[n] for n in self.inputs
+        }
+        is_free = self._allowed is None and not avoided
+        ranges = {n: Continuous(f.low, f.high) for n, f in factors.items() if isinstance(f, Span)}
+        grid = Grid(factors | ranges, constraint=None if is_free else constraint)
+        return grid.bind(self.model)
+
+    def rows(self, settings: Sequence[Settings]) -> Tensor:
+        if not settings:
+            return torch.empty(0, len(self.inputs), dtype=torch.float64, device=self.model.device)
+        return self.model.rows({name: [each[name] for each in settings] for name in self.inputs})
+
+    def settings(self, rows: Tensor) -> list[Settings]:
+        """Rows of the space as a person would set them: labels, and three or four digits."""
+        lookup = {n: dict(zip(level_codes(v), v, strict=True)) for n, v in self._labels.items()}
+        return [
+            {
+                name: lookup[name][value] if name in lookup else value
+                for name, value in zip(self.inputs, self._rounded(row), strict=True)
+            }
+            for row in rows.tolist()
+        ]
+
+    def check(self, table: Table, results: Mapping[int, Result]) -> None:
+        """Note each row of `table` whose result the model or its likelihood rules out."""
+        done = {row: each for row, each in results.items() if each.status == "done"}
+        values = [each.value or 0.0 for each in done.values()]
+        trials = [each.trials for each in done.values()]
+        check_responses(self.model, table, self.layout.response, list(done), values, trials)
+        rows = [
+            row
+            for row, result in results.items()
+            if result.status in ("done", "pending") and result.settings.keys() >= set(self.inputs)
+        ]
+        if rows:
+            x = self.rows([results[row].settings for row in rows])
+            check_settings(self.model, x, table, rows, self.inputs)
+
+    def _rounded(self, row: list[float]) -> list[float]:
+        """The closest row of short numbers that is still allowed."""
+        choices = [
+            _short_neighbours(value, factor) if isinstance(factor, Span) else [value]
+            for value, factor in zip(row, map(self.config.settings.get, self.inputs), strict=True)
+        ]
+        if self._allowed is None:
+            return [each[0] for each in choices]
+        choices[_MAX_ROUNDED_TOGETHER:] = [each[:1] for each in choices[_MAX_ROUNDED_TOGETHER:]]
+        rows = torch.tensor(list(product(*choices)), dtype=torch.float64, device="cpu")
+        return next(iter(rows[self._allows(rows)].tolist()), row)
+
+    def _rule(self, text: str | None) -> Expression | None:
+        if text is None:
+            return None
+        steps = parse(text)
+        if unknown := [n for n in names(steps) if n not in self.inputs or n in self._labels]:
+            raise ValueError(
+                f"{FILE}: [round] allowed uses {unknown[0]!r}, which is not a numeric setting."
+            )
+        return Expression(steps, self.inputs)
+
+    def _allows(self, rows: Tensor) -> Tensor:
+        if self._allowed is None:
+            return rows.new_ones(len(rows), dtype=torch.bool)
+        columns: Mapping[str, Tensor] = dict(zip(self.inputs, rows.unbind(1), strict=True))
+        return self._allowed(columns) > 0
+
+
+def _short_neighbours(value: float, factor: Span) -> list[float]:
+    """The short numbers on either side of `value`, the closer first."""
+    step = (factor.high - factor.low) / 200
+    # A range that stays on one side of 0 may hold doses of very different sizes.
+    if factor.low * factor.high >= 0 and abs(value) > 1e-9 * step:
+        step = min(step, abs(value) / 100)
+    if value in (factor.low, factor.high):
+        return [value]
+    decimals = -math.floor(math.log10(step))
+    nearest = round(value, decimals)
+    other = round(nearest + math.copysign(10.0**-decimals, value - nearest), decimals)
+    return [min(max(each, factor.low), factor.high) + 0.0 for each in (nearest, other)]

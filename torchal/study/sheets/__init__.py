@@ -1,0 +1,1 @@
+"""Users' tables, from bytes to rows of results."""

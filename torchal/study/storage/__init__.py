@@ -1,0 +1,1 @@
+"""A study's record, and everything that changes it."""

@@ -1,0 +1,214 @@
+"""What a filled-in sheet changes in the record."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import compress
+from typing import TYPE_CHECKING
+
+from torchal.prose import counted
+from torchal.study.config.schema import Config
+from torchal.study.sheets.numerals import rounded_copies, spell
+from torchal.study.sheets.rows import Layout
+from torchal.study.sheets.table import Source, Table
+from torchal.study.sheets.text import folded
+from torchal.study.storage.record import Record, Result, Run, Settings, describe, now
+
+if TYPE_CHECKING:
+    from torchal.study.setup.lab import Lab
+
+_SETTING_DIGITS = 3
+_RESPONSE_DIGITS = 6
+_FAR = 9
+"""A setting this many widths outside the lab's range has lost its decimal point or its unit."""
+
+
+@dataclass(frozen=True)
+class Told:
+    """What `Study.tell` or `Study.add` recorded."""
+
+    source: str
+    """The file's name."""
+    changed: list[Run]
+    """The runs that are new or different, as they now stand."""
+    unchanged: int
+    """How many rows were blank or known."""
+    remarks: list[str] = field(default_factory=list)
+    """Corrections, and settings that were not the planned ones."""
+
+    def __str__(self) -> str:
+        counts = Counter(run.status for run in self.changed)
+        parts = [f"{count} {status}" for status, count in counts.items()]
+        recorded = f"recorded {', '.join(parts)}" if parts else "nothing new"
+        rest = f"; {counted(self.unchanged, 'row')} blank or known" if self.unchanged else ""
+        return "\n  ".join([f"{self.source}: {recorded}{rest}.", *self.remarks])
+
+
+def tell(
+    config: Config, record: Record, source: Source, lab: Callable[[], "Lab"], *, correct: bool
+) -> Told:
+    """The `lab` takes a second to load, so it is asked only what the plan has not settled."""
+    layout = config.layout
+    hint = " Use this study's own sheet; runs that it never suggested go in with `torchal import`."
+    table = layout.table(source, "id", layout.response, hint=hint)
+    runs = _identify(table, record)
+    settings, remarks = _applied(config, table, runs)
+    results = {
+        row: read_result(layout, table, row, settings[row], run.trials, strict=True)
+        for row, run in runs.items()
+    }
+    _restore_digits(layout, table, runs, results)
+    takes_any_number = config.likelihood.family == "gaussian" and not config.likelihood.power
+    if not takes_any_number or any(settings[row] != run.settings for row, run in runs.items()):
+        lab().check(table, results)
+
+    changed = []
+    for row, run in runs.items():
+        new = results[row].model_copy(update=_kept(run, results[row]))
+        if not (differences := _differences(run, new)) and new.note == run.note:
+            continue
+        if differences and run.status not in ("pending", "withdrawn"):
+            if not correct:
+                table.fault(row, None, f"{run.id}: {differences}; to change it, add --correct")
+            remarks.append(f"{run.id} is corrected: {differences}.")
+        elif new.settings != run.settings:
+            planned, applied = describe(run.settings), describe(new.settings)
+            remarks.append(f"{run.id} was planned at {planned}, and is recorded at {applied}.")
+        changed.append(run.revised(new))
+    table.raise_faults()
+    return Told(table.name, changed, len(table) - len(changed), remarks if changed else [])
+
+
+def _identify(table: Table, record: Record) -> dict[int, Run]:
+    known = {folded(run.id): run for run in record.runs}
+    given = [text for row in range(len(table)) if (text := table.text(row, "id"))]
+    if given and known.keys().isdisjoint(map(folded, given)):
+        own = f"this study's are like {record.runs[-1].id}" if known else "this study has no runs"
+        raise ValueError(
+            f"{table.name} is not a sheet of this study: its ids are like {given[0][:80]!r}, and "
+            f"{own}. Check the folder, or add runs that it never suggested with `torchal import`."
+        )
+    runs: dict[int, Run] = {}
+    first_rows: dict[str, int] = {}
+    for row in range(len(table)):
+        text = table.text(row, "id")
+        if not text:
+            if any(re.search(r"\d", table.text(row, name)) for name in table.columns):
+                table.fault(
+                    row, "id", "it is blank; an unplanned run goes in with `torchal import`"
+                )
+        elif (run := known.get(folded(text))) is None:
+            table.fault(row, "id", f"{text[:80]!r} is not a run of this study")
+        elif first_rows.setdefault(run.id, row) != row:
+            first = table.row_numbers[first_rows[run.id]]
+            table.fault(row, "id", f"{run.id} is also in row {first}; keep one of the two")
+        else:
+            runs[row] = run
+    return runs
+
+
+def _applied(
+    config: Config, table: Table, runs: Mapping[int, Run]
+) -> tuple[dict[int, Settings], list[str]]:
+    """Each row's settings, and remarks on any cell that was not taken at its word."""
+    applied = {row: dict(run.settings) for row, run in runs.items()}
+    layout, remarks = config.layout, []
+    for name in layout.inputs:
+        labels = layout.labels.get(name, ())  # one of them may be "NA"
+        columns = {row: layout.column(table, row, name) for row in runs}
+        given = [
+            row
+            for row, column in columns.items()
+            if table.text(row, column) in labels or not table.is_blank(row, column)
+        ]
+        if len(given) < len(runs):
+            remarks.append(f"Where the sheet gives no {name}, the recorded one stands.")
+        shown = {row: layout.setting(table, row, name) for row in given}
+        pairs = {
+            row: (cell, float(applied[row][name]))
+            for row, cell in shown.items()
+            if isinstance(cell, Decimal)
+        }
+        copies = list(compress(pairs, rounded_copies(list(pairs.values()), _SETTING_DIGITS)))
+        if rough := [pairs[row] for row in copies if not math.isclose(*pairs[row], rel_tol=0.01)]:
+            example = f"{rough[0][0]} for {spell(rough[0][1])}"
+            remarks.append(f"The {name} column looks rounded ({example}), so the plan stands.")
+        for row in shown.keys() - copies:
+            if (cell := shown[row]) is not None:
+                applied[row][name] = cell if isinstance(cell, str) else float(cell)
+                _check_reach(config, table, row, name, applied[row][name])
+    return applied, remarks
+
+
+def _check_reach(config: Config, table: Table, row: int, name: str, value: float | str) -> None:
+    low, high = config.extent(name) or (0.0, 0.0)
+    reach = _FAR * (high - low)
+    if isinstance(value, float) and reach and not low - reach <= value <= high + reach:
+        problem = f"{spell(value)} is far outside the lab's {low:g} to {high:g}"
+        table.fault(row, name, f"{problem}; check its decimal mark, or widen [settings]")
+
+
+def read_result(
+    layout: Layout, table: Table, row: int, settings: Settings, trials: int | None, *, strict: bool
+) -> Result:
+    """`trials` stands where the row gives no number of its own."""
+    status, value, reported = layout.outcome(table, row, strict=strict)
+    return Result(
+        settings=settings,
+        status=status,
+        value=None if value is None else float(value),
+        trials=layout.trial_count(table, row) or trials,
+        reported=reported,
+        note=table.text(row, "note"),
+        source=table.name,
+        told=now(),
+    )
+
+
+def _restore_digits(
+    layout: Layout, table: Table, runs: Mapping[int, Run], results: dict[int, Result]
+) -> None:
+    """A response that is the recorded one, as saved again by a spreadsheet, is no conflict."""
+    pairs = {
+        row: (table.number(row, layout.response) or Decimal(0), recorded)
+        for row, run in runs.items()
+        if (recorded := run.value) is not None and results[row].value is not None
+    }
+    copies = rounded_copies(list(pairs.values()), _RESPONSE_DIGITS)
+    for row, copy in zip(pairs, copies, strict=True):
+        update = {"value": runs[row].value} if copy else {}
+        results[row] = results[row].model_copy(update=update)
+
+
+def _kept(run: Run, new: Result) -> dict[str, object]:
+    """What the run holds that a row's blank cells leave as it is."""
+    fields = [] if new.note else ["note"]
+    if new.status == "pending" and run.status != "pending":
+        fields += ["status", "value", "trials", "reported"]
+        fields += ["settings"] if new.settings == run.planned else []  # the sheet as it went out
+    elif new.value is None and not new.reported and new.status in ("failed", "excluded"):
+        fields += ["value", "reported"]
+    return {name: getattr(run, name) for name in fields}
+
+
+def _differences(old: Result, new: Result) -> str:
+    aspects: dict[str, Callable[[Result], object]] = {
+        "result": outcome_text,
+        "setting": lambda result: describe(dict(sorted(result.settings.items()))),
+        "number of trials": lambda result: result.trials,
+    }
+    return ", and ".join(
+        f"its {name} was {read(old)}, but the sheet says {read(new)}"
+        for name, read in aspects.items()
+        if read(old) != read(new)
+    )
+
+
+def outcome_text(result: Result) -> str:
+    text = result.reported or ("" if result.value is None else spell(result.value))
+    if result.status == "done" or (result.status == "censored" and result.reported):
+        return text
+    return f"{text} ({result.status})" if text else result.status
