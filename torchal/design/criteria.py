@@ -95,7 +95,7 @@ class IOptimal(Criterion):
             nodes, weights = self.population.quadrature(model.device)
         else:  # merging equal rows, as a `Population` does, would cost more than it saves
             nodes, weights = equally_weighted(model.rows(self.population, "population"))
-        require_row_shape(nodes.shape[1:], "The population", model.function.row_shape, "the space")
+        require_row_shape(nodes.shape[1:], "The population", model.row_shape, "the space")
         return TraceCriterion(model.information_root(theta, nodes[None], weights[None]))
 
 

@@ -71,10 +71,10 @@ def is_redundant(
     stops = torch.arange(_STOPS, device=rows.device)[:, None]
     between = first.lerp(second, (stops + uniform(count, _STOPS, 1)) / _STOPS)
     settings = len(rows[:10_000].unique(dim=0)) + (0 if given is None else len(given))
-    if rank.max() >= settings * max(model.function.output_count - 1, 1):
+    if rank.max() >= settings * max(model.output_count - 1, 1):
         # Every row adds a direction, so more rows might too: look outside their span as well.
         between = between + 0.1 * (between.abs() + 1) * uniform(*between.shape)
-    module = model.function.module
+    module = model.module
     for name in getattr(module, "input_levels", {}):
         column = list(getattr(module, "input_names", ())).index(name)
         between[..., column] = first[..., column]

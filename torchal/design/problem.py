@@ -113,18 +113,14 @@ class Problem:
         """(S, n, c, P). If `strict`, a row at which the model is undefined is an error."""
         theta = self.theta if theta is None else theta
         model = self.model
-        factors = theta.new_empty(
-            len(theta), len(rows), model.function.output_count, theta.shape[1]
-        )
+        factors = theta.new_empty(len(theta), len(rows), model.output_count, theta.shape[1])
         groups, parts = model.tiles(len(theta), len(rows))
         for group in groups:
             for part in parts:
                 factors[group, part] = model.factors(theta[group], rows[None, part])
         if strict and not factors.sum().isfinite():
             scenario, row = (int(i[0]) for i in torch.where(~factors.sum((2, 3)).isfinite()))
-            outputs, jacobian = model.function.jacobian(
-                theta[None, scenario], rows[None, None, row]
-            )
+            outputs, jacobian = model.jacobian(theta[None, scenario], rows[None, None, row])
             require_defined(outputs[0], jacobian[0], rows[None, row], first_row=row)
             raise ValueError(
                 f"The information is not finite at the inputs {rows[row].flatten()[:6].tolist()}, "
@@ -189,7 +185,7 @@ class Problem:
         """Rows of a much finer scan that tell more than any of the grid, as a narrow peak does."""
         scenarios, _, outputs, size = grid.factors.shape
         count = min(_SCAN_ROWS, _SCAN_NUMBERS // (outputs * size)) // scenarios
-        is_affordable = count >= 2 * len(grid.points) and not self.model.function.is_looped
+        is_affordable = count >= 2 * len(grid.points) and not self.model.is_looped
         if region.continuous.sum() > 2 or not is_affordable:
             return grid.points[:0]
         rows = region.sample(count).to(self.model.device)
@@ -231,7 +227,7 @@ class Problem:
     def _require_size(self) -> None:
         scenarios, size = self.theta.shape
         rows = self.space.cells()[0].shape[:2].numel()
-        numbers = scenarios * rows * self.model.function.output_count * size
+        numbers = scenarios * rows * self.model.output_count * size
         if size > MAX_PARAMETERS or numbers > MAX_FACTORS:
             raise ValueError(
                 f"{rows:,} candidates, {size:,} parameters and {scenarios} scenario(s) need "

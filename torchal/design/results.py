@@ -71,7 +71,7 @@ class ScoredDesign(Design):
         It is None if the noise sd is unknown, and infinite for what the design leaves open.
         """
         errors = self._errors(identity_like(self._information.root))
-        return None if errors is None else self._problem.model.function.unflatten(errors)
+        return None if errors is None else self._problem.model.unflatten(errors)
 
     def stderr_of(self, quantity: Quantity) -> Tensor | None:
         """As `stderr`, for a function of the parameters, (q,); see `COptimal`."""
@@ -86,7 +86,7 @@ class ScoredDesign(Design):
         rows = model.rows(x)
         parts = [
             self._information.variances(
-                model.function.jacobian(model.start[None], rows[None, part])[1].flatten(1, 2)
+                model.jacobian(model.start[None], rows[None, part])[1].flatten(1, 2)
             )
             for part in model.tiles(1, len(rows))[1]
         ]
@@ -172,7 +172,7 @@ def _sensitivity_of(
 def _columns(problem: Problem, points: Tensor) -> dict[str, list[Any]]:
     if points.ndim != 2:
         return {}
-    module, space = problem.model.function.module, problem.space
+    module, space = problem.model.module, problem.space
     names = getattr(module, "input_names", None) or getattr(space, "names", None)
     names = names or (["x"] if points.shape[1] == 1 else [f"x{i}" for i in range(points.shape[1])])
     levels = dict(space.factors) if isinstance(space, Grid) else {}

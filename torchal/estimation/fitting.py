@@ -64,7 +64,7 @@ def fit(
     rows = model.rows(x)
     streams = Streams(require_count(seed, "seed", minimum=0), range(1), rows.device)
     bound = BoundModel(model, rows, column_names(x))
-    shape = len(rows), bound.function.output_count
+    shape = len(rows), bound.output_count
     if trials is None:
         data = Observations(rows[None], model.likelihood.encode(y, "y", shape, rows.device)[None])
     else:
@@ -81,7 +81,7 @@ def fit(
     starts = with_amplitudes_solved(bound, data, drawn)
     # The module's own start is as well served by its twin with solved amplitudes.
     favourites = 2 if guessed and starts is not drawn else 1
-    noisy = small and bound.function.is_looped
+    noisy = small and bound.is_looped
     tolerance = _LOOPED_TOLERANCE if noisy else _TOLERANCE
     quorum = Quorum(max(3, starts.shape[1] // 4), favourites)
     best = estimate(bound, data, starts, solver=LBFGS(tolerance, max_iterations, quorum=quorum))
@@ -90,7 +90,7 @@ def fit(
 
 
 def _default_restarts(model: BoundModel, data: Observations) -> int:
-    if not affords_fisher(model) or model.function.is_looped:
+    if not affords_fisher(model) or model.is_looped:
         return 0
     cheap = data.y.numel() * len(model.start) <= _FEW_DERIVATIVES
     return _CHEAP_RESTARTS if cheap else DEFAULT_RESTARTS

@@ -40,7 +40,7 @@ class Fit:
     def __init__(self, model: BoundModel, data: Observations, best: Estimate) -> None:
         self._model, self._data, self._best = model, data, best
         self._status = Status(int(best.status))
-        self.parameters = model.function.unflatten(best.theta[0].clone())
+        self.parameters = model.unflatten(best.theta[0].clone())
         """The estimates: each trainable parameter's name, and a tensor of its shape."""
         self.converged = self._status == Status.CONVERGED
         """Whether the search reached an optimum. If not, `message` says why."""
@@ -135,7 +135,7 @@ class Fit:
     @property
     def stderr(self) -> dict[str, Tensor]:
         """The standard errors, laid out as `parameters`; infinite where undetermined."""
-        return self._model.function.unflatten(self._uncertainty.errors.clone())
+        return self._model.unflatten(self._uncertainty.errors.clone())
 
     @property
     def covariance(self) -> Tensor:
@@ -144,7 +144,7 @@ class Fit:
 
     def intervals(self, level: float = 0.95) -> dict[str, Interval]:
         """Confidence intervals inside the bounds, on the log scale for positive parameters."""
-        fields = list(map(self._model.function.unflatten, self._uncertainty.intervals(level)))
+        fields = list(map(self._model.unflatten, self._uncertainty.intervals(level)))
         return {name: Interval(*(field[name] for field in fields)) for name in self.parameters}
 
     def derive(self, quantity: Quantity, level: float = 0.95, *, log: bool = False) -> Interval:
@@ -162,7 +162,7 @@ class Fit:
         Directions that the data do not see at all stay at the estimate.
         """
         count, seed = require_count(count, "count"), require_count(seed, "seed", minimum=0)
-        return torch.vmap(self._model.function.unflatten)(self._uncertainty.sample(count, seed))
+        return torch.vmap(self._model.unflatten)(self._uncertainty.sample(count, seed))
 
     def predict(self, x: Array) -> Tensor:
         """The fitted module's output: (n,), or (n, c) for several outputs."""

@@ -39,7 +39,7 @@ def linearised(model: BoundModel, data: Observations, theta: Tensor) -> Iterator
     for group in groups:
         for part in parts:
             piece = data[group, part]
-            yield Tile(group, part, piece, *model.function.jacobian(theta[group], piece.x), model)
+            yield Tile(group, part, piece, *model.jacobian(theta[group], piece.x), model)
 
 
 def information_root(model: BoundModel, data: Observations, theta: Tensor) -> Tensor:
@@ -49,11 +49,11 @@ def information_root(model: BoundModel, data: Observations, theta: Tensor) -> Te
 
 def fitted_outputs(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
     """(R, n, c)."""
-    outputs = theta.new_empty(*x.shape[:2], model.function.output_count)
+    outputs = theta.new_empty(*x.shape[:2], model.output_count)
     groups, parts = model.tiles(*x.shape[:2], jacobian=False)
     for group in groups:
         for part in parts:
-            outputs[group, part] = model.function.outputs(theta[group], x[group, part])
+            outputs[group, part] = model.outputs(theta[group], x[group, part])
     return outputs
 
 

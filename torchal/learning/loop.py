@@ -28,7 +28,7 @@ class Loop:
             lambda generator, count: population.sample(generator, count * budget).reshape(shape),
         )
         no_x = arrivals[:, :0]
-        no_y = model.start.new_empty(len(replicates), 0, model.function.output_count)
+        no_y = model.start.new_empty(len(replicates), 0, model.output_count)
         return Batch(streams, Observations(no_x, no_y), no_x, arrivals)
 
     def plan(self, batch: Batch) -> Batch:

@@ -54,12 +54,12 @@ def _unidentified(setting: Setting, data: Observations, fits: Estimate) -> Tenso
     root = information_root(model, fits.weighed(model, data), fits.theta)
     basis, null = whiten(root)
     loose = fits.status == Status.UNBOUNDED
-    if not model.function.is_linear:  # there, large errors need not reach the predictions
+    if not model.is_linear:  # there, large errors need not reach the predictions
         errors = basis.norm(dim=2) * fits.dispersion.sqrt()[:, None] / _sizes(model)
         scale = (fits.theta / _sizes(model)).square().mean(1).sqrt().clamp(min=1)
         loose |= errors.amax(1) > scale
     (blind,) = torch.where(null.flatten(1).any(1) & ~loose)
-    if len(blind) and model.function.is_linear:
+    if len(blind) and model.is_linear:
         # Redundancy that no input can see, such as a softmax's shift, is harmless.
         nodes, weights = (part[None] for part in setting.population.quadrature(model.device))
         target = setting.once(
@@ -100,4 +100,4 @@ def _with_ridge(model: BoundModel, data: Observations, starts: Tensor, free: Est
 
 
 def _sizes(model: BoundModel) -> Tensor:
-    return model.function.scatter(torch.ones_like(model.start)) - model.start
+    return model.scatter(torch.ones_like(model.start)) - model.start

@@ -98,14 +98,14 @@ class Setting:
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
         """The module's outputs, (R, n, c), for parameters, (R, P), and inputs, (R or 1, n, ...)."""
-        return self.model.function.outputs(theta, x)
+        return self.model.outputs(theta, x)
 
     def factors(self, theta: Tensor, x: Tensor) -> Tensor:
         """As `outputs`, but each input's F, (R, n, c, P), whose F'F is its Fisher information."""
         return self.model.factors(theta, x)
 
     def label_shape(self, x: Tensor) -> tuple[int, int]:
-        return len(x), self.model.function.output_count
+        return len(x), self.model.output_count
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Work that no label can change, done for the first batch and kept for the rest."""
@@ -131,10 +131,10 @@ class Setting:
     def has_fixed_information(self) -> bool:
         """Whether no label can change which inputs are informative: a linear Gaussian model."""
         model, noise = self.model, self.model.likelihood
-        if not isinstance(noise, Gaussian) or noise.power or not model.function.is_linear:
+        if not isinstance(noise, Gaussian) or noise.power or not model.is_linear:
             return False
         # An unknown sd matters only against a prior, or against another output's.
-        alone = model.function.output_count == 1 and not model.has_prior
+        alone = model.output_count == 1 and not model.has_prior
         return alone or not noise.estimates_dispersion
 
     def starts(self, batch: Batch) -> Tensor:

@@ -200,13 +200,13 @@ class Trainer:
         """`state`, which another Trainer may have started, if this one can go on with it."""
         if not isinstance(state, State):
             raise TypeError(f"state is a {type(state).__name__}; pass what start or tell returned.")
-        function, batch = self.loop.setting.model.function, state.batch
-        theta = batch.looks[-1].theta[0] if batch.looks else function.start
+        model, batch = self.loop.setting.model, state.batch
+        theta = batch.looks[-1].theta[0] if batch.looks else model.start
         theirs_and_ours = {
             "budget": (state.budget, self.budget),
-            "input shape": (tuple(batch.data.x.shape[2:]), function.row_shape),
-            "outputs": (batch.data.y.shape[2], function.output_count),
-            "parameters": (len(theta), len(function.start)),
+            "input shape": (tuple(batch.data.x.shape[2:]), model.row_shape),
+            "outputs": (batch.data.y.shape[2], model.output_count),
+            "parameters": (len(theta), len(model.start)),
         }
         for name, (theirs, ours) in theirs_and_ours.items():
             if theirs != ours:

@@ -73,7 +73,7 @@ class Model:
         return as_inputs(self.module, values, name, self.device)
 
 
-class BoundModel:
+class BoundModel(ModuleFunction):
     """A model's snapshot for inputs like `rows`, on their device, batched over replicates.
 
     `theta` is (R, P), and `x` is (R, n, ...) or (1, n, ...). If the rows came from a table, later
@@ -82,23 +82,22 @@ class BoundModel:
 
     def __init__(self, model: Model, rows: Tensor, columns: Sequence[str] | None = None) -> None:
         self._model, self._columns = model, columns
-        self.function = ModuleFunction(model.module, rows, model.frozen)
+        super().__init__(model.module, rows, model.frozen)
         self.likelihood = model.likelihood
-        self.likelihood.check_last_step(self.function.last_step)
-        self.start = self.function.start
+        self.likelihood.check_last_step(self.last_step)
         self.device = rows.device
         self.has_prior = model.prior_sd is not None
         self.prior_precision = torch.full_like(self.start, (model.prior_sd or torch.inf) ** -2)
-        named = self.function.unflatten(self.start)
-        limits = read_limits(self.function.module, named, model.bounds, model.positive)
+        named = self.unflatten(self.start)
+        limits = read_limits(self.module, named, model.bounds, model.positive)
         self.is_bounded = limits is not None
         self.limits = limits or no_limits(self.start)
         self.lower, self.upper, self.positive = self.limits
 
     def rows(self, values: Array, name: str = "x") -> Tensor:
         """More inputs, as `Model.rows` gives them, which must be like those that were bound."""
-        rows = as_inputs(self.function.module, values, name, self.device, self._columns)
-        require_row_shape(rows.shape[1:], name, self.function.row_shape, "the model's data")
+        rows = as_inputs(self.module, values, name, self.device, self._columns)
+        require_row_shape(rows.shape[1:], name, self.row_shape, "the model's data")
         return rows
 
     def data_start(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor | None:
@@ -106,7 +105,7 @@ class BoundModel:
 
         `y`, (R, n, c), is on the scale of the module's output, and `weights` is (R, n).
         """
-        find = getattr(self.function.module, "starting_values", None)
+        find = getattr(self.module, "starting_values", None)
         if find is None:
             return None
         known = y.isfinite()
@@ -114,18 +113,18 @@ class BoundModel:
         found = find(x.expand(len(y), *x.shape[1:]), torch.where(known, y, 0.0), weights)
         parts = [
             found.get(name, own).expand(len(y), *own.shape).reshape(len(y), -1)
-            for name, own in self.function.unflatten(self.start).items()
+            for name, own in self.unflatten(self.start).items()
         ]
         theta = torch.cat(parts, dim=1).clamp(self.lower, self.upper)
         return torch.where(theta.isfinite() & self.limits.contain(theta), theta, self.start)
 
     def at(self, theta: Tensor) -> Model:
         """A new model whose module holds `theta`, (P,)."""
-        return dataclasses.replace(self._model, module=self.function.module_at(theta))
+        return dataclasses.replace(self._model, module=self.module_at(theta))
 
     def factors(self, theta: Tensor, x: Tensor) -> Tensor:
         """Fisher factors F, (R, n, c, P): a row's information is F'F."""
-        return self.likelihood.factors(*self.function.jacobian(theta, x))
+        return self.likelihood.factors(*self.jacobian(theta, x))
 
     def tiles(
         self, replicates: int, rows: int, *, jacobian: bool = True
@@ -134,9 +133,9 @@ class BoundModel:
 
         With `jacobian=False` they are sized for a forward and a backward pass alone.
         """
-        count, outputs = len(self.start), self.function.output_count
-        inputs = math.prod(self.function.row_shape)
-        if not jacobian and replicates == 1 and self.function.is_linear:
+        count, outputs = len(self.start), self.output_count
+        inputs = math.prod(self.row_shape)
+        if not jacobian and replicates == 1 and self.is_linear:
             width, least = max(count, inputs, 8 * outputs), 64
         elif jacobian or count <= NARROW:
             # A tile much shorter than it is wide would spend its time on the P x P result.
@@ -178,7 +177,7 @@ def fisher(model: Model, x: Array) -> Tensor:
     bound = BoundModel(model, rows)
     information = bound.start.new_zeros(len(bound.start), len(bound.start))
     for part in bound.tiles(1, len(rows))[1]:
-        outputs, jacobian = bound.function.jacobian(bound.start[None], rows[None, part])
+        outputs, jacobian = bound.jacobian(bound.start[None], rows[None, part])
         factors = bound.likelihood.factors(outputs, jacobian)
         information += gram(factors.flatten(1, 2))[0]
         if not (information.trace() + outputs.sum()).isfinite():

@@ -21,14 +21,14 @@ def entry_names(model: BoundModel) -> list[str]:
     """A name for each of the P entries, such as "K" or "weight[0,1]"."""
     return [
         name if shape.numel() == 1 else f"{name}[{','.join(map(str, index))}]"
-        for name, shape in model.function.shapes.items()
+        for name, shape in model.shapes.items()
         for index in product(*map(range, shape))
     ]
 
 
 def entry_indices(model: BoundModel, names: Iterable[str], setting: str) -> list[int]:
     """Where the named parameters, or single entries, lie in the flat vector."""
-    places = model.function.unflatten(torch.arange(len(model.start), device="cpu"))
+    places = model.unflatten(torch.arange(len(model.start), device="cpu"))
     known = {name: [index] for index, name in enumerate(entry_names(model))}
     known |= {name: indices.flatten().tolist() for name, indices in places.items()}
     indices = []
@@ -55,7 +55,7 @@ def quantity_jacobian(
 
     def evaluate(vector: Tensor) -> Tensor:
         with _StaysInTorch():
-            return _as_vector(quantity(_Parameters(model.function.unflatten(vector))))
+            return _as_vector(quantity(_Parameters(model.unflatten(vector))))
 
     with recording():
         leaf = theta.detach().clone().requires_grad_()

@@ -124,8 +124,8 @@ class Whole(Factors):
     def __init__(self, model: Model, pool: Rows, rank: int | None, seed: int) -> None:
         self._model = model
         self.bound = BoundModel(model, as_tensor(pool.probe, pool.name, model.device))
-        self._functions = {self.bound.function.row_shape: self.bound.function}
-        width, outputs = len(self.bound.start), self.bound.function.output_count
+        self._functions = {self.bound.row_shape: self.bound}
+        width, outputs = len(self.bound.start), self.bound.output_count
         if rank is None:
             small = pool.count * outputs * max(width, outputs**2) <= _SMALL
             rank = outputs if small else _default_rank(model, pool.count * width)
@@ -137,7 +137,7 @@ class Whole(Factors):
         return tile_size(self.device) // max(self.width * self.outputs, rows[0].numel())
 
     def _prepare(self, probe: Tensor) -> None:
-        self._functions[probe.shape[1:]] = BoundModel(self._model, probe.double()).function
+        self._functions[probe.shape[1:]] = BoundModel(self._model, probe.double())
 
     def _compute(self, rows: Tensor) -> Tensor:
         function = self._functions[rows.shape[1:]]

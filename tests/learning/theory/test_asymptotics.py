@@ -66,7 +66,7 @@ def estimated_plans(model, space, population, pilot, replicates=1500):
     loop = tal.Trainer(model, tal.ALA(space, pilot), population, pilot + 1, restarts=0).loop
     batch = loop.plan(loop.begin(0, range(replicates)))
     bound = loop.setting.model
-    outputs = bound.function.outputs(bound.start.expand(replicates, -1), batch.queue)
+    outputs = bound.outputs(bound.start.expand(replicates, -1), batch.queue)
     y = bound.likelihood.sample(outputs, batch.streams.uniform("noise", pilot, 1))
     masses = loop.plan(loop.record(batch, batch.queue, y)).looks[0].optimum.weights
     return torch.cat([masses[:, -1:], masses[:, :-1] / (1 - masses[:, -1:])], 1)

@@ -56,7 +56,7 @@ def test_starts_are_found_for_many_data_sets_and_skip_missing_responses(name):
         starts = bound.data_start(x, y)
     np.testing.assert_allclose(starts[[0, 1, -1]], [truth] * 3, rtol=0.5)
     assert bound.limits.contain(starts).all()
-    assert bound.function._unrolled is not None
+    assert bound._unrolled is not None
 
 
 @pytest.mark.parametrize("name", CURVES)

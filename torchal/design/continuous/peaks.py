@@ -35,7 +35,7 @@ def peaks_anywhere(problem: Problem, region: Region, sensitivity: Sensitivity, s
     are pushed out from the centre land there.
     """
     inputs = int(region.continuous.sum())
-    size = inputs * problem.theta.numel() * problem.model.function.output_count
+    size = inputs * problem.theta.numel() * problem.model.output_count
     searches = max(min(_ROUGH_SEARCHES, 2 ** (inputs + 5), _ROUGH_NUMBERS // size), _EXACT_SEARCHES)
     rows = region.sample(8 * searches)
     draws = torch.from_numpy(np.random.default_rng(seed).random((len(rows), 1)))

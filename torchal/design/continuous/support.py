@@ -37,7 +37,7 @@ def free_support(
     cells, start, gap, stalls, searches = seeds, None, 1.0, 0, _SEARCHES
     bounds = _Bounds(problem)
     searched = torch.zeros_like(seeds.costs, dtype=torch.bool)
-    searches_widely = bool(region.continuous.sum() > 2) and not problem.model.function.is_looped
+    searches_widely = bool(region.continuous.sum() > 2) and not problem.model.is_looped
     is_unexplored = True
     for number in range(_MAX_ROUNDS):
         allocation = allocate(problem, cells, resources, max(min(1e-3 * gap, 1e-4), fine), start)

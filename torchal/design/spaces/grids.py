@@ -95,8 +95,7 @@ class Grid(Region):
     def bind(self, model: Model | BoundModel) -> "Grid":
         names = list(self.factors)
         order = input_order(self.names, model)
-        module = model.module if isinstance(model, Model) else model.function.module
-        declared = getattr(module, "input_levels", {})
+        declared = getattr(model.module, "input_levels", {})
         if self.names is None or (order == sorted(order) and not declared):
             return self
         recoded = {n: _recode(n, self.factors[n], declared[n]) for n in names if n in declared}

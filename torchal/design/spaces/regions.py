@@ -165,8 +165,7 @@ def gauss_nodes(inputs: int) -> int:
 
 def input_order(names: Sequence[str] | None, model: Model | BoundModel) -> list[int]:
     """Which of the named factors each input of the module is. Unnamed ones keep their order."""
-    module = model.module if isinstance(model, Model) else model.function.module
-    inputs = getattr(module, "input_names", None)
+    inputs = getattr(model.module, "input_names", None)
     if names is None or inputs is None:
         return list(range(len(names or ())))
     if set(names) != set(inputs):

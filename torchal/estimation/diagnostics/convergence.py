@@ -22,9 +22,9 @@ _NUDGES = 8
 
 def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> None:
     """Name the first of the `rows` at which the module or its gradient fails at `theta`, (1, P)."""
-    width = theta.shape[1] * model.function.output_count
+    width = theta.shape[1] * model.output_count
     for part in slices(len(rows), tile_size(rows.device) // width):
-        outputs, jacobian = model.function.jacobian(theta, rows[None, part])
+        outputs, jacobian = model.jacobian(theta, rows[None, part])
         require_defined(outputs[0], jacobian[0], rows[part], first_row=part.start)
 
 
@@ -56,7 +56,7 @@ def require_open_path(model: BoundModel, data: Observations, fit: Estimate) -> N
 def with_saddle_marked(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
     """The fit, stalled if it only seems converged because parameters at 0 have no gradient."""
     stuck = fit.theta == 0
-    if not (stuck & (fit.status == Status.CONVERGED)).any() or model.function.is_linear:
+    if not (stuck & (fit.status == Status.CONVERGED)).any() or model.is_linear:
         return fit
     value, gradient, _ = _evaluate(model, data, fit, fit.theta)
     stuck &= gradient == 0
@@ -79,7 +79,7 @@ def on_plateau(
     """
     theta, plateau = fit.theta[0], torch.zeros_like(errors, dtype=torch.bool)
     (suspects,) = torch.where(errors.isfinite() & (errors > 1e3 * theta.abs()))
-    if not 0 < len(suspects) <= _MOST_PROBED or model.function.is_linear:
+    if not 0 < len(suspects) <= _MOST_PROBED or model.is_linear:
         return plateau
     data, root = fit.weighed(model, data), covariance.root[0]
     here = information_root(model, data, fit.theta)[0]

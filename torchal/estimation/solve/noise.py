@@ -31,7 +31,7 @@ def differs_by_output(model: BoundModel) -> bool:
     """Whether each output has an unknown variance of its own."""
     likelihood = model.likelihood
     unknown = isinstance(likelihood, Gaussian) and likelihood.sd is None and not likelihood.shared
-    return unknown and model.function.output_count > 1
+    return unknown and model.output_count > 1
 
 
 def known_noise(y: Tensor) -> Noise:

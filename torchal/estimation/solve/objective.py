@@ -53,11 +53,11 @@ class Objective:
     def _evaluate(
         self, theta: Tensor, data: Observations, ridge: Tensor | None, with_root: bool
     ) -> Evaluation:
-        function, likelihood = self.model.function, self.likelihood or self.model.likelihood
+        model, likelihood = self.model, self.likelihood or self.model.likelihood
         if with_root:
-            outputs, jacobian = function.jacobian(theta, data.x)
+            outputs, jacobian = model.jacobian(theta, data.x)
         else:
-            outputs, pull_back = function.pullback(theta, data.x)
+            outputs, pull_back = model.pullback(theta, data.x)
         value = data.scaled(likelihood.loss(outputs, data.y)).sum((1, 2))
         slope = data.scaled(likelihood.slope(outputs, data.y))
         if not with_root:

@@ -86,7 +86,7 @@ def draw_starts(
     A linear model has one optimum, and gets one start.
     """
     own = model.start.expand(len(streams.replicates), 1, -1)
-    if model.function.is_linear:
+    if model.is_linear:
         return own
     normal = streams.normal(purpose, restarts, len(model.start))
     scattered = random_starts(model, normal)
@@ -107,7 +107,7 @@ def estimate(
     """
     data = data.filled()
     starts = with_data_start(model, data, starts)
-    if model.function.is_linear and not isinstance(model.likelihood, Gaussian):
+    if model.is_linear and not isinstance(model.likelihood, Gaussian):
         starts = unsaturated(model, data, starts)
     has_prior = model.has_prior or ridge is not None
     ridge = torch.zeros_like(starts[:, 0]) if ridge is None else ridge.expand_as(starts[:, 0])

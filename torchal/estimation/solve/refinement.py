@@ -21,7 +21,7 @@ def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
     if data.y.numel() * len(model.start) > _MOST_ENTRIES:
         return fit
     data, theta = fit.weighed(model, data), fit.theta[0]
-    offset, jacobian = model.function.jacobian(torch.zeros_like(fit.theta), data.x)
+    offset, jacobian = model.jacobian(torch.zeros_like(fit.theta), data.x)
     weights = data.scaled(likelihood.information(offset).expand_as(offset)).flatten()
     design, target = jacobian.flatten(0, 2), (data.y - offset).reshape(-1, 1)
     factors = design * weights.sqrt()[:, None]

@@ -21,7 +21,7 @@ _REFINING_ITERATIONS = 20
 def affords_fisher(model: BoundModel) -> bool:
     """Whether Fisher matrices pay for themselves. A linear model needs only a few."""
     count = len(model.start)
-    return count <= 200 or (count <= 2000 and model.function.is_linear)
+    return count <= 200 or (count <= 2000 and model.is_linear)
 
 
 def search(
@@ -40,7 +40,7 @@ def search(
 
     # The starts compete on a sample of the rows, and only the winner sees them all.
     rough, most = starts[:, 0], min(solver.max_iterations, _REFINING_ITERATIONS)
-    linear = model.function.is_linear
+    linear = model.is_linear
     if starts.shape[1] > 1 or solver.damping > 0:
         limit = most if linear else solver.max_iterations
         first = whole.sampled().solve(starts, replace(solver, tolerance=1e-6, max_iterations=limit))
@@ -60,12 +60,12 @@ def search(
 
 
 def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
-    return isinstance(likelihood, Gaussian) and not likelihood.power and model.function.is_linear
+    return isinstance(likelihood, Gaussian) and not likelihood.power and model.is_linear
 
 
 def _is_wide(model: BoundModel) -> bool:
     """Whether a Fisher matrix costs many gradients. A linear model's is then held or sampled."""
-    return len(model.start) * model.function.output_count > NARROW
+    return len(model.start) * model.output_count > NARROW
 
 
 class _Problem(NamedTuple):
@@ -93,7 +93,7 @@ class _Problem(NamedTuple):
             solver = replace(solver, preconditioned=False, tolerance=max(solver.tolerance, 1e-14))
         elif is_quadratic(model, self.likelihood):
             solver = replace(solver, damping=0, near=torch.inf)
-        elif model.function.is_linear:
+        elif model.is_linear:
             near = max(solver.near, 0.01) if _is_wide(model) else solver.near
             solver = replace(solver, damping=0, near=near)
         floor = _rounding_floor(self.likelihood, self.data)[owners]

@@ -27,8 +27,8 @@ def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
     They are scattered as widely as each tensor is large, which can change signs. Every other run
     of eight rescales each entry instead, which suits a vector whose entries have different units.
     """
-    theta = model.function.scatter(normal)
-    if affords_fisher(model) and model.function.is_looped:
+    theta = model.scatter(normal)
+    if affords_fisher(model) and model.is_looped:
         # A rate of the wrong sign can keep an adaptive solver busy for hours.
         theta = model.start * (normal / 2).exp()
     elif (count := normal.shape[1]) > _RUN:
@@ -45,7 +45,7 @@ def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
 
 def with_data_start(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
     """Put first the start that the module finds for itself, if it finds one."""
-    if not hasattr(model.function.module, "starting_values"):
+    if not hasattr(model.module, "starting_values"):
         return starts
     data = sample_rows(model, data)
     outputs = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
@@ -98,7 +98,7 @@ def on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) ->
 
 def _amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) -> Tensor | None:
     """Each start with its linear parameters at their best; None if it has none that are cheap."""
-    if len(model.start) > _MOST_PARAMETERS or model.function.is_looped:
+    if len(model.start) > _MOST_PARAMETERS or model.is_looped:
         return None
     data = sample_rows(model, data).filled()
     linear = _linear_parameters(model, data.x[:1], starts[0, -1])
@@ -122,7 +122,7 @@ def _amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) ->
 def _linear_parameters(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
     """A set of parameters, (P,), in which the output is jointly linear near `theta`."""
     nudged = torch.cat([theta[None], theta + (0.01 * theta).diag()])
-    _, jacobians = model.function.jacobian(nudged, x[:, :: -(-x.shape[1] // _PROBE_ROWS)])
+    _, jacobians = model.jacobian(nudged, x[:, :: -(-x.shape[1] // _PROBE_ROWS)])
     sizes = jacobians[0].abs().amax((0, 1))
     apart = ((jacobians[1:] - jacobians[0]).abs().amax((1, 2)) <= 1e-10 * sizes) & (sizes > 0)
     chosen: list[int] = []

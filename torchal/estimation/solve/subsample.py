@@ -11,7 +11,7 @@ _ROWS = 2**13
 
 def sample_size(model: BoundModel) -> int:
     """A linear model needs fewer rows: it has one optimum, so a poor sample only costs steps."""
-    return max(_ROWS // 4, 16 * len(model.start)) if model.function.is_linear else _ROWS
+    return max(_ROWS // 4, 16 * len(model.start)) if model.is_linear else _ROWS
 
 
 def has_many_rows(model: BoundModel, data: Observations) -> bool:

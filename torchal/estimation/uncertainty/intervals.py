@@ -75,7 +75,7 @@ def band(
 
     centres, errors = [], []
     for part in model.tiles(1, len(x))[1]:
-        outputs, jacobian = model.function.jacobian(fit.theta, x[None, part])
+        outputs, jacobian = model.jacobian(fit.theta, x[None, part])
         if shares:
             outputs, jacobian = _log_odds(outputs, jacobian)
         centres.append(outputs[0])

@@ -35,7 +35,7 @@ class Divergence:
         for group in groups:
             dispersion = fits.dispersion[group, None, None] * fits.spread[group, None]
             for part in parts:
-                outputs = self.model.function.outputs(fits.theta[group], nodes[None, part])
+                outputs = self.model.outputs(fits.theta[group], nodes[None, part])
                 kl = self.model.likelihood.kl(
                     outputs, dispersion, self.true_outputs[part], self.noise
                 )
@@ -59,7 +59,7 @@ class Divergence:
         starts = draw_starts(model, streams, _RESTARTS_FOR_LEAST, "least")
         best = estimate(model, Observations(nodes[None], y[None], weights[None]), starts)
         if unknown:  # the nodes are the whole population, and spend no degrees of freedom
-            outputs = model.function.outputs(best.theta, nodes[None])
+            outputs = model.outputs(best.theta, nodes[None])
             squares = model.likelihood.slope(outputs, y).square()
             variances = weights @ (squares / model.likelihood.information(outputs))
             dispersion = variances.mean(1)

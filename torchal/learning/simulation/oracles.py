@@ -65,7 +65,7 @@ class World(ABC):
             rows = self._model.rows(x, "x")
             if sizes is not None:
                 sizes.append(len(rows))
-            return self._model.function.call(theta, rows).squeeze(1)
+            return self._model.call(theta, rows).squeeze(1)
 
         assert self._loss is not None
         loss = as_tensor(self._loss(predict), "loss(predict)", theta.device)

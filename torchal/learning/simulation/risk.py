@@ -217,13 +217,11 @@ def _score(loop: Loop, world: World, seed: int, replicates: range) -> tuple[Tens
 
 def _chunk_size(loop: Loop) -> int:
     setting = loop.setting
-    function = setting.model.function
-    data = 8 * setting.budget * (math.prod(function.row_shape) + function.output_count)
-    searches = 8 * (setting.restarts + 2) * (len(function.start) + 4) ** 2
-    size = memory_budget(setting.model.device) // (
-        data + searches + loop.strategy.footprint(setting)
-    )
-    return min(size, _CPU_CHUNK) if setting.model.device.type == "cpu" else size
+    model = setting.model
+    data = 8 * setting.budget * (math.prod(model.row_shape) + model.output_count)
+    searches = 8 * (setting.restarts + 2) * (len(model.start) + 4) ** 2
+    size = memory_budget(model.device) // (data + searches + loop.strategy.footprint(setting))
+    return min(size, _CPU_CHUNK) if model.device.type == "cpu" else size
 
 
 def _report_missing(losses: Tensor) -> None:

@@ -114,7 +114,7 @@ class _TwoStage(Strategy):
 
     def footprint(self, setting: Setting) -> int:
         nodes = setting.bind(self.space).cells()[0].shape[:2].numel()
-        width = len(setting.model.start) * setting.model.function.output_count
+        width = len(setting.model.start) * setting.model.output_count
         return 4 * width * (nodes + max(self.pilots(setting)))
 
     def plan(self, setting: Setting, batch: Batch) -> Plan:

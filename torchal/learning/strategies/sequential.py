@@ -73,7 +73,7 @@ class Sequential(Strategy):
     def footprint(self, setting: Setting) -> int:
         if self._is_blind(setting):
             return 0
-        size, outputs = len(setting.model.start), setting.model.function.output_count
+        size, outputs = len(setting.model.start), setting.model.output_count
         looks = setting.budget // self.batch * size * (setting.restarts + 4)
         return 4 * size * outputs * (len(self._nodes(setting)) + setting.budget) + looks
 
@@ -119,7 +119,7 @@ class Sequential(Strategy):
         def decide() -> bool:
             model = setting.model
             normal = Streams(0, range(1), model.device).normal("criterion", 3, len(model.start))
-            targets = self._objective(setting, model.function.scatter(normal[0])).target
+            targets = self._objective(setting, model.scatter(normal[0])).target
             steady = targets is None or torch.allclose(targets, targets[:1], rtol=1e-6, atol=0)
             return steady and setting.has_fixed_information
 
@@ -189,7 +189,7 @@ class Sequential(Strategy):
 def _pilot(setting: Setting) -> int:
     """How many random inputs come before the first fit."""
     model = setting.model
-    if model.has_prior and model.function.is_linear:  # one optimum, which the prior keeps finite
+    if model.has_prior and model.is_linear:  # one optimum, which the prior keeps finite
         return 1
     return min(_PILOT_PER_PARAMETER * len(model.start), -(-setting.budget // 2))
 

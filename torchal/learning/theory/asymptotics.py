@@ -184,7 +184,7 @@ class Asymptotics:
     @recording()
     def _mass_covariance(self) -> Tensor:
         """The delta method through the optimality conditions: (A.21) and (A.31)."""
-        if self._model.likelihood.estimates_dispersion and not self._model.function.is_linear:
+        if self._model.likelihood.estimates_dispersion and not self._model.is_linear:
             raise ValueError("A pilot's error depends on the noise; give the likelihood its sd.")
 
         def slopes(node_weights: Tensor, theta: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class Asymptotics:
             return jacobian(trace, self._face_masses, create_graph=True)
 
         by_node, by_parameter = jacobian(slopes, (self._node_weights, self._model.start))
-        if self._model.function.is_looped:  # its Jacobians carry no graph, so autograd found zeros
+        if self._model.is_looped:  # its Jacobians carry no graph, so autograd found zeros
             by_parameter = _differences(partial(slopes, self._node_weights), self._model.start)
         centred = by_node - (by_node @ self._node_weights)[:, None]
         # The pilot's inputs and its noise are independent sources of error (A.32).

@@ -173,7 +173,7 @@ def _own_risk(trainer: Trainer, replicates: int, seed: int) -> Risk:
         return conditional_risk(trainer, replicates, seed)
 
     def truth(x: Tensor) -> Tensor:
-        return model.function.outputs(model.start[None], x[None])[0]
+        return model.outputs(model.start[None], x[None])[0]
 
     return risk(trainer, truth, replicates, seed)
 

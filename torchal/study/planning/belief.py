@@ -98,7 +98,7 @@ class Outlook:
         """Whether the best runs depend on the parameters, as they do not for a polynomial."""
         likelihood = self._bound.likelihood
         is_even = isinstance(likelihood, Gaussian) and not likelihood.power
-        return not (is_even and self._bound.function.is_linear)
+        return not (is_even and self._bound.is_linear)
 
     @cached_property
     def ranges(self) -> dict[str, tuple[float, float]]:

@@ -102,7 +102,7 @@ class Goal:
     def _prediction_rows(self, theta: Tensor) -> Tensor:
         """Rows whose variances add up to the mean variance of the predicted response."""
         bound, (nodes, weights) = self._lab.bound, self._population
-        outputs, jacobian = bound.function.jacobian(theta, nodes[None])
+        outputs, jacobian = bound.jacobian(theta, nodes[None])
         with recording():
             outputs = outputs.detach().requires_grad_()
             slopes = gradient(bound.likelihood.mean(outputs).sum(), outputs)

@@ -33,7 +33,7 @@ def stances(outlook: Outlook) -> Iterator[Stance]:
         theta = bound.start if estimate is None else estimate
         yield _stance(outlook, theta, theta[None], "the form of the model")
         return
-    shapes = set(bound.function.shapes)
+    shapes = set(bound.shapes)
     # A named curve's heights and slope hardly move its best doses.
     if heights := getattr(outlook.lab.model.module, "linear_parameters", ()):
         shapes -= {*heights, "slope"}
@@ -56,7 +56,7 @@ def _stance(
     # Time goes as candidates times scenarios. A long list is in no order, so its head will do.
     if len(outlook.lab.candidates) > _MANY_CANDIDATES and len(theta) > 2 * _FEW_SCENARIOS:
         theta = theta[:_FEW_SCENARIOS]
-    over = list(map(outlook.lab.bound.function.unflatten, theta))
+    over = list(map(outlook.lab.bound.unflatten, theta))
     return Stance(outlook.model_at(centre), over, basis, is_blind)
 
 
@@ -76,6 +76,6 @@ def _likeliest(outlook: Outlook, theta: Tensor) -> Tensor:
     """The quarter that suits the results best. Separated data have no fit, yet place the step."""
     assert outlook.fit is not None
     bound, fit = outlook.lab.bound, outlook.fit
-    outputs = bound.function.outputs(theta, fit.x[None])
+    outputs = bound.outputs(theta, fit.x[None])
     losses = bound.likelihood.loss(outputs, fit.y[None, :, None]).sum((1, 2))
     return theta[losses.nan_to_num(torch.inf).argsort()[: max(len(theta) // 4, 1)]]

@@ -22,9 +22,9 @@ def require_link_scale(model: Model, x: Tensor) -> None:
     if isinstance(model.likelihood, Gaussian) or not isinstance(model.module, Formula):
         return
     bound = BoundModel(model, x)
-    if bound.function.is_linear:
+    if bound.is_linear:
         return
-    outputs = bound.function.call(bound.start, x)
+    outputs = bound.call(bound.start, x)
     if isinstance(model.likelihood, Poisson):
         begins_with_log = re.search(r"(^|[~=])\s*(log|ln)\s*\(", model.module.formula)
         if not begins_with_log and outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE:
@@ -36,7 +36,7 @@ def require_link_scale(model: Model, x: Tensor) -> None:
         return
     # A logit runs off at extreme settings, and a chance does not, even as a percentage.
     top = 100 if outputs.max() > _MOST_LOGIT else 1
-    outputs = torch.cat([outputs, *(bound.function.call(bound.start, k * x) for k in (1e-3, 1e3))])
+    outputs = torch.cat([outputs, *(bound.call(bound.start, k * x) for k in (1e-3, 1e3))])
     if 0 <= outputs.min() < outputs.max() <= top:
         raise ValueError(
             "For yes-or-no data a formula gives the logit of the chance, but at its guesses this "
@@ -77,5 +77,5 @@ def check_settings(
 def undefined(bound: BoundModel, x: Tensor) -> list[int]:
     """The rows of `x` at which the model has no value, at its start or close by."""
     nearby = (1.001 * bound.start).clamp(bound.lower, bound.upper)  # slope 1 would hide dose -1
-    at_start, close = (finite_rows(bound.function.call(at, x)) for at in (bound.start, nearby))
+    at_start, close = (finite_rows(bound.call(at, x)) for at in (bound.start, nearby))
     return (~(at_start & close)).nonzero()[:, 0].tolist()

@@ -67,9 +67,9 @@ class Lab:
     def bound(self) -> BoundModel:
         """The model at the guesses."""
         bound = BoundModel(self.model, self.candidates)
-        if bound.function.output_count != 1:
+        if bound.output_count != 1:
             raise ValueError(
-                f"The module has {bound.function.output_count} outputs, and a study has one "
+                f"The module has {bound.output_count} outputs, and a study has one "
                 "response; for several, use Trainer."
             )
         require_link_scale(self.model, self.candidates)

@@ -59,7 +59,7 @@ class Leverage:
         lens = basis @ (target @ basis).mT
         values = squared_lengths(transform(factors, lens))
         if isinstance(model.likelihood, Counts):
-            jacobian = model.function.jacobian(fits.theta, candidates.rows)[1]
+            jacobian = model.jacobian(fits.theta, candidates.rows)[1]
             reach = squared_lengths(transform(jacobian, lens)).nan_to_num_(0, 0)
             values += _hedge(values, reach, candidates.mass, *_surprises(model, data, fits))
         return Leverage(values.nan_to_num_(0, 0).add_(1e-12), lens, factors, prior, target)

@@ -84,7 +84,7 @@ class Auto(Strategy):
 
     def footprint(self, setting: Setting) -> int:
         model, candidates = setting.model, self._candidates(setting)
-        width = len(model.start) * model.function.output_count
+        width = len(model.start) * model.output_count
         count = candidates.count_for(setting.budget)
         per_candidate = 12 + 3 * width + candidates.rows[0, 0].numel()
         return per_candidate * count + 6 * width * setting.budget
@@ -164,7 +164,5 @@ def _factors_and_scores(
 ) -> tuple[Tensor, Tensor]:
     """Each row's own, (R, n, c, P) and (R, n, P), whatever its weight."""
     data = fits.weighed(model, replace(data, weights=None))
-    whole = Tile(
-        slice(None), slice(None), data, *model.function.jacobian(fits.theta, data.x), model
-    )
+    whole = Tile(slice(None), slice(None), data, *model.jacobian(fits.theta, data.x), model)
     return whole.factors(), (whole.slope()[..., None] * whole.jacobian).sum(2)
