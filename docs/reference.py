@@ -31,10 +31,11 @@ SECTIONS = {
     "learning": "The loop, risk and theory",
     "study": "Studies",
     "plot": "Plots",
+    "errors": "Errors",
 }
 ONLY_RECEIVED = {
-    *("AutoStage", "Batch", "ConvergenceWarning", "ExactDesign", "Fit", "Interval", "LabelCount"),
-    *("LackOfFit", "OptimalDesign", "PilotStage", "Result", "Risk", "RunError", "ScoredDesign"),
+    *("AutoStage", "Batch", "ExactDesign", "Fit", "Interval", "LabelCount"),
+    *("LackOfFit", "OptimalDesign", "PilotStage", "Result", "Risk", "ScoredDesign"),
     *("Selection", "Setting", "Stage", "State"),
 }
 """Users do not construct these, so their signatures are left out."""
@@ -59,7 +60,7 @@ def page() -> str:
 def entry(name: str, thing: Any, package: Any) -> Iterator[str]:
     yield f"### {name}\n"
     bases = [base.__name__ for base in getattr(thing, "__mro__", ())]
-    if name not in ONLY_RECEIVED and not inspect.isabstract(thing):
+    if name not in ONLY_RECEIVED and "Exception" not in bases and not inspect.isabstract(thing):
         yield f"`{name}{signature(thing)}`\n"
     yield f"{inspect.cleandoc(thing.__doc__)}\n"
     if NOT_FOR_SUBCLASSING.intersection(bases) or EXTENSION_POINTS.intersection(bases[1:]):

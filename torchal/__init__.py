@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torchal import plot as plot
     from torchal.design import *  # noqa: F403
+    from torchal.errors import *  # noqa: F403
     from torchal.estimation import *  # noqa: F403
     from torchal.learning import *  # noqa: F403
     from torchal.models import *  # noqa: F403
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from torchal.study import *  # noqa: F403
 else:
     # Names load on first use, so importing the package does not import torch.
-    _LAYERS = ("models", "estimation", "design", "pool", "learning", "study")
+    _LAYERS = ("errors", "models", "estimation", "design", "pool", "learning", "study")
 
     def __dir__() -> list[str]:
         return [name for layer in _LAYERS for name in import_module(f"torchal.{layer}").__all__]

@@ -1,6 +1,5 @@
 """Whether directions that a space leaves undetermined are harmless, and which parameters move."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -15,26 +14,6 @@ _NUDGE = 1e-6
 """Enough to leave a degenerate guess, and too little to carry a ReLU's kink across a row."""
 _STOPS = 8
 """At how many places to look on the way from one row to another."""
-
-
-class InestimableError(ValueError):
-    """No design on the space can estimate the target: the `undetermined` parameters stay open."""
-
-    def __init__(self, message: str, undetermined: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.undetermined = list(undetermined)
-
-
-class TooFewRunsError(ValueError):
-    """The plan needs `more` runs to estimate the target."""
-
-    def __init__(self, message: str, more: int = 1) -> None:
-        super().__init__(message)
-        self.more = more
-
-
-class TargetError(ValueError):
-    """The target's gradient is zero or not finite, so no design is better than another."""
 
 
 def undetermined(

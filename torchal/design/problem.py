@@ -9,17 +9,13 @@ import torch
 from torch import Tensor
 
 from torchal.design.criteria import AOptimal, Criterion, require_criterion
-from torchal.design.identifiability import (
-    InestimableError,
-    TargetError,
-    is_redundant,
-    undetermined,
-)
+from torchal.design.identifiability import is_redundant, undetermined
 from torchal.design.layouts import nearest_rows
 from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.scenarios import scenarios
 from torchal.design.spaces import Bins, Points, Region, Space, require_space
 from torchal.design.whitening import Information, compress
+from torchal.errors import InestimableError, TargetError
 from torchal.models.arrays import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
 from torchal.prose import listed

@@ -1,9 +1,8 @@
 """Maximum likelihood fits and their uncertainty."""
 
 from torchal.estimation.diagnostics.lack_of_fit import LackOfFit
-from torchal.estimation.diagnostics.verdict import ConvergenceWarning
 from torchal.estimation.fitting import fit
 from torchal.estimation.result import Fit
 from torchal.estimation.uncertainty.intervals import Interval
 
-__all__ = ["ConvergenceWarning", "Fit", "Interval", "LackOfFit", "fit"]
+__all__ = ["Fit", "Interval", "LackOfFit", "fit"]

@@ -10,10 +10,10 @@ from torch import Tensor
 from torchal.design.approximate import find_yardstick, resources_of
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.exact.search import Search
-from torchal.design.identifiability import InestimableError
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Box, Centres, Points, Space
+from torchal.errors import InestimableError
 from torchal.models.arrays import Array, require_count, require_positive
 from torchal.models.model import Model
 

@@ -170,7 +170,7 @@ def input_order(names: Sequence[str] | None, model: Model | BoundModel) -> list[
         return list(range(len(names or ())))
     if set(names) != set(inputs):
         raise ValueError(
-            f"The space has the factors {list(names)}, but {type(module).__name__} takes "
+            f"The space has the factors {list(names)}, but {type(model.module).__name__} takes "
             f"{list(inputs)}; give both the same names."
         )
     return [names.index(name) for name in inputs]

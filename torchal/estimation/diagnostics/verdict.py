@@ -2,6 +2,7 @@
 
 import warnings
 
+from torchal.errors import ConvergenceWarning
 from torchal.estimation.diagnostics import convergence
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.pipeline import Estimate
@@ -34,10 +35,6 @@ _ARGUMENTS = {
     Status.OUT_OF_ITERATIONS: " You can also raise max_iterations.",
     Status.STALLED: " You can also raise restarts.",
 }
-
-
-class ConvergenceWarning(UserWarning):
-    """A fit stopped short of an optimum, or there is none."""
 
 
 def describe(status: Status, undetermined: str, regularised: bool) -> str:

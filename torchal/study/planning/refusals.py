@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchal.design.identifiability import InestimableError, TargetError, TooFewRunsError
+from torchal.errors import InestimableError, TargetError, TooFewRunsError
 from torchal.prose import counted, listed
 
 

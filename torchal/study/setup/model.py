@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from torchal.estimation import ConvergenceWarning, Fit, fit
+from torchal.errors import ConvergenceWarning
+from torchal.estimation import Fit, fit
 from torchal.models import (
     Bernoulli,
     Binomial,
