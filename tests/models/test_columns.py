@@ -1,7 +1,11 @@
 """Every call that takes inputs gives the same answer for a data frame as for its ordered rows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 
@@ -59,3 +63,63 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_frame_is_matched_by_name(call):
     torch.testing.assert_close(CALLS[call](FRAME), CALLS[call](ROWS))
+
+
+A, B = np.random.default_rng(0).random((2, 30)) * [[1], [100]]
+PLAIN = tal.Model(torch.nn.Linear(2, 1), tal.Gaussian(1.0))
+GRID = tal.Grid({"a": tal.Continuous(0, 1), "b": tal.Continuous(0, 100)})
+KINDS = {"dict": dict, "pandas": pd.DataFrame, "polars": pl.DataFrame, "pyarrow": pa.table}
+PLAIN_CALLS = {
+    "predict": lambda x, other: tal.fit(PLAIN, x, A + 2 * B).predict(other),
+    "fisher": lambda x, other: tal.fisher(tal.fit(PLAIN, x, A + 2 * B).model, other),
+    "inputs": lambda x, other: tal.fisher(replace(PLAIN, inputs=["a", "b"]), other),
+    "given": lambda x, other: tal.optimal_design(PLAIN, tal.Points(x), given=other, n=3).value,
+    "IOptimal": lambda x, other: tal.optimal_design(PLAIN, GRID, tal.IOptimal(other)).value,
+    "score": lambda x, other: tal.score(PLAIN, other, GRID, tal.IOptimal()).efficiency,
+    "Design": lambda x, other: tal.score(PLAIN, tal.Design(other), GRID, tal.IOptimal()).value,
+    "select": lambda x, other: tal.select(PLAIN, x, 3, given=other).gains,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("call", PLAIN_CALLS)
+def test_a_module_without_names_takes_those_of_the_first_table(call, kind):
+    first, swapped = KINDS[kind]({"a": A, "b": B}), KINDS[kind]({"b": B, "extra": A, "a": A})
+    rows = np.column_stack([A, B])
+    torch.testing.assert_close(PLAIN_CALLS[call](first, swapped), PLAIN_CALLS[call](rows, rows))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_labels_are_read_from_every_kind_of_table(kind):
+    assert MODEL.rows(KINDS[kind](FRAME.to_dict("list"))).tolist() == ROWS.tolist()
+
+
+def test_headings_that_are_numbers_are_names_too():
+    spectra = pd.DataFrame({400: A, 410: B})
+    predicted = tal.fit(PLAIN, spectra, A + 2 * B).predict(spectra[[410, 400]])
+    np.testing.assert_allclose(predicted, A + 2 * B)
+
+
+@pytest.mark.parametrize("binned", [False, True])
+def test_a_design_is_matched_to_a_model_with_its_inputs_in_another_order(binned):
+    def posed(order):
+        module = tal.ResponseSurface("a + b + I(b**2)", inputs=["ab"[i] for i in order])
+        high, count = np.array([1, 100])[order], np.array([2, 5])[order]
+        space = tal.Bins(0, high, count) if binned else tal.Box(0, high)
+        return tal.Model(module, tal.Gaussian(1.0)), space
+
+    found, (model, space) = tal.optimal_design(*posed([0, 1])), posed([1, 0])
+    assert tal.score(model, found, space).value == pytest.approx(found.value)
+
+
+def test_indexes_that_disagree_are_not_paired_by_position():
+    frame = pd.DataFrame({"a": A, "b": B})
+    other = frame.sort_values("a")
+    for call in (
+        lambda: tal.fisher(PLAIN, {"a": frame.a, "b": other.b}),
+        lambda: tal.fisher(replace(PLAIN, inputs=["a", "b"]), {"a": frame.a, "b": other.b}),
+        lambda: tal.Design(frame, other.b),
+        lambda: tal.optimal_design(PLAIN, tal.Points(frame), cost=other.b, budget=500),
+    ):
+        with pytest.raises(ValueError, match="different pandas indexes"):
+            call()

@@ -89,10 +89,11 @@ def score(
     cannot estimate the target has efficiency 0. The other arguments are as for `optimal_design`.
     """
     problem = Problem(model, space, criterion or DOptimal(), given=given, cost=cost, over=over)
-    design = (plan if isinstance(plan, Design) else Design(model.rows(plan, "plan"))).bind(model)
+    bound = problem.model
+    design = (plan if isinstance(plan, Design) else Design(bound.rows(plan, "plan"))).bind(bound)
     if n is None:
         n = getattr(plan, "n", None) if isinstance(plan, Design) else len(design.weights)
-    problem.model.rows(design.points[:1], "plan")
+    bound.rows(design.points[:1], "plan")
     cells = problem.cells_of(design.space)
     runs = design.weights.to(model.device) * (resources_of(problem, n, None, priced=False).n or 1)
     spent = float(runs @ cells.costs)

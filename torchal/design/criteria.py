@@ -11,12 +11,13 @@ from torch import Tensor
 from torchal.design.layouts import equally_weighted
 from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCriterion
 from torchal.models.arrays import Array, as_names, as_tensor, is_table, require_row_shape
+from torchal.models.columns import Named, column_names
 from torchal.models.model import BoundModel
 from torchal.models.population import Population, Quadrature, as_population
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 
 
-class Criterion(ABC):
+class Criterion(Named, ABC):
     """What a design should be good at: `DOptimal`, `AOptimal`, `IOptimal` or `COptimal`."""
 
     @abstractmethod
@@ -76,6 +77,7 @@ class IOptimal(Criterion):
 
     def __init__(self, population: Any = None) -> None:
         self.population: Population | Array | None
+        self.names = column_names(population)
         if isinstance(population, Tensor):
             self.population = as_tensor(population, "population")
         elif is_table(population) or hasattr(population, "__array__"):

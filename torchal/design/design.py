@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from torchal.design.spaces import Points, Space
-from torchal.models.arrays import Array, as_tensor, require_finite
+from torchal.design.spaces import Bins, Centres, Points, Space
+from torchal.models.arrays import Array, as_tensor, require_finite, require_same_index
+from torchal.models.columns import Named
 from torchal.models.model import BoundModel, Model
 
 
-class Design:
+class Design(Named):
     """A design written by hand: `points` as rows, with `weights` in proportion to their runs.
 
     The weights are equal if omitted. Pass it to `score`, or to the `Fixed` strategy.
@@ -16,6 +17,8 @@ class Design:
 
     def __init__(self, points: Array, weights: Array | None = None) -> None:
         self._rows = Points(points, name="points")
+        self.names = self._rows.names
+        require_same_index({"points": points, "weights": weights})
         # What the weights are on: the points themselves, or the bins of which they are centres.
         self.space: Space = self._rows
         count = len(self._rows)
@@ -45,7 +48,18 @@ class Design:
     def bind(self, model: Model | BoundModel) -> "Design":
         # Named columns and labels are arranged as the module takes them.
         rows = self._rows.bind(model)
-        return self if rows is self._rows else Design(rows.x, self.weights)
+        if rows is not self._rows:
+            return Design(rows.x, self.weights)
+        # A design found for another model may hold the same inputs in another order.
+        ours, theirs = self.names or (), model.columns.names or ()
+        if ours == theirs or set(ours) != set(theirs):
+            return self
+        order = model.columns.order(ours)
+        design = Design(self.points[:, order], self.weights)
+        if isinstance(self.space, Bins):
+            design.space, design.weights = self.space.permuted(order, self.weights)
+            design._rows = Centres(design.space)
+        return design
 
     def __repr__(self) -> str:
         return f"Design({len(self.weights):,} points)"

@@ -53,9 +53,7 @@ def is_redundant(
     if rank.max() >= settings * max(model.output_count - 1, 1):
         # Every row adds a direction, so more rows might too: look outside their span as well.
         between = between + 0.1 * (between.abs() + 1) * uniform(*between.shape)
-    module = model.module
-    for name in getattr(module, "input_levels", {}):
-        column = list(getattr(module, "input_names", ())).index(name)
+    for column in model.columns.categorical:
         between[..., column] = first[..., column]
     theta = theta + _NUDGE * torch.where(theta == 0, 1.0, theta) * uniform(*theta.shape)
     parts = [model.information_root(theta, x[None]) for x in (rows, given) if x is not None]

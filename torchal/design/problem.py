@@ -61,7 +61,10 @@ class Problem:
             raise TypeError(
                 f"model is a {type(model).__name__}; pass Model(module, likelihood), or fit.model."
             )
+        model = model.named_by(space, given, criterion)
         self.space = require_space(space).bind(model)
+        if isinstance(space, Points):
+            space.require_same_index(cost, "cost")
         self.criterion = require_criterion(criterion)
         self.cost = cost
         self.model = BoundModel(model, self.space.cells(model.device)[0].flatten(0, 1))

@@ -1,6 +1,7 @@
 """Designs that know how good they are, and what precision they would give."""
 
 import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,7 +15,6 @@ from torchal.design.spaces import Grid, Space
 from torchal.design.weights.allocation import Optimum, Sensitivity
 from torchal.design.whitening import Information
 from torchal.models.arrays import Array
-from torchal.models.columns import level_codes
 from torchal.models.quantities import Quantity
 from torchal.numerics.linalg import identity_like
 from torchal.prose import listed
@@ -37,6 +37,7 @@ class ScoredDesign(Design):
     ) -> None:
         super().__init__(cells.points, runs)
         self._problem, self._runs = problem, runs
+        self.names = problem.model.columns.names
         information = problem.information(cells, runs)
         losses = problem.losses(information)
         best = optimum.allocation
@@ -172,17 +173,10 @@ def _sensitivity_of(
 def _columns(problem: Problem, points: Tensor) -> dict[str, list[Any]]:
     if points.ndim != 2:
         return {}
-    module, space = problem.model.module, problem.space
-    names = getattr(module, "input_names", None) or getattr(space, "names", None)
-    names = names or (["x"] if points.shape[1] == 1 else [f"x{i}" for i in range(points.shape[1])])
-    levels = dict(space.factors) if isinstance(space, Grid) else {}
-    levels |= getattr(module, "input_levels", {})
-    columns = dict(zip(names, points.T.tolist(), strict=True))
-    for name, labels in levels.items():
-        if name in columns and isinstance(labels, list | tuple):
-            lookup = dict(zip(level_codes(labels), labels, strict=True))
-            columns[name] = [lookup.get(code, code) for code in columns[name]]
-    return columns
+    columns, space = problem.model.columns, problem.space
+    factors = space.factors if isinstance(space, Grid) else {}
+    levels = {name: factor for name, factor in factors.items() if isinstance(factor, list)}
+    return replace(columns, levels={**levels, **columns.levels}).table(points)
 
 
 def in_order(points: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Users' arrays and settings, converted and checked at the public boundary."""
 
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -17,6 +18,31 @@ Device: TypeAlias = torch.device | str | None
 def is_table(values: Array) -> bool:
     """Whether `values` has named columns: a data frame, or a dict of columns."""
     return isinstance(values, Mapping) or hasattr(values, "columns")
+
+
+def headings(table: Array) -> list[Any]:
+    if isinstance(table, Mapping):
+        return list(table)
+    # Arrow's `columns` are the data. Asking the type keeps pandas from answering with a column.
+    return list(table.column_names if hasattr(type(table), "column_names") else table.columns)
+
+
+def require_same_index(arguments: Mapping[str, Array]) -> None:
+    """Rows are paired by position, so pandas objects must agree on which row is which."""
+    indexes = [(name, index) for name, each in arguments.items() for index in _indexes(each)]
+    for (name, index), (other, its) in itertools.pairwise(indexes):
+        if len(index) == len(its) and not index.equals(its):
+            raise ValueError(
+                f"{name} and {other} have different pandas indexes, which begin "
+                f"{index[:5].tolist()} and {its[:5].tolist()}, so their rows may not belong "
+                "together. Put one in the other's order with .loc[other.index] or, to pair them "
+                "by position, pass .to_numpy()."
+            )
+
+
+def _indexes(values: Array) -> list[Any]:
+    parts = values.values() if isinstance(values, Mapping) else [values]
+    return [part.index for part in parts if hasattr(part, "iloc")]
 
 
 def as_tensor(values: Array, name: str, device: Device = None) -> Tensor:
@@ -66,7 +92,9 @@ def _complex(name: str) -> ValueError:
 
 
 def _join_columns(table: Mapping[Any, Array], name: str, device: Device) -> Tensor:
-    columns = [as_tensor(column, f"{name}[{key!r}]", device) for key, column in table.items()]
+    given = {f"{name}[{key!r}]": column for key, column in table.items()}
+    require_same_index(given)
+    columns = [as_tensor(column, label, device) for label, column in given.items()]
     shapes = {key: tuple(column.shape) for key, column in zip(table, columns, strict=True)}
     if len(set(shapes.values())) != 1 or columns[0].ndim != 1:
         raise ValueError(f"{name} has columns of shapes {shapes}; give lists of one length.")

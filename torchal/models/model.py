@@ -15,10 +15,9 @@ from torchal.models.arrays import (
     finite_rows,
     require_finite,
     require_positive,
-    require_row_shape,
 )
 from torchal.models.bounds import Bounds, no_limits, read_limits, require_parameters
-from torchal.models.columns import as_inputs
+from torchal.models.columns import Columns, column_names
 from torchal.models.derivatives.function import ModuleFunction
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import slices, tile_size
@@ -37,6 +36,9 @@ class Model:
 
     The other settings take names from `named_parameters()`: `bounds={"K": (0, 10)}`, with None for
     no limit; `positive=["K"]`; and `frozen=["slope"]`, which acts as `requires_grad=False` does.
+
+    `inputs` names the columns of a module that does not name its own, so that tables are matched
+    to them. Without it, each call takes the names from its first table or named space.
     """
 
     module: nn.Module
@@ -45,6 +47,7 @@ class Model:
     bounds: Bounds = field(default_factory=dict, kw_only=True, hash=False)
     positive: Collection[str] = field(default=(), kw_only=True)
     frozen: Collection[str] = field(default=(), kw_only=True)
+    inputs: Sequence[str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, nn.Module):
@@ -62,6 +65,24 @@ class Model:
             object.__setattr__(self, setting, as_names(getattr(self, setting), setting))
         for setting in ("bounds", "positive", "frozen"):
             require_parameters(self.module, getattr(self, setting), setting)
+        if self.inputs is not None:
+            names = (self.inputs,) if isinstance(self.inputs, str) else tuple(self.inputs)
+            if len(set(names)) < len(names) or Columns.of(self.module, names).names != names:
+                raise ValueError(
+                    f"inputs={self.inputs!r} is not valid; name each column once, and leave it "
+                    "out for a module that names its own."
+                )
+            object.__setattr__(self, "inputs", names)
+
+    @property
+    def columns(self) -> Columns:
+        # What is known of a row before any is seen.
+        return Columns.of(self.module, self.inputs)
+
+    def named_by(self, *sources: object) -> "Model":
+        # This model, with the names of the first table or space that has any, if it has none.
+        names = None if self.columns.names else next(filter(None, map(column_names, sources)), None)
+        return self if names is None else dataclasses.replace(self, inputs=names)
 
     @property
     def device(self) -> torch.device:
@@ -69,19 +90,19 @@ class Model:
         return next((p.device for p in self.module.parameters()), torch.device("cpu"))
 
     def rows(self, values: Array, name: str = "x") -> Tensor:
-        """Inputs as float64 rows. Columns are matched by name if the module has `input_names`."""
-        return as_inputs(self.module, values, name, self.device)
+        """Inputs as float64 rows. Columns are matched by name if the inputs have names."""
+        return self.columns.rows(values, name, self.device)
 
 
 class BoundModel(ModuleFunction):
     """A model's snapshot for inputs like `rows`, on their device, batched over replicates.
 
-    `theta` is (R, P), and `x` is (R, n, ...) or (1, n, ...). If the rows came from a table, later
-    tables are matched to its `columns` by name.
+    `theta` is (R, P), and `x` is (R, n, ...) or (1, n, ...).
     """
 
     def __init__(self, model: Model, rows: Tensor, columns: Sequence[str] | None = None) -> None:
-        self._model, self._columns = model, columns
+        self._model = model = model.named_by(dict.fromkeys(columns or ()))
+        self.columns = dataclasses.replace(model.columns, shape=tuple(rows.shape[1:]))
         super().__init__(model.module, rows, model.frozen)
         self.likelihood = model.likelihood
         self.likelihood.check_last_step(self.last_step)
@@ -96,9 +117,7 @@ class BoundModel(ModuleFunction):
 
     def rows(self, values: Array, name: str = "x") -> Tensor:
         """More inputs, as `Model.rows` gives them, which must be like those that were bound."""
-        rows = as_inputs(self.module, values, name, self.device, self._columns)
-        require_row_shape(rows.shape[1:], name, self.row_shape, "the model's data")
-        return rows
+        return self.columns.rows(values, name, self.device)
 
     def data_start(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor | None:
         """The start, (R, P), that the module finds from data, if it has `starting_values`.

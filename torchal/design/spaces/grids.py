@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.spaces.regions import GRID_SIZE, Constraint, Region, gauss_nodes, input_order
+from torchal.design.spaces.regions import GRID_SIZE, Constraint, Region, gauss_nodes
 from torchal.models.arrays import Array, as_names, as_tensor, require_finite, require_positive
 from torchal.models.columns import level_codes
 from torchal.models.model import BoundModel, Model
@@ -94,8 +94,8 @@ class Grid(Region):
 
     def bind(self, model: Model | BoundModel) -> "Grid":
         names = list(self.factors)
-        order = input_order(self.names, model)
-        declared = getattr(model.module, "input_levels", {})
+        order = model.columns.order(self.names)
+        declared = model.columns.levels
         if self.names is None or (order == sorted(order) and not declared):
             return self
         recoded = {n: _recode(n, self.factors[n], declared[n]) for n in names if n in declared}

@@ -1,7 +1,7 @@
 """Spaces described by their factors and a constraint, on which support points can move."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import TypeAlias
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from torchal.design import layouts
 from torchal.design.spaces.space import Space
 from torchal.models.arrays import Array, Device
-from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
 
 Constraint: TypeAlias = Callable[[Tensor], Array]
@@ -35,7 +34,6 @@ class Region(Space):
                 "such as lambda x: x[:, 0] + x[:, 1] <= 1."
             )
         self.low, self.high, self.constraint = low, high, constraint
-        self.names: tuple[str, ...] | None = None
         self.continuous = low < high
         """Which inputs can take any value between their ends."""
         self.spacing = 0.1
@@ -161,16 +159,3 @@ class Region(Space):
 def gauss_nodes(inputs: int) -> int:
     """How many quadrature nodes each of so many continuous inputs gets."""
     return 256 if inputs <= 1 else max(3, min(64, int((4 * GRID_SIZE) ** (1 / inputs))))
-
-
-def input_order(names: Sequence[str] | None, model: Model | BoundModel) -> list[int]:
-    """Which of the named factors each input of the module is. Unnamed ones keep their order."""
-    inputs = getattr(model.module, "input_names", None)
-    if names is None or inputs is None:
-        return list(range(len(names or ())))
-    if set(names) != set(inputs):
-        raise ValueError(
-            f"The space has the factors {list(names)}, but {type(model.module).__name__} takes "
-            f"{list(inputs)}; give both the same names."
-        )
-    return [names.index(name) for name in inputs]

@@ -13,7 +13,6 @@ from torchal.design.spaces.regions import (
     Constraint,
     Region,
     gauss_nodes,
-    input_order,
 )
 from torchal.models.arrays import Array, as_names, require_count
 from torchal.models.model import BoundModel, Model
@@ -57,7 +56,7 @@ class Simplex(Region):
         return f"Simplex({len(self.low)}, low={self.low.tolist()}, high={self.high.tolist()})"
 
     def bind(self, model: Model | BoundModel) -> "Simplex":
-        order = input_order(self.names, model)
+        order = model.columns.order(self.names)
         if self.names is None or order == sorted(order):
             return self
         back = [order.index(column) for column in range(len(order))]

@@ -11,12 +11,20 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.models.arrays import Array, Device, as_rows, is_table, require_count
+from torchal.models.arrays import (
+    Array,
+    Device,
+    as_rows,
+    is_table,
+    require_count,
+    require_same_index,
+)
+from torchal.models.columns import Named, column_names
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Quadrature
 
 
-class Space(ABC):
+class Space(Named, ABC):
     """A set of inputs, divided into K cells that a design can weight."""
 
     uniforms_per_draw: int = 1
@@ -65,11 +73,15 @@ class Points(Space):
     """A finite list of candidate inputs, one per row of `x`."""
 
     def __init__(self, x: Array, *, name: str = "The space Points(x)") -> None:
-        self._name = name
+        self._name, self.names = name, column_names(x)
         # Only a model can say what the names and labels in a table stand for.
         self._table = copy.deepcopy(x) if _has_names(x) else None
         if self._table is None or len(self) == 0:
             self.x = as_rows(x, name)
+
+    def require_same_index(self, values: Array, name: str) -> None:
+        # For `values` that hold something for each of the points.
+        require_same_index({self._name: self._table, name: values})
 
     @cached_property
     def x(self) -> Tensor:
@@ -112,6 +124,7 @@ class Bins(Space):
         inputs = len(self.count)
         self.uniforms_per_draw = 1 + inputs
         default = {1: 8, 2: 6, 3: 4, 4: 4}.get(inputs, 3)
+        self._stated_nodes = nodes
         self.nodes = default if nodes is None else require_count(nodes, "nodes")
         # A product rule grows exponentially with the inputs, so many get a Sobol rule instead.
         self._per_bin = min(self.nodes**inputs, 1024) if nodes is None else self.nodes**inputs
@@ -132,6 +145,12 @@ class Bins(Space):
 
     def nearest(self, rows: Tensor) -> Tensor:
         return rows.clamp(self.low.to(rows.device), self.high.to(rows.device))
+
+    def permuted(self, order: list[int], weights: Tensor) -> tuple["Bins", Tensor]:
+        # These bins, and a weight for each, with the inputs in another order.
+        count = [self.count[axis] for axis in order]
+        bins = Bins(self.low[order], self.high[order], count, nodes=self._stated_nodes)
+        return bins, weights.view(self.count).permute(order).flatten()
 
     @cached_property
     def _rule(self) -> Quadrature:
