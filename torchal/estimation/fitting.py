@@ -4,33 +4,22 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchal.estimation.diagnostics.convergence import require_differentiable, with_saddle_marked
+from torchal.estimation.diagnostics.convergence import require_differentiable
 from torchal.estimation.observations import Observations
-from torchal.estimation.result import Fit
-from torchal.estimation.solve.pipeline import DEFAULT_RESTARTS, draw_starts, estimate
+from torchal.estimation.result import Fit, checked_fit, warned
+from torchal.estimation.solve.pipeline import estimate
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.solve.refinement import refined
-from torchal.estimation.solve.search import affords_fisher
-from torchal.estimation.solve.starts import with_amplitudes_solved
-from torchal.estimation.solve.subsample import has_many_rows
+from torchal.estimation.solve.starts import starting_points
 from torchal.models.arrays import Array, as_columns, as_tensor, require_count, require_finite
 from torchal.models.columns import column_names
 from torchal.models.likelihoods import Binomial, Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
 from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
-from torchal.numerics.optimiser.lbfgs import LBFGS, Quorum
 from torchal.numerics.streams import Streams
 
 Errors = Literal["model", "sandwich"]
-
-_TOLERANCE = 1e-17
-"""Leaves each parameter within about 1e-7 standard errors of the optimum."""
-
-_LOOPED_TOLERANCE = 1e-12
-"""An adaptive solver's gradient is good to about 7 digits, so a stricter search would wander."""
-
-_FEW_DERIVATIVES, _CHEAP_RESTARTS = 2**11, 15
-"""With so small a Jacobian, an iteration takes hardly longer for many starts than for one."""
 
 
 def fit(
@@ -56,6 +45,34 @@ def fit(
     Weighted fits get sandwich errors, which hold whatever the weights mean; `errors="model"`
     declares that they are inverse variances.
     """
+    return warned(
+        quiet_fit(
+            model,
+            x,
+            y,
+            weights=weights,
+            trials=trials,
+            errors=errors,
+            restarts=restarts,
+            seed=seed,
+            max_iterations=max_iterations,
+        )
+    )
+
+
+def quiet_fit(
+    model: Model,
+    x: Array,
+    y: Array,
+    *,
+    weights: Array | None = None,
+    trials: Array | None = None,
+    errors: Errors | None = None,
+    restarts: int | None = None,
+    seed: int = 0,
+    max_iterations: int = 1000,
+) -> Fit:
+    """As `fit`, without its warning, for callers that show the fit's `message` themselves."""
     if not isinstance(model, Model):
         raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
     if errors not in (None, "model", "sandwich"):
@@ -71,29 +88,17 @@ def fit(
         data = _with_trials(model.likelihood, rows, y, trials, shape)
     data = _with_weights(data, weights, errors)
 
-    if restarts is None:
-        restarts = _default_restarts(bound, data)
-    drawn = draw_starts(bound, streams, require_count(restarts, "restarts", minimum=0), "starts")
-    small, guessed = affords_fisher(bound), not hasattr(model.module, "starting_values")
-    if small and guessed and drawn.shape[1] > 1 and not has_many_rows(bound, data):
+    plan = FitPlan.of(bound, data)
+    restarts = plan.restarts if restarts is None else require_count(restarts, "restarts", minimum=0)
+    starts = starting_points(bound, data, streams, restarts, "starts", thorough=True)
+    guessed = starts.shape[1] > 1 and not plan.model_starts_itself
+    if guessed and plan.affords_fisher and not plan.has_many_rows:
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(bound, rows, bound.start[None])
-    starts = with_amplitudes_solved(bound, data, drawn)
-    # The module's own start is as well served by its twin with solved amplitudes.
-    favourites = 2 if guessed and starts is not drawn else 1
-    noisy = small and bound.is_looped
-    tolerance = _LOOPED_TOLERANCE if noisy else _TOLERANCE
-    quorum = Quorum(max(3, starts.shape[1] // 4), favourites)
-    best = estimate(bound, data, starts, solver=LBFGS(tolerance, max_iterations, quorum=quorum))
-    best = refined(bound, data, best)
-    return Fit(bound, data, with_saddle_marked(bound, data, best)).checked()
-
-
-def _default_restarts(model: BoundModel, data: Observations) -> int:
-    if not affords_fisher(model) or model.is_looped:
-        return 0
-    cheap = data.y.numel() * len(model.start) <= _FEW_DERIVATIVES
-    return _CHEAP_RESTARTS if cheap else DEFAULT_RESTARTS
+    best = estimate(
+        bound, data, starts, solver=plan.precise_solver(starts.shape[1], max_iterations)
+    )
+    return checked_fit(bound, data, refined(bound, data, best))
 
 
 def _with_trials(

@@ -15,13 +15,13 @@ from torchal.estimation.diagnostics.residuals import (
     overdispersion,
     studentised,
 )
-from torchal.estimation.diagnostics.verdict import complain, describe
+from torchal.estimation.diagnostics.verdict import describe, require_begun, warn
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import differs_by_output
 from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.summary import Summary, summarise
 from torchal.estimation.tiles import fitted_outputs
-from torchal.estimation.uncertainty.covariance import MAX_PARAMETERS
 from torchal.estimation.uncertainty.delta_method import Uncertainty
 from torchal.estimation.uncertainty.intervals import BandKind, Interval, band, require_level
 from torchal.models.arrays import Array, require_count
@@ -187,7 +187,7 @@ class Fit:
         """
         residuals, level = self._residuals, require_level(level)
         flags = outlying(residuals, float(self._best.freedom), level)
-        if flags.any() and len(self._model.start) <= MAX_PARAMETERS and self._scatters_too_much:
+        if flags.any() and FitPlan(self._model).affords_covariance and self._scatters_too_much:
             # The stated variance is then no yardstick, so a row must also stand out from the rest.
             spare = int(residuals.isfinite().sum()) - self._rank
             flags &= outlying(residuals / residuals.square().nanmean().sqrt(), spare, level)
@@ -224,10 +224,7 @@ class Fit:
         return summarise(self, require_level(level), None if rows is None else list(rows))
 
     def checked(self) -> "Fit":
-        # For the library's own callers, which hand a fit to the user through this.
-        if not self.converged:
-            complain(self._model, self._data, self._best, self.message)
-        return self
+        return warned(checked_fit(self._model, self._data, self._best))
 
     def __repr__(self) -> str:
         count = len(self._model.start)
@@ -246,7 +243,7 @@ class Fit:
 
     @cached_property
     def _residuals(self) -> Tensor:
-        dense = len(self._model.start) <= MAX_PARAMETERS
+        dense = FitPlan(self._model).affords_covariance
         whitener = self._uncertainty.covariance.whitener if dense else None
         return studentised(self._model, self._data, self._best, whitener)[0]
 
@@ -261,3 +258,16 @@ class Fit:
 
     def _named(self, marked: Tensor) -> list[str]:
         return [self.names[index] for index in marked.nonzero()[:, 0].tolist()]
+
+
+def checked_fit(model: BoundModel, data: Observations, best: Estimate) -> Fit:
+    """A batch of one as a `Fit`, or an error if its search never began or some row blocked it."""
+    require_begun(model, data, best)
+    return Fit(model, data, best)
+
+
+def warned(fit: Fit) -> Fit:
+    """The fit on its way to the user, with a warning if it did not converge."""
+    if not fit.converged:
+        warn(fit._status, fit.message)
+    return fit

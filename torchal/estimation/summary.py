@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torchal.estimation.uncertainty.covariance import MAX_PARAMETERS
+from torchal.estimation.solve.plan import MAX_PARAMETERS
 from torchal.models.likelihoods import Categorical
 from torchal.prose import counted, listed
 

@@ -12,12 +12,9 @@ from torchal.models.arrays import finite_rows
 from torchal.models.model import BoundModel, require_defined
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import identity_like, whiten
-from torchal.numerics.optimiser.lbfgs import Status
 from torchal.numerics.optimiser.step import Evaluation
-from torchal.numerics.streams import Streams
 
 _MOST_PROBED = 50
-_NUDGES = 8
 
 
 def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> None:
@@ -51,22 +48,6 @@ def require_open_path(model: BoundModel, data: Observations, fit: Estimate) -> N
         beyond = (fit.theta + 1e-3 * move.nan_to_num(0, 0, 0)).clamp(model.lower, model.upper)
         if fitted_outputs(model, data.x, beyond).isfinite().all():
             require_differentiable(model, data.x[0], beyond)
-
-
-def with_saddle_marked(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
-    """The fit, stalled if it only seems converged because parameters at 0 have no gradient."""
-    stuck = fit.theta == 0
-    if not (stuck & (fit.status == Status.CONVERGED)).any() or model.is_linear:
-        return fit
-    value, gradient, _ = _evaluate(model, data, fit, fit.theta)
-    stuck &= gradient == 0
-    if not stuck.any():
-        return fit
-    nudges = Streams(0, range(1), model.device).normal("saddle", _NUDGES, len(model.start))[0]
-    nearby = (fit.theta + 1e-2 * nudges * stuck).clamp(model.lower, model.upper)
-    if (_evaluate(model, data, fit, nearby).value < value - 1e-10 * value.abs()).any():
-        return fit._replace(status=torch.full_like(fit.status, Status.STALLED))
-    return fit
 
 
 def on_plateau(

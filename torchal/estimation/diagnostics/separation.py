@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.subsample import has_many_rows, sample_numbers
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.tiles import fitted_outputs, linearised, new_roots
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root, whiten
@@ -19,10 +19,10 @@ def separated(
     """
     certain = _certain(model, data, theta)
     (suspects,) = torch.where((certain & data.counted).any((1, 2)) & (prior == 0).any(1))
-    if len(suspects) and has_many_rows(model, data):
+    if len(suspects) and FitPlan.of(model, data).has_many_rows:
         # A direction that a sample sees is seen. So only the certain rows need be added to it.
         rows = certain[suspects].any((0, 2))
-        rows[sample_numbers(model, len(rows))] = True
+        rows[FitPlan.of(model, data).sample_numbers()] = True
         (kept,) = torch.where(rows)
         if 2 * len(kept) < len(rows):
             suspects, _ = _among(suspects, model, data[:, kept], theta, prior, certain[:, kept])

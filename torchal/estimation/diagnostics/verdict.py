@@ -2,11 +2,11 @@
 
 import warnings
 
-from torchal.errors import ConvergenceWarning
+from torchal.errors import ConvergenceWarning, UndefinedError
 from torchal.estimation.diagnostics import convergence
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.pipeline import Estimate
-from torchal.estimation.solve.search import affords_fisher
+from torchal.estimation.solve.plan import FitPlan
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import Status
 
@@ -41,13 +41,16 @@ def describe(status: Status, undetermined: str, regularised: bool) -> str:
     return _MESSAGES[status].format(names=undetermined) + _REGULARISED * regularised
 
 
-def complain(model: BoundModel, data: Observations, fit: Estimate, message: str) -> None:
-    """Raise for a fit that never began or that some row blocked, and warn of any other failure."""
+def require_begun(model: BoundModel, data: Observations, fit: Estimate) -> None:
+    """Raise for a fit that never began, or that some row blocked."""
     status = Status(int(fit.status))
     if status == Status.NOT_FINITE:
         convergence.require_differentiable(model, data.x[0], fit.theta)
         convergence.require_finite_loss(model, data.filled(), fit.theta)
-        raise ValueError(message)
-    if status != Status.UNBOUNDED and affords_fisher(model):
+        raise UndefinedError(_MESSAGES[status])
+    if status not in (Status.CONVERGED, Status.UNBOUNDED) and FitPlan(model).affords_fisher:
         convergence.require_open_path(model, data, fit)
+
+
+def warn(status: Status, message: str) -> None:
     warnings.warn(message + _ARGUMENTS.get(status, ""), ConvergenceWarning, stacklevel=4)

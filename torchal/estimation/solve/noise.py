@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.search import affords_fisher
-from torchal.estimation.solve.subsample import has_many_rows, sample_rows
+from torchal.estimation.solve.plan import FitPlan, sample_rows
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
@@ -93,12 +92,12 @@ def _outputs_and_parameters(
     model: BoundModel, data: Observations, theta: Tensor, prior: Tensor | None, apart: bool
 ) -> tuple[Tensor, Tensor]:
     """The outputs, and the parameters spent on each of them, (R, c), or on all, (R, 1)."""
-    if not affords_fisher(model):
+    if not FitPlan(model).affords_fisher:
         # A large network's count is out of reach; take at most half the responses.
         counts = data.counted.sum(1) if apart else data.counted.sum((1, 2))[:, None]
         spent = (counts.to(theta) / 2).clamp(max=theta.shape[1] / counts.shape[1])
         return fitted_outputs(model, data.x, theta), spent
-    if has_many_rows(model, data) and prior is None and not apart:
+    if FitPlan.of(model, data).has_many_rows and prior is None and not apart:
         sampled = whiten(information_root(model, sample_rows(model, data), theta))
         if not sampled.null.any():  # what a sample determines, all the rows do
             return fitted_outputs(model, data.x, theta), theta.new_full((1, 1), theta.shape[1])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchal.estimation.diagnostics.separation import separated
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve.doubts import on_saddle
 from torchal.estimation.solve.noise import (
     Noise,
     differs_by_output,
@@ -16,7 +17,9 @@ from torchal.estimation.solve.noise import (
     known_noise,
     measure_noise,
 )
-from torchal.estimation.solve.search import affords_fisher, search
+from torchal.estimation.solve.plan import DEFAULT_RESTARTS as DEFAULT_RESTARTS
+from torchal.estimation.solve.plan import FitPlan
+from torchal.estimation.solve.search import search
 from torchal.estimation.solve.starts import random_starts, unsaturated, with_data_start
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
@@ -24,8 +27,6 @@ from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
 from torchal.numerics.streams import Streams
-
-DEFAULT_RESTARTS = 3
 
 _REWEIGHTING_ROUNDS = 100
 _ROUNDS_WITHOUT_CONVERGENCE = 2
@@ -116,13 +117,27 @@ def estimate(
         minimum, noise = _with_unknown_noise(model, data, starts, prior, solver)
     else:
         minimum, noise = _with_known_noise(model, data, starts, prior, solver), known_noise(data.y)
-    theta, objective, status, iterations, _ = minimum
-    if isinstance(model.likelihood, Counts) and not model.has_prior and affords_fisher(model):
-        unbounded, _ = separated(model, data, theta, ridge)
-        status = status.index_fill(0, unbounded, Status.UNBOUNDED).where(
-            status != Status.NOT_FINITE, status
+    fits = Estimate(*minimum[:4], *noise, starts, ridge)
+    return fits._replace(status=_verdicts(model, data, fits))
+
+
+def _verdicts(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
+    """The searches' statuses, corrected for what a search cannot see by itself."""
+    status = fits.status
+    if not model.is_linear:
+        weighed, prior = fits.weighed(model, data), fits.prior_precision(model)
+        stalled = status.index_fill(0, on_saddle(model, weighed, fits.theta, prior), Status.STALLED)
+        status = stalled.where(status == Status.CONVERGED, status)
+    if (
+        isinstance(model.likelihood, Counts)
+        and not model.has_prior
+        and FitPlan(model).affords_fisher
+    ):
+        unbounded = status.index_fill(
+            0, separated(model, data, fits.theta, fits.ridge)[0], Status.UNBOUNDED
         )
-    return Estimate(theta, objective, status, iterations, *noise, starts, ridge)
+        status = unbounded.where(status != Status.NOT_FINITE, status)
+    return status
 
 
 def _with_known_noise(

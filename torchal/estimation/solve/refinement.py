@@ -5,11 +5,11 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.solve.search import is_quadratic
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root, whiten
 
-_MOST_ENTRIES = 2**16
 _STEPS = 2
 
 
@@ -18,7 +18,7 @@ def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
     likelihood = model.likelihood
     if not is_quadratic(model, likelihood) or model.has_prior or model.is_bounded:
         return fit
-    if data.y.numel() * len(model.start) > _MOST_ENTRIES:
+    if not FitPlan.of(model, data).affords_refinement:
         return fit
     data, theta = fit.weighed(model, data), fit.theta[0]
     offset, jacobian = model.jacobian(torch.zeros_like(fit.theta), data.x)

@@ -8,20 +8,14 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.solve.subsample import has_many_rows, sample_rows, sample_size
+from torchal.estimation.solve.plan import FitPlan, sample_rows
 from torchal.models.likelihoods import Categorical, Gaussian, Likelihood
-from torchal.models.model import NARROW, BoundModel
+from torchal.models.model import BoundModel
 from torchal.numerics.optimiser import lbfgs
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
 from torchal.numerics.optimiser.step import ROUNDING, Evaluation
 
 _REFINING_ITERATIONS = 20
-
-
-def affords_fisher(model: BoundModel) -> bool:
-    """Whether Fisher matrices pay for themselves. A linear model needs only a few."""
-    count = len(model.start)
-    return count <= 200 or (count <= 2000 and model.is_linear)
 
 
 def search(
@@ -34,8 +28,8 @@ def search(
 ) -> Minimum:
     """One minimum for each data set, given its `starts`, (R, S, P), and `prior` precision."""
     whole = _Problem(model, likelihood, data, prior)
-    direct = is_quadratic(model, likelihood) or not affords_fisher(model)
-    if direct or not has_many_rows(model, data):
+    direct = is_quadratic(model, likelihood) or not FitPlan(model).affords_fisher
+    if direct or not FitPlan.of(model, data).has_many_rows:
         return whole.solve(starts, solver)
 
     # The starts compete on a sample of the rows, and only the winner sees them all.
@@ -49,7 +43,7 @@ def search(
         rough = first.point
     # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.
     brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1, refresh=10)
-    best = whole.solve(rough[:, None], brief, sampled_root=linear and _is_wide(model))
+    best = whole.solve(rough[:, None], brief, sampled_root=linear and FitPlan(model).is_wide)
     (misled,) = torch.where(best.status != Status.CONVERGED)
     if len(misled) == 0:
         return best
@@ -61,11 +55,6 @@ def search(
 
 def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
     return isinstance(likelihood, Gaussian) and not likelihood.power and model.is_linear
-
-
-def _is_wide(model: BoundModel) -> bool:
-    """Whether a Fisher matrix costs many gradients. A linear model's is then held or sampled."""
-    return len(model.start) * model.output_count > NARROW
 
 
 class _Problem(NamedTuple):
@@ -80,7 +69,7 @@ class _Problem(NamedTuple):
 
     @property
     def sampled_share(self) -> float:
-        return sample_size(self.model) / self.data.y.shape[1]
+        return FitPlan(self.model).sample_size / self.data.y.shape[1]
 
     def sampled(self) -> "_Problem":
         prior = None if self.prior is None else self.prior * self.sampled_share
@@ -89,12 +78,12 @@ class _Problem(NamedTuple):
     def solve(self, starts: Tensor, solver: LBFGS, sampled_root: bool = False) -> Minimum:
         model, (count, rivals, _) = self.model, starts.shape
         owners = torch.arange(count, device=starts.device).repeat_interleave(rivals)
-        if not affords_fisher(model):
+        if not FitPlan(model).affords_fisher:
             solver = replace(solver, preconditioned=False, tolerance=max(solver.tolerance, 1e-14))
         elif is_quadratic(model, self.likelihood):
             solver = replace(solver, damping=0, near=torch.inf)
         elif model.is_linear:
-            near = max(solver.near, 0.01) if _is_wide(model) else solver.near
+            near = max(solver.near, 0.01) if FitPlan(model).is_wide else solver.near
             solver = replace(solver, damping=0, near=near)
         floor = _rounding_floor(self.likelihood, self.data)[owners]
         with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
@@ -109,7 +98,9 @@ class _Problem(NamedTuple):
 
     def _objective(self, owners: Tensor) -> Objective:
         # A softmax is always singular, and for a wide one further passes would only confirm it.
-        passes = 1 if _is_wide(self.model) and isinstance(self.likelihood, Categorical) else 4
+        passes = (
+            1 if FitPlan(self.model).is_wide and isinstance(self.likelihood, Categorical) else 4
+        )
         return Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
 
     def _with_sampled_root(self, owners: Tensor) -> lbfgs.Objective:

@@ -7,18 +7,44 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.solve.search import affords_fisher
-from torchal.estimation.solve.subsample import sample_rows
+from torchal.estimation.solve.plan import FitPlan, sample_rows
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.curvature import Curvature
+from torchal.numerics.streams import Streams
 
-_MOST_PARAMETERS = 50
 _PROBE_ROWS = 8
 _RUN = 8
 _FAR = 10
 """Outputs this many times larger or smaller than y are in other units."""
+
+
+def starting_points(
+    model: BoundModel,
+    data: Observations,
+    streams: Streams,
+    restarts: int,
+    purpose: str,
+    warm: Tensor | None = None,
+    *,
+    thorough: bool = False,
+) -> Tensor:
+    """(R, S, P): an earlier estimate, if any, the module's own start, and `restarts` random ones.
+
+    A linear model has one optimum, and gets one start. All starts but the first have their
+    amplitudes and baselines solved where the module's are far from suiting y. A `thorough` search
+    solves them anyway, and pays for one start more: the first, solved too.
+    """
+    own = model.start.expand(len(streams.replicates), 1, -1)
+    if model.is_linear:
+        return own
+    scattered = random_starts(model, streams.normal(purpose, restarts, len(model.start)))
+    starts = torch.cat([own, scattered] if warm is None else [warm[:, None], own, scattered], dim=1)
+    if not thorough:
+        return on_the_datas_scale(model, data, starts)
+    solved = _amplitudes_solved(model, data, starts) if starts.shape[1] > 1 else None
+    return starts if solved is None else torch.cat([starts[:, :1], solved], dim=1)
 
 
 def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
@@ -28,7 +54,7 @@ def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
     of eight rescales each entry instead, which suits a vector whose entries have different units.
     """
     theta = model.scatter(normal)
-    if affords_fisher(model) and model.is_looped:
+    if FitPlan(model).has_inner_solver:
         # A rate of the wrong sign can keep an adaptive solver busy for hours.
         theta = model.start * (normal / 2).exp()
     elif (count := normal.shape[1]) > _RUN:
@@ -45,7 +71,7 @@ def random_starts(model: BoundModel, normal: Tensor) -> Tensor:
 
 def with_data_start(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
     """Put first the start that the module finds for itself, if it finds one."""
-    if not hasattr(model.module, "starting_values"):
+    if not FitPlan(model).model_starts_itself:
         return starts
     data = sample_rows(model, data)
     outputs = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
@@ -72,15 +98,6 @@ def unsaturated(model: BoundModel, data: Observations, starts: Tensor) -> Tensor
     )
 
 
-def with_amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
-    """The first of one data set's `starts`, then all of them with their linear parameters solved.
-
-    Amplitudes and baselines then suit the data, whatever the units of y.
-    """
-    solved = _amplitudes_solved(model, data, starts) if starts.shape[1] > 1 else None
-    return starts if solved is None else torch.cat([starts[:, :1], solved], dim=1)
-
-
 def on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
     """`starts`, (R, S, P), with amplitudes solved where the module's are far from suiting y.
 
@@ -98,7 +115,7 @@ def on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) ->
 
 def _amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) -> Tensor | None:
     """Each start with its linear parameters at their best; None if it has none that are cheap."""
-    if len(model.start) > _MOST_PARAMETERS or model.is_looped:
+    if not FitPlan(model).affords_probes:
         return None
     data = sample_rows(model, data).filled()
     linear = _linear_parameters(model, data.x[:1], starts[0, -1])

@@ -8,14 +8,12 @@ from torch import Tensor
 from torchal.estimation.diagnostics.separation import separated
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.plan import MAX_PARAMETERS, FitPlan
 from torchal.estimation.tiles import information_root, linearised, new_roots
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import estimable, gram_root, whiten
 from torchal.numerics.optimiser.lbfgs import Status
-
-MAX_PARAMETERS = 4000
-"""Past this, a dense covariance would take gigabytes and minutes."""
 
 _LEAST_NOISE = torch.finfo(torch.float64).eps / 4
 """The relative sd that storing a number adds to it."""
@@ -67,7 +65,7 @@ def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covaria
 
 
 def require_dense(model: BoundModel) -> None:
-    if len(model.start) > MAX_PARAMETERS:
+    if not FitPlan(model).affords_covariance:
         raise ValueError(
             f"The module has {len(model.start):,} trainable parameters, and uncertainty is limited "
             f"to {MAX_PARAMETERS:,}; freeze all but the last layer of fit.model, and fit again."

@@ -1,0 +1,104 @@
+"""Every choice that a fit makes by the size of its model and its data."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.observations import Observations
+from torchal.models.model import NARROW, BoundModel
+from torchal.numerics.optimiser.lbfgs import LBFGS, Quorum
+
+DEFAULT_RESTARTS = 3
+
+MAX_PARAMETERS = 4000
+"""Past this, a dense covariance would take gigabytes and minutes."""
+
+
+@dataclass(frozen=True)
+class FitPlan:
+    """How to fit `model` to data sets of so many `rows`. The number of data sets plays no part."""
+
+    model: BoundModel
+    rows: int = 0
+
+    @classmethod
+    def of(cls, model: BoundModel, data: Observations) -> "FitPlan":
+        return cls(model, data.y.shape[1])
+
+    @property
+    def affords_fisher(self) -> bool:
+        """Whether Fisher matrices pay for themselves. A linear model needs only a few."""
+        return self._parameters <= 200 or (self._parameters <= 2000 and self.model.is_linear)
+
+    @property
+    def affords_covariance(self) -> bool:
+        return self._parameters <= MAX_PARAMETERS
+
+    @property
+    def affords_probes(self) -> bool:
+        """Whether to spend a Jacobian, or a search, on each parameter."""
+        return self._parameters <= 50 and not self.model.is_looped
+
+    @property
+    def affords_refinement(self) -> bool:
+        """Whether the Jacobian is small enough for sums in twice the precision."""
+        return self._derivatives <= 2**16
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a Fisher matrix costs many gradients. A linear model's is held or sampled."""
+        return self._parameters * self.model.output_count > NARROW
+
+    @property
+    def has_inner_solver(self) -> bool:
+        """Whether the module is taken for an adaptive solver, which some parameters keep busy."""
+        return self.affords_fisher and self.model.is_looped
+
+    @property
+    def restarts(self) -> int:
+        """The default. With a tiny Jacobian, many starts take hardly longer than one."""
+        if not self.affords_fisher or self.model.is_looped:
+            return 0
+        return 15 if self._derivatives <= 2**11 else DEFAULT_RESTARTS
+
+    @property
+    def sample_size(self) -> int:
+        """A linear model needs fewer: it has one optimum, so a poor sample only costs steps."""
+        return max(2**11, 16 * self._parameters) if self.model.is_linear else 2**13
+
+    @property
+    def has_many_rows(self) -> bool:
+        """Whether work on a sample first is worth its while."""
+        return self.rows >= 8 * self.sample_size
+
+    def sample_numbers(self) -> Tensor:
+        """Rows at even steps, with an irrational jitter that no period can match."""
+        steps = torch.arange(self.sample_size, dtype=torch.float64, device=self.model.device)
+        return ((steps + (steps * 5**0.5).frac()) * (self.rows / self.sample_size)).long()
+
+    def precise_solver(self, starts: int, max_iterations: int) -> LBFGS:
+        """One that leaves each parameter within about 1e-7 standard errors of the optimum."""
+        # An adaptive solver's gradient is good to about 7 digits: a stricter search would wander.
+        tolerance = 1e-12 if self.has_inner_solver else 1e-17
+        # The module's own start is as well served by its twin with solved amplitudes.
+        favourites = 1 if self.model_starts_itself else 2
+        return LBFGS(tolerance, max_iterations, quorum=Quorum(max(3, starts // 4), favourites))
+
+    @property
+    def model_starts_itself(self) -> bool:
+        return hasattr(self.model.module, "starting_values")
+
+    @property
+    def _parameters(self) -> int:
+        return len(self.model.start)
+
+    @property
+    def _derivatives(self) -> int:
+        return self.rows * self.model.output_count * self._parameters
+
+
+def sample_rows(model: BoundModel, data: Observations) -> Observations:
+    """A few thousand rows that stand in for very many, wherever a rough answer will do."""
+    plan = FitPlan.of(model, data)
+    return data if plan.rows <= plan.sample_size else data[:, plan.sample_numbers()]
