@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchal.design.layouts import equally_weighted
 from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCriterion
+from torchal.design.spaces import Space
 from torchal.models.arrays import Array, as_names, as_tensor, is_table, require_row_shape
 from torchal.models.columns import Named, column_names
 from torchal.models.model import BoundModel
-from torchal.models.population import Population, Quadrature, as_population
+from torchal.models.population import Population, as_population
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
+from torchal.numerics.quadrature import Quadrature, equally_weighted
 
 
 class Criterion(Named, ABC):
@@ -71,15 +72,17 @@ class AOptimal(_OnParameters):
 class IOptimal(Criterion):
     """The best predictions on average: minimise tr(L M^-1), with L the population's information.
 
-    `population` is an array of inputs or a distribution. By default it is the Trainer's, or else
+    `population` is inputs, a distribution or a space. By default it is the Trainer's, or else
     uniform on the space.
     """
 
     def __init__(self, population: Any = None) -> None:
-        self.population: Population | Array | None
+        self.population: Population | Space | Array | None
         self.names = column_names(population)
         if isinstance(population, Tensor):
             self.population = as_tensor(population, "population")
+        elif isinstance(population, Space):
+            self.population = population
         elif is_table(population) or hasattr(population, "__array__"):
             self.population = copy.deepcopy(population)
         else:
@@ -93,6 +96,8 @@ class IOptimal(Criterion):
     ) -> MatrixCriterion:
         if self.population is None:
             nodes, weights = population()
+        elif isinstance(self.population, Space):
+            nodes, weights = self.population.bind(model).uniform(model.device)
         elif isinstance(self.population, Population):
             nodes, weights = self.population.quadrature(model.device)
         else:  # merging equal rows, as a `Population` does, would cost more than it saves

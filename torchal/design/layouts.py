@@ -3,13 +3,12 @@
 import math
 from itertools import combinations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchal.models.arrays import Array, as_tensor, require_finite
-from torchal.models.population import Quadrature
-from torchal.numerics.chunks import tile_size
+from torchal.numerics.matching import distances, nearest_rows  # noqa: F401
+from torchal.numerics.quadrature import equally_weighted  # noqa: F401
 
 MAX_NODES = 20_000_000
 """The most rows that a space will lay out."""
@@ -45,37 +44,6 @@ def evenly(low: float, high: float, count: int) -> Tensor:
     return torch.linspace(low, high, count, dtype=torch.float64, device="cpu")
 
 
-def product(axes: list[Tensor]) -> Tensor:
-    """Every combination of one value from each axis, (n, axes), the last varying fastest."""
-    return torch.cartesian_prod(*axes).reshape(-1, len(axes))
-
-
-def product_rule(rules: list[Quadrature]) -> Quadrature:
-    nodes, weights = zip(*rules, strict=True)
-    return Quadrature(product(list(nodes)), product(list(weights)).prod(-1))
-
-
-def equally_weighted(nodes: Tensor) -> Quadrature:
-    return Quadrature(nodes, nodes.new_full((len(nodes),), 1 / len(nodes)))
-
-
-def gauss(count: int, power: int = 0) -> Quadrature:
-    """Gauss's rule on [0, 1], for a density in proportion to (1 - u)^power."""
-    if power:
-        from scipy.special import roots_jacobi  # slow to import
-
-    rule = roots_jacobi(count, power, 0) if power else np.polynomial.legendre.leggauss(count)
-    roots, weights = map(torch.from_numpy, rule)
-    return Quadrature((roots + 1) / 2, weights / weights.sum())
-
-
-def sobol(count: int, inputs: int) -> Tensor:
-    """Evenly spread points of the unit cube, (count, inputs), the same on every call."""
-    with torch.device("cpu"):
-        engine = torch.quasirandom.SobolEngine(inputs, scramble=True, seed=0)
-        return engine.draw(count, dtype=torch.float64)
-
-
 def graded(count: int, per_decade: int) -> Tensor:
     """`count` even steps over [0, 1], and geometric ones toward its ends.
 
@@ -100,26 +68,3 @@ def break_stick(fractions: Tensor) -> Tensor:
     """Mixtures, (n, k + 1), whose components in turn take these fractions of what is left."""
     ones = fractions.new_ones(len(fractions), 1)
     return torch.cat([fractions, ones], 1) * torch.cat([ones, (1 - fractions).cumprod(1)], 1)
-
-
-def nearest_rows(rows: Tensor, among: Tensor) -> Tensor:
-    """The index in `among` of the row closest to each of `rows`, with inputs scaled by range."""
-    low, high = among.flatten(1).aminmax(dim=0)
-    scale = torch.where(high > low, high - low, 1.0)
-    among, rows = (((each.flatten(1) - low) / scale).nan_to_num(0.0) for each in (among, rows))
-    if len(rows) * len(among) <= 8 * tile_size(rows.device):
-        return distances(rows, among).argmin(1)
-    from scipy.spatial import KDTree  # slow to import
-
-    return torch.from_numpy(KDTree(among.cpu()).query(rows.cpu())[1]).to(rows.device)
-
-
-def first_rows(rows: Tensor) -> Tensor:
-    """The index of the first of each set of equal rows, in order."""
-    firsts = np.unique(rows.flatten(1).cpu().numpy(), axis=0, return_index=True)[1]
-    return torch.from_numpy(np.sort(firsts)).to(rows.device)
-
-
-def distances(left: Tensor, right: Tensor) -> Tensor:
-    """Between rows, and accurate for close ones too."""
-    return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")

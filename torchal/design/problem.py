@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchal.design.criteria import AOptimal, Criterion, require_criterion
 from torchal.design.identifiability import is_redundant, undetermined
-from torchal.design.layouts import nearest_rows
 from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.scenarios import scenarios
 from torchal.design.spaces import Bins, Points, Region, Space, require_space
@@ -18,6 +17,7 @@ from torchal.design.whitening import Information, compress
 from torchal.errors import InestimableError, TargetError
 from torchal.models.arrays import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
+from torchal.numerics.matching import nearest_rows
 from torchal.prose import listed
 
 Cost: TypeAlias = Callable[[Tensor], Array] | Array

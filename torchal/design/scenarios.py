@@ -8,8 +8,10 @@ from torch import Tensor
 
 from torchal.design import layouts
 from torchal.models.arrays import as_tensor
+from torchal.models.distributions import is_scipy, scipy_quantiles
 from torchal.models.model import BoundModel
 from torchal.models.quantities import entry_indices, entry_names
+from torchal.numerics.samplers import sobol
 
 _DRAWS = 64
 
@@ -62,7 +64,7 @@ def _spread(model: BoundModel, ranges: Mapping[str, Any]) -> Tensor:
     if sum(widths) <= 1:
         unit = (layouts.evenly(0, 31, 32)[:, None] + 0.5) / 32
     else:
-        unit = layouts.sobol(_DRAWS if sum(widths) <= 4 else 2 * _DRAWS, sum(widths))
+        unit = sobol(_DRAWS if sum(widths) <= 4 else 2 * _DRAWS, sum(widths))
     if not ranges:
         return model.start[None]
     columns = zip(ranges.items(), unit.split(widths, 1), strict=True)
@@ -70,8 +72,8 @@ def _spread(model: BoundModel, ranges: Mapping[str, Any]) -> Tensor:
 
 
 def _quantiles(name: str, spread: Any, probability: Tensor) -> Any:
-    if hasattr(spread, "ppf"):
-        return spread.ppf(probability.numpy())
+    if is_scipy(spread):
+        return scipy_quantiles(spread, probability.numpy())
     label = f"over[{name!r}]"
     try:
         low, high = (as_tensor(end, label, "cpu").flatten() for end in spread)

@@ -13,6 +13,8 @@ from torch import Tensor
 from torchal.design import layouts
 from torchal.design.results import ScoredDesign
 from torchal.design.spaces import Bins, Points, Region, Simplex
+from torchal.numerics.matching import nearest_rows
+from torchal.numerics.quadrature import product
 
 _CURVE, _RUNS = "#0072B2", "#D55E00"
 _TRIANGLE = np.array([[0.0, 0.0], [1.0, 0.0], [0.5, 0.75**0.5]])
@@ -31,7 +33,7 @@ def sensitivity(
     def by_bin(rows: Tensor) -> Tensor:
         nodes, weights = design.region.cells("cpu")
         means = design.sensitivity(nodes.flatten(0, 1)).cpu().view(len(nodes), -1) @ weights
-        return means[layouts.nearest_rows(rows, weights @ nodes)]
+        return means[nearest_rows(rows, weights @ nodes)]
 
     function = by_bin if isinstance(design.region, Bins) else design.sensitivity
     axes = _draw(design, function, "sensitivity", axes, along)
@@ -118,7 +120,7 @@ def _canvas(design: ScoredDesign) -> Tensor:
         fine = fine[((fine >= space.low) & (fine <= space.high)).all(1)]
     elif isinstance(space, Region | Bins) and len(space.low) <= 2:
         unit = [layouts.graded(501, 30)] if len(space.low) == 1 else [layouts.evenly(0, 1, 120)] * 2
-        fine = space.low.lerp(space.high, layouts.product(unit))
+        fine = space.low.lerp(space.high, product(unit))
         fine = space.snap(fine).unique(dim=0) if isinstance(space, Region) else fine
     else:
         return rows

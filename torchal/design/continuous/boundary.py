@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design import layouts
 from torchal.design.continuous.climb import Heights, inner_points, retract
 from torchal.design.spaces import Region
+from torchal.numerics.matching import first_rows
+from torchal.numerics.samplers import sobol
 
 _RIM_NUMBERS, _RIM_ROWS, _CORNERS = 2**24, 4096, 256
 _MAX_STEPS, _PATIENCE = 40, 4
@@ -32,7 +33,7 @@ def rim(region: Region, grid: Tensor) -> Tensor:
     rows = retract(region, origins.expand_as(beyond)[blocked][::every], beyond[blocked][::every])
     rows = torch.cat([grid, rows, _corners(region, rows)])
     ranges = (region.high - region.low).clamp(min=1e-300).to(grid.device)
-    firsts = layouts.first_rows(((rows - rows[0]) / ranges).round(decimals=6))
+    firsts = first_rows(((rows - rows[0]) / ranges).round(decimals=6))
     return rows[firsts[firsts >= len(grid)]]
 
 
@@ -41,7 +42,7 @@ def _corners(region: Region, rows: Tensor) -> Tensor:
     directions = region.directions()
     if len(rows) == 0 or len(directions) < 2:
         return rows[:0]
-    aims = 2 * layouts.sobol(_CORNERS, len(directions)) - 1
+    aims = 2 * sobol(_CORNERS, len(directions)) - 1
     aims = (10 * aims @ torch.linalg.pinv(directions).T).to(rows.device)
 
     def heights(proposals: Tensor, moving: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchal.design import layouts
 from torchal.design.spaces import Region
+from torchal.numerics.samplers import sobol
 
 Heights = Callable[[Tensor, Tensor], Tensor]
 """Maps proposals, (N, J, inputs), and the start that each row of them belongs to, to (N, J)."""
@@ -121,7 +122,7 @@ def _anchors(region: Region, points: Tensor) -> Tensor:
 def _centres(region: Region, rows: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
     """The mean of what is allowed near each row along its `free` inputs, and where it fails."""
     reach = ((region.high - region.low) * region.spacing * region.continuous).to(rows.device)
-    offsets = (2 * layouts.sobol(64, rows.shape[1]).to(rows.device) - 1) * 4 * reach
+    offsets = (2 * sobol(64, rows.shape[1]).to(rows.device) - 1) * 4 * reach
     cloud = region.move(rows[:, None], offsets * free[:, None])
     allowed = region.allows(cloud)[..., None]
     shifts = ((cloud - rows[:, None]) * allowed).sum(1) / allowed.sum(1).clamp(min=1)

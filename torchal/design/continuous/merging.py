@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchal.design.layouts import distances, first_rows, nearest_rows
 from torchal.design.losses import transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
+from torchal.numerics.matching import distances, first_rows, nearest_rows
 
 
 def same_levels(region: Region, left: Tensor, right: Tensor) -> Tensor:

@@ -14,13 +14,13 @@ from torchal.design.exact.exchange import COST_ROUNDING, Chains, Rules, Terms, l
 from torchal.design.exact.polish import polish
 from torchal.design.exact.starts import backbone, roundings
 from torchal.design.identifiability import undetermined
-from torchal.design.layouts import first_rows, nearest_rows
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Optimum, Resources
 from torchal.design.weights.solver import best_of_blocks
 from torchal.design.whitening import Information
 from torchal.errors import TooFewRunsError
+from torchal.numerics.matching import first_rows, nearest_rows
 from torchal.prose import listed
 
 MAX_RUNS = 100_000

@@ -9,6 +9,7 @@ from torchal.design.greedy.picks import greedy
 from torchal.design.losses import DeterminantCriterion, squared_lengths, transform
 from torchal.design.problem import Problem
 from torchal.design.whitening import Information
+from torchal.numerics.samplers import choose
 
 
 def backbone(problem: Problem, factors: Tensor, rules: Rules, slots: int) -> tuple[Tensor, int]:
@@ -50,8 +51,7 @@ def roundings(
     # Systematic sampling gives each candidate its ideal number, rounded up or down.
     steps = generator.permuted(np.tile(np.arange(places), (count, 1)), axis=1)
     uniform = torch.from_numpy((steps + generator.random((count, 1))) / places).to(plan.device)
-    cumulative = wanted.cumsum(0)
-    drawn = torch.searchsorted(cumulative / cumulative[-1], uniform, right=True)
+    drawn = choose(wanted, uniform)
     old = plan[kept : kept + places]
     if rules.budget is not None:
         extra = (rules.costs[drawn] - rules.costs[old]).cumsum(1)

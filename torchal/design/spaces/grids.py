@@ -15,7 +15,7 @@ from torchal.design.spaces.regions import GRID_SIZE, Constraint, Region, gauss_n
 from torchal.models.arrays import Array, as_names, as_tensor, require_finite, require_positive
 from torchal.models.columns import level_codes
 from torchal.models.model import BoundModel, Model
-from torchal.models.population import Quadrature
+from torchal.numerics.quadrature import Quadrature, equally_weighted, gauss, product, product_rule
 
 _MAX_LISTED = 1_000_000
 """With more combinations of levels, a grid is a sample of them, and searches go on from there."""
@@ -142,12 +142,11 @@ class Grid(Region):
             self._discrete[i] if i in self._discrete else ends[0].lerp(ends[1], unit)
             for i, ends in enumerate(self._levels)
         ]
-        grid = layouts.product(axes)
+        grid = product(axes)
         # Few steps cannot tell apart the higher powers of an input, which scattered points do.
         return torch.cat([grid, self._sample(1024)]) if self._moving and self._steps < 41 else grid
 
-    def _sample(self, count: int) -> Tensor:
-        unit = layouts.sobol(count, len(self.low))
+    def _from_unit(self, unit: Tensor) -> Tensor:
         rows = self.low.lerp(self.high, unit)
         for column, levels in self._discrete.items():
             rows[:, column] = levels[(unit[:, column] * len(levels)).long()]
@@ -161,14 +160,14 @@ class Grid(Region):
 
     def _exact_rule(self) -> Quadrature | None:
         if self.is_listed:
-            return layouts.equally_weighted(self._grid)
+            return equally_weighted(self._grid)
         count = gauss_nodes(self._moving)
         if self.constraint is not None or self._combinations * count**self._moving > 4 * _MAX_MIXED:
             return None
-        unit, weights = layouts.gauss(count)
-        return layouts.product_rule(
+        unit, weights = gauss(count)
+        return product_rule(
             [
-                layouts.equally_weighted(self._discrete[i])
+                equally_weighted(self._discrete[i])
                 if i in self._discrete
                 else Quadrature(ends[0].lerp(ends[1], unit), weights)
                 for i, ends in enumerate(self._levels)

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design import layouts
 from torchal.design.spaces.space import Space
 from torchal.models.arrays import Array, Device
-from torchal.models.population import Quadrature
+from torchal.models.population import Mapped, Population, Recorded
+from torchal.numerics.quadrature import Quadrature, equally_weighted
+from torchal.numerics.samplers import sobol
 
 Constraint: TypeAlias = Callable[[Tensor], Array]
 """Maps rows, (n, inputs), to n booleans: True where a row is allowed."""
@@ -40,6 +41,7 @@ class Region(Space):
         """The grid's step, as a share of a continuous input's range."""
         self.is_listed = False
         """Whether the grid is the whole space."""
+        self._dimensions, self._fills_cube = len(low), True
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -50,8 +52,13 @@ class Region(Space):
         return grid[:, None], grid.new_ones(1)
 
     def uniform(self, device: Device = None) -> Quadrature:
-        rule = self._exact_rule() or layouts.equally_weighted(self._feasible_sample())
+        rule = self._exact_rule() or equally_weighted(self._feasible_sample())
         return Quadrature(*(part.to(device=device) for part in rule))
+
+    def population(self) -> Population:
+        if self.is_listed or self.constraint is not None or not self._fills_cube:
+            return Recorded((self._grid if self.is_listed else self._feasible_sample()).numpy())
+        return Mapped(self._from_unit, self._dimensions)
 
     def nearest(self, rows: Tensor) -> Tensor:
         rows = self.snap(rows)
@@ -109,8 +116,13 @@ class Region(Space):
         """The grid, before the constraint."""
 
     @abstractmethod
+    def _from_unit(self, unit: Tensor) -> Tensor:
+        """Uniform rows for uniform points, (n, _dimensions). Some may lie above `high`."""
+
     def _sample(self, count: int) -> Tensor:
         """At most `count` rows, spread uniformly, before the constraint."""
+        rows = self._from_unit(sobol(count, self._dimensions))
+        return rows if self._fills_cube else rows[(rows <= self.high).all(1)]
 
     @abstractmethod
     def _exact_rule(self) -> Quadrature | None:

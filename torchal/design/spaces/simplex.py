@@ -16,7 +16,7 @@ from torchal.design.spaces.regions import (
 )
 from torchal.models.arrays import Array, as_names, require_count
 from torchal.models.model import BoundModel, Model
-from torchal.models.population import Quadrature
+from torchal.numerics.quadrature import Quadrature, gauss, product_rule
 
 
 class Simplex(Region):
@@ -46,6 +46,7 @@ class Simplex(Region):
         self._is_capped = bool((high < low + self._spare - 1e-12).any())
         super().__init__(low, torch.minimum(high, low + self._spare), constraint)
         self.names = names
+        self._dimensions, self._fills_cube = count - 1, not self._is_capped
         self.is_listed = not self.continuous.any()
         # Multiples of 6 put the halves and thirds of the classical designs on the grid.
         sizes = {p: math.comb(p + count - 1, p) for p in (1, 2, 3, 4, 6, 12, 24, 60, 240)}
@@ -97,11 +98,9 @@ class Simplex(Region):
         mixtures = self.project(mixtures) if self._is_capped else mixtures
         return torch.cat([mixtures, self._sample(256)]).unique(dim=0)
 
-    def _sample(self, count: int) -> Tensor:
-        unit = layouts.sobol(count, len(self.low) - 1)
+    def _from_unit(self, unit: Tensor) -> Tensor:
         left = layouts.evenly(len(self.low) - 1, 1, len(self.low) - 1)
-        mixtures = self.low + self._spare * layouts.break_stick(1 - unit ** (1 / left))
-        return mixtures[(mixtures <= self.high).all(1)]
+        return self.low + self._spare * layouts.break_stick(1 - unit ** (1 / left))
 
     def _step(self, rows: Tensor, column: int, place: Tensor, scale: Tensor) -> Tensor:
         # Another component makes up the difference. Late digits of a draw are a draw of their own.
@@ -113,6 +112,6 @@ class Simplex(Region):
         free = len(self.low) - 1
         if self.constraint is not None or self._is_capped or 3**free > SAMPLE_SIZE:
             return None
-        rules = [layouts.gauss(gauss_nodes(free), power) for power in reversed(range(free))]
-        fractions, weights = layouts.product_rule(rules)
+        rules = [gauss(gauss_nodes(free), power) for power in reversed(range(free))]
+        fractions, weights = product_rule(rules)
         return Quadrature(self.low + self._spare * layouts.break_stick(fractions), weights)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -19,12 +19,15 @@ from torchal.models.arrays import (
     require_count,
     require_same_index,
 )
-from torchal.models.columns import Named, column_names
+from torchal.models.columns import column_names
 from torchal.models.model import BoundModel, Model
-from torchal.models.population import Quadrature
+from torchal.models.population import Domain, Mapped, Population, Recorded
+from torchal.numerics.matching import nearest_rows
+from torchal.numerics.quadrature import Quadrature, equally_weighted, gauss, product_rule
+from torchal.numerics.samplers import choose, sobol
 
 
-class Space(Named, ABC):
+class Space(Domain):
     """A set of inputs, divided into K cells that a design can weight."""
 
     uniforms_per_draw: int = 1
@@ -39,8 +42,10 @@ class Space(Named, ABC):
         """Nodes, (K, q, *row_shape), and weights, (q,), that average a function over each cell."""
 
     def bind(self, model: Model | BoundModel) -> "Space":
-        """This space with its named columns and labels arranged as the module takes them."""
         return self
+
+    def population(self) -> Population:
+        return Recorded(self.uniform("cpu").nodes.numpy())
 
     def uniform(self, device: Device = None) -> Quadrature:
         """A rule for averages over the uniform distribution on the space."""
@@ -50,7 +55,7 @@ class Space(Named, ABC):
     def nearest(self, rows: Tensor) -> Tensor:
         """The closest row of the space to each of `rows`, with inputs scaled by their ranges."""
         nodes = self.cells(rows.device)[0].flatten(0, 1)
-        return nodes[layouts.nearest_rows(rows, nodes)]
+        return nodes[nearest_rows(rows, nodes)]
 
     def draw(self, weights: Tensor, uniform: Tensor) -> Tensor:
         """Rows, (R, m, *row_shape), from cells chosen in proportion to `weights`, (R or 1, K).
@@ -58,11 +63,7 @@ class Space(Named, ABC):
         `uniform`, (R, m, uniforms_per_draw or more), lies in [0, 1). Its first column chooses the
         cell by the inverse distribution function, and the others place the row in it.
         """
-        cumulative = weights.cumsum(-1)
-        cumulative = (cumulative / cumulative[:, -1:]).squeeze(0)
-        chosen = torch.searchsorted(cumulative, uniform[..., 0].contiguous(), right=True)
-        # A replicate with NaN weights sorts past the end.
-        chosen = chosen.clamp(max=weights.shape[-1] - 1)
+        chosen = choose(weights, uniform[..., 0])
         return self._place(chosen, uniform[..., 1 : self.uniforms_per_draw])
 
     def _place(self, cell: Tensor, position: Tensor) -> Tensor:
@@ -146,6 +147,12 @@ class Bins(Space):
     def nearest(self, rows: Tensor) -> Tensor:
         return rows.clamp(self.low.to(rows.device), self.high.to(rows.device))
 
+    def population(self) -> Population:
+        return Mapped(self._from_unit, len(self.count))
+
+    def _from_unit(self, unit: Tensor) -> Tensor:
+        return self.low.lerp(self.high, unit)
+
     def permuted(self, order: list[int], weights: Tensor) -> tuple["Bins", Tensor]:
         # These bins, and a weight for each, with the inputs in another order.
         count = [self.count[axis] for axis in order]
@@ -156,8 +163,8 @@ class Bins(Space):
     def _rule(self) -> Quadrature:
         inputs = len(self.count)
         if self._per_bin < self.nodes**inputs:
-            return layouts.equally_weighted(layouts.sobol(self._per_bin, inputs))
-        return layouts.product_rule([layouts.gauss(self.nodes)] * inputs)
+            return equally_weighted(sobol(self._per_bin, inputs))
+        return product_rule([gauss(self.nodes)] * inputs)
 
     def _place(self, cell: Tensor, position: Tensor) -> Tensor:
         strides = [math.prod(self.count[axis + 1 :]) for axis in range(len(self.count))]

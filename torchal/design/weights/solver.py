@@ -17,10 +17,10 @@ from torchal.design.weights.problem import Frame, inverse
 from torchal.design.weights.pruning import prune, unite_twins
 from torchal.design.whitening import Information, compress
 from torchal.numerics.chunks import tile_size
+from torchal.numerics.samplers import golden
 
 _MAX_ROUNDS = 100
 _SHORT_LIST = 40
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class OptimalWeights(NamedTuple):
@@ -144,8 +144,7 @@ def _generate_columns(
         weights = rank.new_full(chosen.shape, 1 / count)
     elif start is None:
         # On a grid, the blocks' best cells can all lie on one face, so scattered ones join them.
-        turns = _GOLDEN_RATIO * torch.arange(entering, dtype=rank.dtype, device=rank.device)
-        scattered = (turns.frac() * count).long().expand(replicates, -1)
+        scattered = (golden(entering, rank.device) * count).long().expand(replicates, -1)
         best = best_of_blocks(candidates.sensitivities(all_lens), entering)
         chosen = torch.cat([best, scattered], 1)
         weights = rank.new_full(chosen.shape, 1 / chosen.shape[1])
