@@ -129,3 +129,12 @@ def test_a_device_that_cannot_compute_in_float64_is_refused_briefly(name):
     with pytest.raises(ValueError, match=f"device='{name}' is not available here") as refusal:
         as_device(name)
     assert len(str(refusal.value)) < 350
+
+
+def test_a_prior_that_is_yet_to_be_learnt_counts_as_none():
+    model = tal.Model(tal.Polynomial(1), tal.Gaussian(), prior_sd="auto")
+    bound = BoundModel(model, model.rows([0, 1]))
+    assert (bound.learns_prior, bound.has_prior) == (True, False)
+    assert not bound.prior_precision.any()
+    with pytest.raises(ValueError, match="prior_sd='automatic'"):
+        tal.Model(model.module, model.likelihood, prior_sd="automatic")

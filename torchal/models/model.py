@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ class Model:
     """Any `nn.Module` plus a likelihood. The module is never changed.
 
     Its current trainable parameters are the start of a fit and the guess at which information is
-    computed. `prior_sd=s` puts an N(0, s^2) prior on each of them.
+    computed. `prior_sd=s` puts an N(0, s^2) prior on each of them, and with `"auto"` a fit
+    chooses the widths by the evidence.
 
     The other settings take names from `named_parameters()`: `bounds={"K": (0, 10)}`, with None for
     no limit; `positive=["K"]`; and `frozen=["slope"]`, which acts as `requires_grad=False` does.
@@ -43,7 +45,7 @@ class Model:
 
     module: nn.Module
     likelihood: Likelihood
-    prior_sd: float | None = None
+    prior_sd: float | Literal["auto"] | None = None
     bounds: Bounds = field(default_factory=dict, kw_only=True, hash=False)
     positive: Collection[str] = field(default=(), kw_only=True)
     frozen: Collection[str] = field(default=(), kw_only=True)
@@ -56,7 +58,7 @@ class Model:
             raise TypeError(
                 f"likelihood={self.likelihood!r} is not valid; pass one such as Gaussian(sd=0.3)."
             )
-        if self.prior_sd is not None:
+        if self.prior_sd is not None and self.prior_sd != "auto":
             require_positive(self.prior_sd, "prior_sd")
         if not isinstance(self.bounds, Mapping):
             raise TypeError(f"bounds={self.bounds!r} is not valid; pass {{name: (low, high)}}.")
@@ -85,6 +87,11 @@ class Model:
         return self if names is None else dataclasses.replace(self, inputs=names)
 
     @property
+    def stated_prior_sd(self) -> float | None:
+        # The prior's width, unless there is none or a fit has yet to choose it.
+        return None if self.prior_sd == "auto" else self.prior_sd
+
+    @property
     def device(self) -> torch.device:
         """Where the module's parameters are, and so where all work on the model is done."""
         return next((p.device for p in self.module.parameters()), torch.device("cpu"))
@@ -107,8 +114,9 @@ class BoundModel(ModuleFunction):
         self.likelihood = model.likelihood
         self.likelihood.check_last_step(self.last_step)
         self.device = rows.device
-        self.has_prior = model.prior_sd is not None
-        self.prior_precision = torch.full_like(self.start, (model.prior_sd or torch.inf) ** -2)
+        prior_sd = model.stated_prior_sd
+        self.has_prior, self.learns_prior = prior_sd is not None, model.prior_sd == "auto"
+        self.prior_precision = torch.full_like(self.start, (prior_sd or torch.inf) ** -2)
         named = self.unflatten(self.start)
         limits = read_limits(self.module, named, model.bounds, model.positive)
         self.is_bounded = limits is not None

@@ -246,6 +246,8 @@ def _root(information: Tensor) -> Tensor:
 
 
 def _ridge(model: Model, factors: Factors, stored: Tensor) -> Tensor:
-    if model.prior_sd is None:
+    if model.stated_prior_sd is None:
         return factors.default_ridge(stored)
-    return stored.new_full((factors.width,), float(model.prior_sd) ** -2, dtype=torch.float64)
+    return stored.new_full(
+        (factors.width,), float(model.stated_prior_sd) ** -2, dtype=torch.float64
+    )
