@@ -18,7 +18,8 @@ def test_a_saddle_gets_one_verdict_from_fit_trainer_and_risk():
         looped = trainer.run(lambda x: 2 * x).fit
     with pytest.warns(ConvergenceWarning, match="no gradient"):
         single = tal.fit(model, looped.x, looped.y, restarts=0)
-    assert not looped.converged and looped.message == single.message
+    assert not looped.converged
+    assert looped.message == single.message
     assert tal.risk(trainer, truth=lambda x: 2 * x, replicates=5).failures == 5
 
 

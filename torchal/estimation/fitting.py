@@ -11,9 +11,15 @@ from torchal.estimation.solve.pipeline import estimate
 from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.solve.refinement import refined
 from torchal.estimation.solve.starts import starting_points
-from torchal.models.arrays import Array, as_columns, as_tensor, require_count, require_finite
-from torchal.models.columns import column_names
-from torchal.models.likelihoods import Binomial, Likelihood
+from torchal.models.arrays import (
+    Array,
+    as_columns,
+    as_tensor,
+    require_count,
+    require_finite,
+    require_same_index,
+)
+from torchal.models.likelihoods import Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
 from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
@@ -78,9 +84,11 @@ def quiet_fit(
     if errors not in (None, "model", "sandwich"):
         raise ValueError(f"errors={errors!r} is not valid; use 'model' or 'sandwich'.")
     max_iterations = require_count(max_iterations, "max_iterations")
+    require_same_index({"x": x, "y": y, "weights": weights, "trials": trials})
+    model = model.named_by(x)
     rows = model.rows(x)
     streams = Streams(require_count(seed, "seed", minimum=0), range(1), rows.device)
-    bound = BoundModel(model, rows, column_names(x))
+    bound = BoundModel(model, rows)
     shape = len(rows), bound.output_count
     if trials is None:
         data = Observations(rows[None], model.likelihood.encode(y, "y", shape, rows.device)[None])
@@ -105,7 +113,7 @@ def _with_trials(
     likelihood: Likelihood, rows: Tensor, y: Array, trials: Array, shape: tuple[int, int]
 ) -> Observations:
     """Each row's successes, as that many observations of the likelihood's own number of tries."""
-    if not isinstance(likelihood, Binomial):
+    if (own := likelihood.traits(shape[1], rows.device).trials) is None:
         raise ValueError(
             f"trials= does not apply to {likelihood}; use Binomial(), or leave it out."
         )
@@ -118,8 +126,8 @@ def _with_trials(
     require_finite(successes.masked_fill(missing_outputs(successes), 0), "y")
     impossible = (successes < 0) | (successes > tries) | is_fractional(successes)
     refuse(impossible, successes, "y", "give a whole number of successes, from 0 to its trials")
-    y = (successes / tries * likelihood.trials)[None]
-    return Observations(rows[None], y, precision=(tries / likelihood.trials)[None])
+    y = (successes / tries * own)[None]
+    return Observations(rows[None], y, precision=(tries / own)[None])
 
 
 def _with_weights(data: Observations, weights: Array | None, errors: Errors | None) -> Observations:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchal.models.likelihoods.base import missing_outputs
+from torchal.models.likelihoods.base import Likelihood, missing_outputs
 
 Index = Tensor | slice
 
@@ -25,9 +25,11 @@ class Observations:
     """How many observations each response is worth, (R, n, 1) or (R, n, c)."""
     error_weights: Tensor | None = None
     """Weights at which to take the errors, where `weights` were chosen by looking at y."""
+    noise_scale: Tensor | None = None
+    """The size, (R, n, c), of additive noise whose loss is not a sum of squares."""
 
     def __getitem__(self, index: tuple[Index, Index] | Index) -> "Observations":
-        optional = self.weights, self.precision, self.error_weights
+        optional = self.weights, self.precision, self.error_weights, self.noise_scale
         rest = (None if field is None else field[index] for field in optional)
         return Observations(self.x[index], self.y[index], *rest)
 
@@ -44,6 +46,20 @@ class Observations:
         if self.scale is None:
             return torch.ones_like(self.y, dtype=torch.bool)
         return (self.scale > 0).expand_as(self.y)
+
+    def loss(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
+        """Each response's loss, (R, n, c), before its weight, and times any unknown dispersion."""
+        if (size := self.noise_scale) is None:
+            return likelihood.loss(outputs, self.y)
+        errors = (self.y - outputs) / size
+        return size.square() * likelihood.loss(torch.zeros_like(errors), errors)
+
+    def slope(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
+        """The derivative of that in the outputs."""
+        if (size := self.noise_scale) is None:
+            return likelihood.slope(outputs, self.y)
+        errors = (self.y - outputs) / size
+        return size * likelihood.slope(torch.zeros_like(errors), errors)
 
     def scaled(self, terms: Tensor) -> Tensor:
         """Terms of the loss or of its slope, (R, n, c), as they enter the sum."""

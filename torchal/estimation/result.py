@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -17,14 +18,15 @@ from torchal.estimation.diagnostics.residuals import (
 )
 from torchal.estimation.diagnostics.verdict import describe, require_begun, warn
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import differs_by_output
-from torchal.estimation.solve.pipeline import Estimate
-from torchal.estimation.solve.plan import FitPlan
+from torchal.estimation.solve.plan import FitPlan, traits_of
 from torchal.estimation.summary import Summary, summarise
 from torchal.estimation.tiles import fitted_outputs
 from torchal.estimation.uncertainty.delta_method import Uncertainty
 from torchal.estimation.uncertainty.intervals import BandKind, Interval, band, require_level
 from torchal.models.arrays import Array, require_count
+from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import BoundModel, Model
 from torchal.models.quantities import Quantity, entry_names
 from torchal.numerics.optimiser.lbfgs import Status
@@ -129,8 +131,9 @@ class Fit:
     def deviance(self) -> float:
         """Twice the weighted loss: for `Gaussian()`, the residual sum of squares."""
         data = self._data.filled()
+        data = replace(data, noise_scale=self._best.weighed(self._model, data).noise_scale)
         outputs = fitted_outputs(self._model, data.x, self._best.theta)
-        return 2 * float(data.scaled(self._model.likelihood.loss(outputs, data.y)).sum())
+        return 2 * float(data.scaled(data.loss(self._model.likelihood, outputs)).sum())
 
     @property
     def stderr(self) -> dict[str, Tensor]:
@@ -246,6 +249,10 @@ class Fit:
         dense = FitPlan(self._model).affords_covariance
         whitener = self._uncertainty.covariance.whitener if dense else None
         return studentised(self._model, self._data, self._best, whitener)[0]
+
+    @property
+    def _traits(self) -> Traits:
+        return traits_of(self._model)
 
     @property
     def _rank(self) -> int:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchal.estimation.solve.plan import MAX_PARAMETERS
-from torchal.models.likelihoods import Categorical
 from torchal.prose import counted, listed
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ def _verdicts(fit: "Fit") -> Iterator[str]:
         yield "Every parameter is identified."
     else:
         yield f"Not identified: the data do not determine {listed(fit.undetermined)}."
-        if isinstance(fit.model.likelihood, Categorical) and not fit.separated:
+        if fit._traits.is_choice and not fit.separated:
             yield "No data can fix a shift of all the logits; derive differences between classes."
     if fit.at_bounds:
         yield f"On a bound: {listed(fit.at_bounds)}. The errors take no account of that."

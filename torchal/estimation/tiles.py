@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 
     def slope(self) -> Tensor:
         """The objective's derivative in each output, (r, m, c)."""
-        return self.data.scaled(self.model.likelihood.slope(self.outputs, self.data.y))
+        return self.data.scaled(self.data.slope(self.model.likelihood, self.outputs))
 
     def absorb(self, roots: Tensor, factors: Tensor) -> None:
         """Add this tile's `factors`, (r, ..., P), to the Gram matrices whose `roots` are given."""

@@ -7,6 +7,7 @@ from torchal.models.likelihoods import (
     Gaussian,
     Likelihood,
     Poisson,
+    check_likelihood,
 )
 from torchal.models.model import Model, fisher
 from torchal.models.modules.curves import (
@@ -37,5 +38,6 @@ __all__ = [
     "Polynomial",
     "ResponseSurface",
     "SigmoidPerceptron",
+    "check_likelihood",
     "fisher",
 ]

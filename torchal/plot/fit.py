@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from torchal.estimation import Fit
-from torchal.models.likelihoods import Categorical
 
 _COLOURS = ("#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 _OUTLIER = "#D55E00"
@@ -43,12 +42,13 @@ def fit(
     """
     main, lower = _panels(axes)
     module, x = result.model.module, result.x.cpu()
-    is_curve = x[0].numel() == 1 and not getattr(module, "input_levels", None)
+    columns = result.model.columns
+    is_curve = x[0].numel() == 1 and not columns.levels
     points = _points(result, is_curve)
     if is_curve:
         grid = _set_input_scale((main, lower), x.flatten().unique().numpy(), log_x)
         _draw_curves(main, result, grid, level)
-        name = (getattr(module, "input_names", None) or ["x"])[0]
+        name = str((columns.names or ["x"])[0])
     else:
         start = float(points.across.mean())
         main.axline((start, start), slope=1, color="grey", linewidth=0.8, label="perfect fit")
@@ -82,7 +82,9 @@ def _points(result: Fit, is_curve: bool) -> _Points:
     observed = likelihood.arrange(result.y[shown], "y", (len(shown), means.shape[1]))
     fields = x[shown] if is_curve else means, observed, result.residuals[shown], outlying[shown]
     across, *rest = map(_columns, (*fields, result.used[shown]))
-    if isinstance(likelihood, Categorical):  # a row shows once, in the colour of its class
+    if likelihood.traits(
+        means.shape[1], x.device
+    ).is_choice:  # a row shows once, in the colour of its class
         rest[0] = np.where(rest[0] > 0, rest[0], np.nan)
     return _Points(across, *rest)
 
@@ -119,7 +121,11 @@ def _draw_curves(axes: Axes, result: Fit, grid: np.ndarray, level: float) -> Non
     band = result.band(grid.reshape(-1, *result.x.shape[1:]), level)
     mean, _, low, high = map(_columns, band)
     several = mean.shape[1] > 1
-    kind = "class" if isinstance(result.model.likelihood, Categorical) else "output"
+    kind = (
+        "class"
+        if result.model.likelihood.traits(mean.shape[1], result.x.device).is_choice
+        else "output"
+    )
     for output in range(mean.shape[1]):
         colour = _COLOURS[output % len(_COLOURS)]
         axes.plot(

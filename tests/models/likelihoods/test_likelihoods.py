@@ -1,4 +1,4 @@
-"""The contract that every likelihood keeps. To check your own, add a line to CASES."""
+"""The contract that every likelihood keeps."""
 
 import math
 from collections.abc import Callable
@@ -103,18 +103,30 @@ def line(case, slope=0.7):
     return module
 
 
-def test_loss_and_slope_follow_the_density(case):
-    output, other = some_outputs(case, 50).requires_grad_(), some_outputs(case, 50, seed=1)
-    y = case.likelihood.sample(other, uniform(50, case.outputs, seed=2))
-    rise = (case.likelihood.loss(output, y) - case.likelihood.loss(other, y)).sum(1)
-    torch.testing.assert_close(rise, log_density(case, other, y) - log_density(case, output, y))
-    (score,) = torch.autograd.grad(log_density(case, output, y).sum(), output)
-    torch.testing.assert_close(case.likelihood.slope(output.detach(), y), -score)
+def test_keeps_the_contract(case):
+    tal.check_likelihood(case.likelihood, case.reference, outputs=case.outputs, centre=case.centre)
 
 
-def test_loss_is_zero_at_a_perfect_fit(case):
-    output = some_outputs(case, 20)
-    assert case.likelihood.loss(output, case.likelihood.mean(output)).abs().max() < 1e-25
+@pytest.mark.parametrize(
+    ("method", "wrong", "message"),
+    [
+        ("information", lambda self, z: 1.1 * torch.ones_like(z), "information must be the"),
+        ("mean", lambda self, z: 1.1 * z.exp(), "mean must be the average"),
+        ("slope", lambda self, z, y: y / z.exp() - 1, "slope must be the derivative"),
+        ("sample", lambda self, z, u: 2 * u * z.exp(), "information must be the"),
+        ("kl", lambda self, z, _, true, noise: self.loss(true, z.exp()).sum(-1), "kl must be"),
+        ("loss", lambda self, z, y: y / z.exp() + z, "loss must be 0"),
+        ("traits", lambda self, *_: tal.Gaussian().traits(1), "traits must be"),
+    ],
+)
+def test_the_contract_names_a_wrong_method(method, wrong, message):
+    with pytest.raises(AssertionError, match=message):
+        tal.check_likelihood(type("Wrong", (Exponential,), {method: wrong})())
+
+
+def test_the_contract_notices_another_density():
+    with pytest.raises(AssertionError, match="reference's density"):
+        tal.check_likelihood(tal.Gaussian(0.3), lambda z: D.Normal(z, 0.31))
 
 
 def test_sampler_has_the_right_moments(case):
@@ -124,19 +136,6 @@ def test_sampler_has_the_right_moments(case):
     torch.testing.assert_close(y.mean(0), reference.mean[0], rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(y.var(0), reference.variance[0], rtol=3e-3, atol=0)
     assert case.likelihood.usable(y).all()
-
-
-def test_information_is_the_variance_of_the_score(case):
-    output = some_outputs(case, 1)
-    y = even_draws(case, output)
-    scores = case.likelihood.slope(output.expand_as(y), y)
-    root = case.likelihood.factors(output, torch.eye(case.outputs).double()[None])[0]
-    diagonal = case.likelihood.information(output).expand_as(output)[0]
-    torch.testing.assert_close((root.T @ root).diag(), diagonal)
-    units = diagonal.sqrt().outer(diagonal.sqrt())
-    difference = (root.T @ root - scores.T @ scores / len(y)) / units
-    assert difference.diag().abs().max() < 5e-3
-    assert difference.abs().max() < 0.03
 
 
 def test_kl_matches_torch(case):

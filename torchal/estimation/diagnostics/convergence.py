@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.solve.pipeline import Estimate
 from torchal.estimation.tiles import fitted_outputs, information_root
 from torchal.estimation.uncertainty.covariance import Covariance
 from torchal.models.arrays import finite_rows
@@ -27,7 +27,7 @@ def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> No
 
 def require_finite_loss(model: BoundModel, data: Observations, theta: Tensor) -> None:
     outputs = fitted_outputs(model, data.x, theta)
-    terms = model.likelihood.loss(outputs, data.y) + model.likelihood.information(outputs)
+    terms = data.loss(model.likelihood, outputs) + model.likelihood.information(outputs)
     (bad,) = torch.where(~finite_rows(terms[0]))
     if len(bad):
         row = int(bad[0])

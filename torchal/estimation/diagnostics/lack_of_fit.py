@@ -13,16 +13,18 @@ from torch import Tensor
 
 from torchal.estimation.diagnostics.residuals import is_exact
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised
 from torchal.estimation.uncertainty.covariance import require_dense
 from torchal.models.derivatives.backends import transposed_product
-from torchal.models.likelihoods import Categorical
-from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import eigh, whiten
 from torchal.numerics.streams import Streams
+
+_MOST_OUTPUTS = 8
+"""More outputs are tested in this many mixtures, or the cost would grow as their cube."""
 
 
 class LackOfFit(NamedTuple):
@@ -56,16 +58,17 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate) -> Tests:
     Data with `weights` get a test that trusts neither the weights nor the likelihood's variance.
     """
     require_dense(model)
+    traits = traits_of(model)
     exact, robust = is_exact(model, data, fits), data.weights is not None
     data = fits.weighed(model, data)
     if data.weights is not None:
         data = replace(data, weights=(data.weights > 0).to(data.weights))
     basis = whiten(information_root(model, data, fits.theta)).basis
     outputs = fitted_outputs(model, data.x, fits.theta)
-    slope = data.scaled(model.likelihood.slope(outputs, data.y))
+    slope = data.scaled(data.slope(model.likelihood, outputs))
     information = data.scaled(model.likelihood.information(outputs).expand_as(slope))
     rank, count = basis.any(1).sum(1), data.counted.sum((1, 2))
-    if isinstance(model.likelihood, Categorical):
+    if traits.is_choice:
         count = count - data.counted[..., 0].sum(1)
 
     linear, explained, freedom = _smooth_departures(
@@ -73,13 +76,13 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate) -> Tests:
     )
     pure_error = torch.zeros_like(exact)
     unknown = model.likelihood.estimates_dispersion and not robust
-    if not robust and not isinstance(model.likelihood, Categorical):
+    if not robust and not traits.is_choice:
         slopes, sizes = _sums_by_input(data.x, outputs, slope, information)
         between, groups = _ratios(slopes, sizes).sum((1, 2)), (sizes > 0).sum((1, 2))
         repeated = 4 * (count - groups) >= count
         if not unknown:  # known noise needs no repeats, but many free means dilute the test
             repeated |= groups - rank <= 20
-        if isinstance(model.likelihood, Counts):  # chi-squared fails for small expected counts
+        if traits.saturates:  # chi-squared fails for small expected counts
             repeated &= 4 * (sizes >= 2).sum((1, 2)) >= 3 * groups
         pure_error = repeated & (groups > rank)
         explained = torch.where(pure_error, between - linear, explained).clamp(min=0)
@@ -117,15 +120,17 @@ def _smooth_departures(
     inputs = data.x.flatten(2)
     wanted = min(2 * inputs.shape[2] + 1, 12)
     waves = _Waves.over(inputs, outputs, 2 * wanted + min(width, 40) + 8)
-    columns = width + waves.frequencies.shape[1] * outputs.shape[2]
+    mixtures = _mixtures(model, data, outputs)
+    columns = width + waves.frequencies.shape[1] * mixtures.shape[2]
     gram, score = theta.new_zeros(count, columns, columns), theta.new_zeros(count, columns)
     scatter = torch.zeros_like(gram)
-    identity = torch.eye(outputs.shape[2], dtype=theta.dtype, device=theta.device)
     for tile in linearised(model, data, theta):
         slopes, own = tile.slope(), tile.jacobian @ basis[tile.group, None]
         for part in slices(own.shape[1], tile_size(theta.device) // own[:, 0, :, 0].numel() // 32):
             shapes = waves.at(tile.group, tile.data.x[:, part].flatten(2), tile.outputs[:, part])
-            shapes = (shapes[:, :, None, None, :] * identity[..., None]).flatten(3)
+            shapes = (shapes[:, :, None, None, :] * mixtures[tile.group, None, :, :, None]).flatten(
+                3
+            )
             jacobian, slope = torch.cat([own[:, part], shapes], dim=3), slopes[:, part]
             factors = model.likelihood.factors(tile.outputs[:, part], jacobian)
             factors = tile.data[:, part].scaled_factors(factors).flatten(1, 2)
@@ -136,7 +141,7 @@ def _smooth_departures(
                 scatter[tile.group] += rows.mT @ rows
 
     followed, raw = gram[:, :width, width:], gram[:, width:, width:]
-    independent = outputs.shape[2] - isinstance(model.likelihood, Categorical)
+    independent = min(outputs.shape[2] - traits_of(model).is_choice, _MOST_OUTPUTS)
     sizes, shapes = _leading(raw - followed.mT @ followed, wanted * independent)
     trace = raw.diagonal(dim1=1, dim2=2).sum(1, keepdim=True)
     order = torch.arange(sizes.shape[1], device=theta.device)
@@ -149,6 +154,16 @@ def _smooth_departures(
         kept = variances > 1e-12 * variances[:, :1]
         scores = scores @ axes * torch.where(kept, variances.rsqrt(), 0.0)[:, None]
     return score[:, :width].square().sum(1), scores.square().sum((1, 2)), kept.sum(1)
+
+
+def _mixtures(model: BoundModel, data: Observations, outputs: Tensor) -> Tensor:
+    """The directions, (R, c, k), in which the outputs may depart: each alone, if they are few."""
+    count, _, width = outputs.shape
+    if width <= _MOST_OUTPUTS:
+        return torch.eye(width, dtype=outputs.dtype, device=outputs.device).expand(count, -1, -1)
+    information = data.scaled(model.likelihood.information(outputs).expand_as(outputs)).sum(1)
+    normal = Streams(0, range(1), outputs.device).normal("mixtures", width, _MOST_OUTPUTS)
+    return normal * information.rsqrt().nan_to_num(0, 0)[..., None]
 
 
 class _Waves(NamedTuple):

@@ -5,23 +5,22 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.tiles import fitted_outputs, linearised
 from torchal.estimation.uncertainty.intervals import critical_value
-from torchal.models.likelihoods import Binomial, Categorical, Gaussian
 from torchal.models.model import BoundModel
 
 
 def pearson(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     """Residuals over their sd, (R, n, c), whatever their weights; 0 for a missing output."""
     outputs, likelihood = fitted_outputs(model, data.x, fits.theta), model.likelihood
-    data = fits.weighed(model, data)
-    if isinstance(likelihood, Gaussian):
-        residuals = (data.y - outputs) / likelihood.variance(outputs).sqrt()
+    data, traits = fits.weighed(model, data), traits_of(model)
+    if traits.is_normal:
+        residuals = (data.y - outputs) / likelihood.noise_variance(outputs).sqrt()
     else:
-        shares = isinstance(likelihood, Categorical)
-        variance = likelihood.mean(outputs) if shares else likelihood.information(outputs)
-        residuals = -likelihood.slope(outputs, data.y) / variance.clamp(min=1e-300).sqrt()
+        variance = likelihood.mean(outputs) if traits.is_choice else likelihood.information(outputs)
+        residuals = -data.slope(likelihood, outputs) / variance.clamp(min=1e-300).sqrt()
     return _in_noise_units(residuals, data, fits)
 
 
@@ -39,13 +38,14 @@ def studentised(
         for tile in linearised(model, weighed, fits.theta):
             whitened = tile.factors() @ whitener[tile.group, None]
             leverage[tile.group, tile.part] = whitened.square().sum(3)
-    if isinstance(likelihood, Gaussian):
+    traits = traits_of(model)
+    if traits.is_normal:
         residuals = pearson(model, data, fits)
     else:
         outputs = fitted_outputs(model, data.x, fits.theta)
-        deviance = 2 * likelihood.loss(outputs, weighed.y)
+        deviance = 2 * weighed.loss(likelihood, outputs)
         sign = (weighed.y - likelihood.mean(outputs)).sign()
-        if isinstance(likelihood, Categorical):
+        if traits.is_choice:
             deviance, leverage = deviance.sum(2, keepdim=True), leverage.amax(2, keepdim=True)
             sign, counted = torch.ones_like(deviance), counted[..., :1]
         residuals = _in_noise_units(sign * deviance.clamp(min=0).sqrt(), weighed, fits)
@@ -70,7 +70,7 @@ def overdispersion(model: BoundModel, data: Observations, fit: Estimate, rank: i
     data = data.filled()
     counted = data.counted
     spare = int(counted.sum()) - rank
-    if isinstance(model.likelihood, Categorical):  # a row of class shares sums to 1
+    if traits_of(model).is_choice:  # a row of class shares sums to 1
         spare -= int(counted.any(2).sum())
     return float(pearson(model, data, fit)[counted].square().sum()) / spare if spare > 0 else None
 
@@ -78,9 +78,8 @@ def overdispersion(model: BoundModel, data: Observations, fit: Estimate, rank: i
 def is_overdispersed(model: BoundModel, data: Observations, ratio: float) -> bool:
     """Whether one fit's `overdispersion` is both large and beyond chance."""
     # A single trial's scatter follows from its mean, and cannot be too large.
-    likelihood = model.likelihood
-    binary = isinstance(likelihood, Binomial) and likelihood.trials == 1
-    if ratio <= 1.5 or isinstance(likelihood, Categorical) or (binary and not data.y.frac().any()):
+    traits = traits_of(model)
+    if ratio <= 1.5 or traits.is_choice or (traits.trials == 1 and not data.y.frac().any()):
         return False
     spare = max(int(data.counted.any(2).sum()) - len(model.start), 1)
     return bool(scipy.special.chdtrc(spare, ratio * spare) < 0.01)
@@ -88,10 +87,10 @@ def is_overdispersed(model: BoundModel, data: Observations, ratio: float) -> boo
 
 def is_exact(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     """Which fits, (R,), leave residuals that are only rounding, and so show nothing."""
-    if not isinstance(model.likelihood, Gaussian) or model.likelihood.sd is not None:
+    if not model.likelihood.estimates_dispersion:
         return torch.zeros_like(fits.status, dtype=torch.bool)
-    y = data.filled().y
-    size = (y.square() / model.likelihood.variance(y)).mean((1, 2))
+    y = model.likelihood.rough_output(data.filled().y)
+    size = (y.square() / model.likelihood.noise_variance(y)).mean((1, 2))
     return ~(fits.dispersion > 1e-26 * size)
 
 

@@ -56,7 +56,7 @@ def _among(
 def _certain(model: BoundModel, data: Observations, theta: Tensor) -> Tensor:
     """The responses, (R, n, c), whose loss and information are too small for a search to notice."""
     outputs = fitted_outputs(model, data.x, theta)
-    loss = model.likelihood.loss(outputs, data.y)
+    loss = data.loss(model.likelihood, outputs)
     doubt = torch.maximum(loss, model.likelihood.information(outputs))
     total = data.scaled(loss + 1 / loss[0].numel()).sum((1, 2), keepdim=True)
     return (doubt < 1e-4) & (data.scaled(doubt) < 1e-9 * total)

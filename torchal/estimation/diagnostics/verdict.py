@@ -5,7 +5,7 @@ import warnings
 from torchal.errors import ConvergenceWarning, UndefinedError
 from torchal.estimation.diagnostics import convergence
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import FitPlan
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import Status

@@ -1,16 +1,18 @@
 """Noise of unknown size, measured from the residuals."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.plan import FitPlan, sample_rows
+from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
-from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root, whiten
+
+_SCALE_STEPS = 200
 
 
 class Noise(NamedTuple):
@@ -23,14 +25,37 @@ class Noise(NamedTuple):
 
 
 def grows(model: BoundModel) -> bool:
-    return isinstance(model.likelihood, Gaussian) and model.likelihood.power > 0
+    return traits_of(model).grows
 
 
 def differs_by_output(model: BoundModel) -> bool:
     """Whether each output has an unknown variance of its own."""
     likelihood = model.likelihood
-    unknown = isinstance(likelihood, Gaussian) and likelihood.sd is None and not likelihood.shared
-    return unknown and model.output_count > 1
+    return (
+        likelihood.estimates_dispersion
+        and not likelihood.shares_dispersion
+        and model.output_count > 1
+    )
+
+
+def needs_scale(model: BoundModel) -> bool:
+    """Whether the noise's unknown size changes the shape of the loss, as for Student's t."""
+    if not model.likelihood.estimates_dispersion:
+        return False
+    traits = traits_of(model)
+    return traits.is_additive and not traits.is_normal
+
+
+def with_noise(model: BoundModel, data: Observations, noise: Noise) -> Observations:
+    """The data as they count under this noise, in units of its dispersion."""
+    if needs_scale(model):
+        data = _with_scale(data, noise.dispersion[:, None] * noise.spread)
+    return data.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else data
+
+
+def _with_scale(data: Observations, variances: Tensor) -> Observations:
+    least = 1e-15 * data.y.abs().amax(1) + 1e-100
+    return replace(data, noise_scale=variances.sqrt().fmax(least)[:, None].expand_as(data.y))
 
 
 def known_noise(y: Tensor) -> Noise:
@@ -43,13 +68,14 @@ def guess_noise(model: BoundModel, data: Observations) -> Noise:
 
     It is small: with much noise, a prior can flatten the fit and leave the signal in the residuals.
     """
-    if not isinstance(model.likelihood, Gaussian):
+    traits = traits_of(model)
+    if not (traits.is_normal or traits.is_additive):
         return known_noise(data.y)
     counted = data.counted
     count = counted.sum(1, keepdim=True).clamp(min=1)
     centred = data.y - (data.y * counted).sum(1, keepdim=True) / count
     squares = centred.square() + 1e-12 * data.y.square()
-    variances = (squares * counted / (count * model.likelihood.variance(data.y))).sum(1)
+    variances = (squares * counted / (count * model.likelihood.noise_variance(data.y))).sum(1)
     dispersion, spread, freedom = known_noise(data.y)
     dispersion = variances.mean(1)
     if differs_by_output(model):
@@ -67,8 +93,12 @@ def measure_noise(
     apart = differs_by_output(model)
     relative = data.sharpened(1 / used.spread[:, None]) if apart else data
     outputs, parameters = _outputs_and_parameters(model, relative, theta, prior, apart)
-    slope = model.likelihood.slope(outputs, data.y)
-    squares = data.scaled(slope.square() / model.likelihood.information(outputs)).sum(1)
+    scaled = needs_scale(model)
+    if scaled:
+        squares = data.scaled((data.y - outputs).square()).sum(1)
+    else:
+        slope = data.slope(model.likelihood, outputs)
+        squares = data.scaled(slope.square() / model.likelihood.information(outputs)).sum(1)
     counted = data.counted
     counts = counted.sum(1).to(squares)
     weights = counts if data.weights is None else (counted * data.weights[..., None]).sum(1)
@@ -76,6 +106,8 @@ def measure_noise(
         squares, counts, weights = (sums.sum(1, True) for sums in (squares, counts, weights))
     freedom = counts - parameters
     variances = torch.where(freedom > 1e-4, squares / weights * counts / freedom, torch.nan)
+    if scaled:
+        variances = _likeliest_scale(model, data, outputs, variances, counts / (weights * freedom))
     if not apart:
         return Noise(variances[:, 0], used.spread, freedom[:, 0])
 
@@ -86,6 +118,21 @@ def measure_noise(
     spread = variances / dispersion[:, None]
     spread = torch.where(spread.isnan(), used.spread, spread)
     return Noise(dispersion, spread, freedom.masked_fill(absent, torch.inf).amin(1))
+
+
+def _likeliest_scale(
+    model: BoundModel, data: Observations, outputs: Tensor, variances: Tensor, share: Tensor
+) -> Tensor:
+    """The squared scales, (R, c) or (R, 1), at which each residual times its pull averages 1."""
+    errors = outputs - data.y
+    for _ in range(_SCALE_STEPS):
+        pulls = _with_scale(data, variances).slope(model.likelihood, outputs)
+        found = share * data.scaled(pulls * errors).sum(1).sum_to_size(share.shape)
+        moving = (found - variances).abs() > 1e-12 * found
+        variances = found.where(moving, variances)
+        if not moving.any():
+            break
+    return variances
 
 
 def _outputs_and_parameters(

@@ -58,8 +58,8 @@ class Objective:
             outputs, jacobian = model.jacobian(theta, data.x)
         else:
             outputs, pull_back = model.pullback(theta, data.x)
-        value = data.scaled(likelihood.loss(outputs, data.y)).sum((1, 2))
-        slope = data.scaled(likelihood.slope(outputs, data.y))
+        value = data.scaled(data.loss(likelihood, outputs)).sum((1, 2))
+        slope = data.scaled(data.slope(likelihood, outputs))
         if not with_root:
             return Evaluation(value, pull_back(slope), None)
         factors = data.scaled_factors(likelihood.factors(outputs, jacobian))

@@ -1,7 +1,6 @@
 """Maximum likelihood for many data sets at once, from several starts each."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from torchal.estimation.diagnostics.separation import separated
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.doubts import on_saddle
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import (
     Noise,
     differs_by_output,
@@ -16,67 +16,22 @@ from torchal.estimation.solve.noise import (
     guess_noise,
     known_noise,
     measure_noise,
+    needs_scale,
+    with_noise,
 )
-from torchal.estimation.solve.plan import DEFAULT_RESTARTS as DEFAULT_RESTARTS
-from torchal.estimation.solve.plan import FitPlan
+from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan, traits_of
 from torchal.estimation.solve.search import search
 from torchal.estimation.solve.starts import random_starts, unsaturated, with_data_start
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
-from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
 from torchal.numerics.streams import Streams
 
+__all__ = ["DEFAULT_RESTARTS", "Estimate", "estimate"]
+
 _REWEIGHTING_ROUNDS = 100
 _ROUNDS_WITHOUT_CONVERGENCE = 2
-
-
-class Estimate(NamedTuple):
-    """The best fit of each of R data sets."""
-
-    theta: Tensor
-    """(R, P)."""
-    objective: Tensor
-    """Half the deviance plus the prior's penalty, (R,); an unknown sd counts as 1."""
-    status: Tensor
-    iterations: Tensor
-    dispersion: Tensor
-    """The estimated noise variance, (R,); 1 where the likelihood states its own."""
-    spread: Tensor
-    """Each output's estimated variance over `dispersion`, (R, c)."""
-    freedom: Tensor
-    """The degrees of freedom of those estimates, (R,); infinite where nothing was estimated."""
-    starts: Tensor
-    """Where the searches began, (R, S, P)."""
-    ridge: Tensor
-    """The precision that was added to the model's prior, (R, P)."""
-
-    def factors(self, model: BoundModel, x: Tensor) -> Tensor:
-        """Fisher factors at these fits, (R, n, c, P), in units of the estimated dispersion."""
-        factors = model.factors(self.theta, x)
-        if differs_by_output(model):
-            return factors * self.spread.rsqrt()[:, None, :, None]
-        return factors
-
-    def prior_precision(self, model: BoundModel) -> Tensor:
-        """(R, P), in the same units as `factors`."""
-        return self.dispersion.nan_to_num()[:, None] * (model.prior_precision + self.ridge)
-
-    def weighed(self, model: BoundModel, data: Observations) -> Observations:
-        """The data as they count in these fits' errors, in the same units."""
-        data = data.filled()
-        if data.error_weights is not None:
-            data = replace(data, weights=data.error_weights)
-        return data.sharpened(1 / self.spread[:, None]) if differs_by_output(model) else data
-
-    def select(self, index: Tensor | slice) -> "Estimate":
-        return Estimate(*(field[index] for field in self))
-
-    def replace(self, index: Tensor, other: "Estimate") -> "Estimate":
-        """A copy in which the data sets numbered `index` have `other`'s fits."""
-        pairs = zip(self, other._replace(starts=self.starts[index]), strict=True)
-        return Estimate(*(own.index_copy(0, index, new) for own, new in pairs))
 
 
 def draw_starts(
@@ -108,7 +63,7 @@ def estimate(
     """
     data = data.filled()
     starts = with_data_start(model, data, starts)
-    if model.is_linear and not isinstance(model.likelihood, Gaussian):
+    if model.is_linear and not traits_of(model).is_normal:
         starts = unsaturated(model, data, starts)
     has_prior = model.has_prior or ridge is not None
     ridge = torch.zeros_like(starts[:, 0]) if ridge is None else ridge.expand_as(starts[:, 0])
@@ -128,11 +83,7 @@ def _verdicts(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
         weighed, prior = fits.weighed(model, data), fits.prior_precision(model)
         stalled = status.index_fill(0, on_saddle(model, weighed, fits.theta, prior), Status.STALLED)
         status = stalled.where(status == Status.CONVERGED, status)
-    if (
-        isinstance(model.likelihood, Counts)
-        and not model.has_prior
-        and FitPlan(model).affords_fisher
-    ):
+    if traits_of(model).saturates and not model.has_prior and FitPlan(model).affords_fisher:
         unbounded = status.index_fill(
             0, separated(model, data, fits.theta, fits.ridge)[0], Status.UNBOUNDED
         )
@@ -160,14 +111,16 @@ def _with_unknown_noise(
     ) -> tuple[Minimum, Noise]:
         own, likelihood = data[index], model.likelihood
         pull = None if prior is None else noise.dispersion.nan_to_num()[:, None] * prior[index]
-        held = own.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else own
+        held = with_noise(model, own, noise)
         if grows(model):
             means = _rough_means(own) if first else fitted_outputs(model, own.x, starts[:, 0])
             held, likelihood = _with_noise_at(model, held, means), Gaussian(1.0)
+        elif first and needs_scale(model):  # least squares needs no scale, and shows one
+            held, likelihood = replace(held, noise_scale=None), Gaussian(1.0)
         minimum = search(model, likelihood, held, starts, pull, solver)
         return minimum, measure_noise(model, own, minimum.point, pull, noise)
 
-    if prior is None and not grows(model) and not differs_by_output(model):
+    if prior is None and not (grows(model) or differs_by_output(model) or needs_scale(model)):
         return refit(slice(None), starts, known_noise(data.y), solver, first=True)
     best, noise = refit(slice(None), starts, guess_noise(model, data), solver, first=True)
     (moving,) = torch.where(best.status != Status.NOT_FINITE)
@@ -198,5 +151,4 @@ def _rough_means(data: Observations) -> Tensor:
 
 
 def _with_noise_at(model: BoundModel, data: Observations, means: Tensor) -> Observations:
-    assert isinstance(model.likelihood, Gaussian)
-    return data.sharpened(1 / model.likelihood.variance(means))
+    return data.sharpened(1 / model.likelihood.noise_variance(means))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
+from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import NARROW, BoundModel
 from torchal.numerics.optimiser.lbfgs import LBFGS, Quorum
 
@@ -102,3 +103,7 @@ def sample_rows(model: BoundModel, data: Observations) -> Observations:
     """A few thousand rows that stand in for very many, wherever a rough answer will do."""
     plan = FitPlan.of(model, data)
     return data if plan.rows <= plan.sample_size else data[:, plan.sample_numbers()]
+
+
+def traits_of(model: BoundModel) -> Traits:
+    return model.likelihood.traits(model.output_count, model.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.solve.search import is_quadratic
 from torchal.models.model import BoundModel

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.solve.plan import FitPlan, sample_rows
-from torchal.models.likelihoods import Categorical, Gaussian, Likelihood
+from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
+from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser import lbfgs
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
@@ -54,7 +54,7 @@ def search(
 
 
 def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
-    return isinstance(likelihood, Gaussian) and not likelihood.power and model.is_linear
+    return model.is_linear and likelihood.traits(model.output_count, model.device).is_quadratic
 
 
 class _Problem(NamedTuple):
@@ -98,9 +98,7 @@ class _Problem(NamedTuple):
 
     def _objective(self, owners: Tensor) -> Objective:
         # A softmax is always singular, and for a wide one further passes would only confirm it.
-        passes = (
-            1 if FitPlan(self.model).is_wide and isinstance(self.likelihood, Categorical) else 4
-        )
+        passes = 1 if FitPlan(self.model).is_wide and traits_of(self.model).is_choice else 4
         return Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
 
     def _with_sampled_root(self, owners: Tensor) -> lbfgs.Objective:
@@ -136,6 +134,9 @@ def _winners(minimum: Minimum, rivals: int) -> Minimum:
 
 def _rounding_floor(likelihood: Likelihood, data: Observations) -> Tensor:
     """The value, (R,), that rounding the outputs leaves at a perfect fit."""
-    if isinstance(likelihood, Gaussian):
-        return ROUNDING**2 * data.scaled(data.y.square() / likelihood.variance(data.y)).sum((1, 2))
+    traits = likelihood.traits(data.y.shape[2], data.y.device)
+    if traits.is_normal or traits.is_additive:
+        return ROUNDING**2 * data.scaled(data.y.square() / likelihood.noise_variance(data.y)).sum(
+            (1, 2)
+        )
     return 1e-22 * data.scaled(torch.ones_like(data.y)).sum((1, 2))

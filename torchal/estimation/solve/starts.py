@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.solve.plan import FitPlan, sample_rows
+from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
@@ -91,7 +91,7 @@ def unsaturated(model: BoundModel, data: Observations, starts: Tensor) -> Tensor
 
     def loss(theta: Tensor) -> Tensor:
         outputs = fitted_outputs(model, data.x, theta)
-        return data.scaled(model.likelihood.loss(outputs, data.y)).sum((1, 2), keepdim=True)
+        return data.scaled(data.loss(model.likelihood, outputs)).sum((1, 2), keepdim=True)
 
     return torch.where(
         loss(starts[:, 0]) <= loss(zero).nan_to_num(torch.inf), starts, zero[:, None]
@@ -103,7 +103,8 @@ def on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) ->
 
     Each data set keeps its first start, and gets no more starts than it had.
     """
-    if starts.shape[1] == 1 or not isinstance(model.likelihood, Gaussian):
+    traits = traits_of(model)
+    if starts.shape[1] == 1 or not (traits.is_normal or traits.is_additive):
         return starts
     outputs = fitted_outputs(model, data.x, model.start.expand(len(starts), -1))
     ratio = data.y.square().nanmean((1, 2)) / outputs.square().mean((1, 2))

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from torchal.estimation.diagnostics.separation import separated
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import MAX_PARAMETERS, FitPlan
 from torchal.estimation.tiles import information_root, linearised, new_roots
-from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import estimable, gram_root, whiten
 from torchal.numerics.optimiser.lbfgs import Status
@@ -74,9 +73,10 @@ def require_dense(model: BoundModel) -> None:
 
 def _dispersion(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     """No less than the rounding in y, or a perfect fit would be sure even of what it cannot see."""
-    if not isinstance(model.likelihood, Gaussian) or model.likelihood.sd is not None:
+    if not model.likelihood.estimates_dispersion:
         return fits.dispersion
-    squares = data.y.square() / model.likelihood.variance(data.y)
+    y = model.likelihood.rough_output(data.y)
+    squares = y.square() / model.likelihood.noise_variance(y)
     if data.precision is not None:
         squares = squares * data.precision
     return fits.dispersion.maximum(_LEAST_NOISE**2 * squares.mean((1, 2)))

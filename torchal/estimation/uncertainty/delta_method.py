@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchal.estimation.diagnostics.convergence import on_plateau
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.uncertainty.covariance import covariance
 from torchal.estimation.uncertainty.intervals import Interval, critical_value, wald
 from torchal.models.model import BoundModel

@@ -8,10 +8,11 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.uncertainty.covariance import Covariance
 from torchal.models.derivatives.snapshot import gradient, recording
-from torchal.models.likelihoods import Categorical, Gaussian, Likelihood
+from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices
 
@@ -69,7 +70,8 @@ def band(
     likelihood, reach = model.likelihood, critical_value(level, float(covariance.freedom))
     if kind not in ("mean", "output", "observation"):
         raise ValueError(f"kind={kind!r} is not valid; use 'mean', 'output' or 'observation'.")
-    shares = isinstance(likelihood, Categorical) and kind != "output"
+    traits = traits_of(model)
+    shares = traits.is_choice and kind != "output"
     if shares and kind == "observation":
         raise ValueError("A class has no interval; use kind='mean' for each class's probability.")
 
@@ -94,12 +96,13 @@ def band(
     means = Interval(mean.detach(), stderr, ends.amin(0), ends.amax(0))
     if kind == "mean":
         return means
-    if isinstance(likelihood, Gaussian):
-        noise = fit.dispersion * fit.spread * likelihood.variance(linear.estimate)
+    if traits.is_normal:
+        noise = fit.dispersion * fit.spread * likelihood.noise_variance(linear.estimate)
         total = (stderr.square() + noise).sqrt().nan_to_num(torch.inf, torch.inf)
         return wald(means.estimate, total, reach, logarithmic=False)
+    scale = (fit.dispersion * fit.spread).sqrt()
     parts = [
-        _predictive(likelihood, linear.estimate[part], linear.stderr[part], level)
+        _predictive(likelihood, linear.estimate[part], linear.stderr[part], scale, level)
         for part in slices(len(x), 256)
     ]
     spread, low, high = (torch.cat(column) for column in zip(*parts, strict=True))
@@ -116,12 +119,18 @@ def _log_odds(logits: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _predictive(
-    likelihood: Likelihood, output: Tensor, stderr: Tensor, level: float
+    likelihood: Likelihood, output: Tensor, stderr: Tensor, scale: Tensor, level: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sd and the limits of a new response, over the noise and the output's own error."""
     index = torch.arange(_DRAWS, dtype=output.dtype, device=output.device)[:, None, None]
     normal = torch.special.ndtri((index * _LATTICE_STEP % _DRAWS + 0.5) / _DRAWS)
-    outputs = output + (stderr * normal).nan_to_num(0).clamp(-20, 20)
-    draws = likelihood.sample(outputs, ((index + 0.5) / _DRAWS).expand_as(outputs)).sort(0).values
+    shifts = (stderr * normal).nan_to_num(0)
+    is_log = not likelihood.mean(output).equal(output)
+    outputs = output + (shifts.clamp(-20, 20) if is_log else shifts)
+    draws = likelihood.sample(outputs, ((index + 0.5) / _DRAWS).expand_as(outputs))
+    if likelihood.estimates_dispersion:
+        means = likelihood.mean(outputs)
+        draws = means + scale * (draws - means)
+    draws = draws.sort(0).values
     outside = int(_DRAWS * (1 - level) / 2)
     return draws.std(0), draws[outside], draws[-1 - outside]

@@ -7,19 +7,30 @@ import torch
 from torch import Tensor
 
 from torchal.models.arrays import Array, Device, as_columns, require_finite
+from torchal.models.likelihoods.traits import Traits, measure_traits
 
 
 class Likelihood(ABC):
     """The distribution of a response y given the module's output; both are (..., c).
 
     A subclass defines `loss`, `information`, `mean`, `sample` and `kl`. One that
-    `estimates_dispersion` computes as if its variance were 1, and the fit scales it.
+    `estimates_dispersion` computes as if its scale were 1. The fit then scales additive noise, and
+    multiplies the variance of any other kind.
     """
 
     @property
     def estimates_dispersion(self) -> bool:
         """Whether the size of the noise is unknown, and is estimated from the residuals."""
         return False
+
+    @property
+    def shares_dispersion(self) -> bool:
+        """Whether that size is one for all the outputs, and not one for each."""
+        return True
+
+    def traits(self, outputs: int, device: Device = None) -> Traits:
+        """What kind it is, for a module with so many outputs. By default that is measured."""
+        return measure_traits(self, outputs, device)
 
     @abstractmethod
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
@@ -45,7 +56,24 @@ class Likelihood(ABC):
 
     def rough_output(self, y: Tensor) -> Tensor:
         """An output whose mean is about y, from which a curve can find its starting values."""
-        return y
+        traits = self.traits(y.shape[-1], y.device)
+        if traits.is_additive or traits.is_normal or traits.is_choice:
+            return y
+        if traits.trials:
+            y = y.clamp(0.02 * traits.trials, 0.98 * traits.trials)
+        elif traits.saturates:
+            y = y.clamp(min=0.25)
+        # Bisection. A mean that is the output itself may exist only at responses like y.
+        if self.mean(y).equal(y):
+            return y
+        output, sign = torch.zeros_like(y), (self.mean(y * 0 + 1) - self.mean(y * 0 + 0.5)).sign()
+        for power in range(5, -25, -1):
+            output = output + 2.0**power * sign * (y - self.mean(output)).sign().nan_to_num(0)
+        return output + 0 * y
+
+    def noise_variance(self, output: Tensor) -> Tensor:
+        """The variance of normal noise, or of the normal that is as informative as other noise."""
+        return self.information(output).reciprocal()
 
     @abstractmethod
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Responses that count events: successes, arrivals, or one class out of several."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import scipy
@@ -18,6 +18,7 @@ from torchal.models.arrays import (
 )
 from torchal.models.likelihoods.base import Likelihood, refuse
 from torchal.models.likelihoods.links import LINKS, LinkName
+from torchal.models.likelihoods.traits import Traits
 
 _MOST_SUMMED = 256
 """Up to this many trials, adding up the masses is faster than a search, and stays on the device."""
@@ -62,6 +63,9 @@ class Binomial(Counts):
         if self.link not in LINKS:
             raise ValueError(f"link={self.link!r} is not valid; use one of {', '.join(LINKS)}.")
 
+    def traits(self, outputs: int, device: Device = None) -> Traits:
+        return Traits(saturates=True, trials=self.trials)
+
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         log_p, log_q = LINKS[self.link].logs(output)
         if self.trials == 1 and not y.frac().any():  # shares come only from `trials=` and `kl`
@@ -98,14 +102,8 @@ class Binomial(Counts):
                 count += below < uniform
             return count.to(output.dtype)
         chance = self.probability(output).detach().cpu()  # torch has no incomplete beta function
-
-        def cdf(count: Tensor) -> Tensor:
-            failures = (self.trials - count).clamp(min=0)
-            return 1 - torch.from_numpy(
-                scipy.special.betainc(count.numpy() + 1, failures.numpy(), chance.numpy())
-            ).where(failures > 0, 0.0)
-
-        return _quantile(cdf, self.trials * chance, uniform.cpu()).to(output.device)
+        counts = scipy.stats.binom.ppf(uniform.cpu().numpy(), self.trials, chance.numpy())
+        return torch.as_tensor(counts).clamp(min=0).to(output)
 
     def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
         yield (y < 0) | (y > self.trials), f"{self} takes successes from 0 to {self.trials}"
@@ -119,7 +117,7 @@ class Binomial(Counts):
         return f"{type(self).__name__}({trials}link={self.link!r})"
 
     def _shares_family(self, other: Likelihood) -> bool:
-        return isinstance(other, Binomial) and other.trials == self.trials
+        return other.traits(1).trials == self.trials
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,6 +133,9 @@ class Poisson(Counts):
 
     _takes = "the log of the mean count"
     _steps_to_mean = ("exp", "softplus")
+
+    def traits(self, outputs: int, device: Device = None) -> Traits:
+        return Traits(saturates=True)
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         return _half_deviance(output, y)
@@ -153,7 +154,7 @@ class Poisson(Counts):
 
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         rate = output.exp()
-        return _quantile(lambda count: torch.special.gammaincc(count + 1, rate), rate, uniform)
+        return _poisson_quantile(rate, uniform)
 
     def violations(self, y: Tensor) -> Iterator[tuple[Tensor, str]]:
         yield (y < 0) | is_fractional(y), f"{self} takes whole counts, 0 or more"
@@ -165,6 +166,9 @@ class Categorical(Counts):
 
     A response may also be a row of probabilities, such as a one-hot row.
     """
+
+    def traits(self, outputs: int, device: Device = None) -> Traits:
+        return Traits(saturates=True, is_choice=True)
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         return _half_deviance(_log_softmax(output), y)
@@ -258,11 +262,12 @@ def _half_deviance(log_mean: Tensor, y: Tensor) -> Tensor:
     return torch.where(negligible, log_mean.exp(), y * (gap.expm1() - gap))
 
 
-def _quantile(cdf: Callable[[Tensor], Tensor], mean: Tensor, uniform: Tensor) -> Tensor:
-    """The least count whose `cdf` reaches `uniform`, for tails no heavier than Poisson's."""
+def _poisson_quantile(mean: Tensor, uniform: Tensor) -> Tensor:
+    """The least count whose distribution function reaches `uniform`, found on the device."""
     reach = 9 * mean.sqrt() + 20
     count = ((mean - reach).floor().clamp(min=0) - 1).expand_as(mean + uniform)
     widest = float(2 * reach.nan_to_num(0, 0).max() + 2)
     for power in reversed(range(math.ceil(math.log2(widest)))):
-        count = torch.where(cdf(count + 2.0**power) < uniform, count + 2.0**power, count)
+        higher = count + 2.0**power
+        count = torch.where(torch.special.gammaincc(higher + 1, mean) < uniform, higher, count)
     return count + 1

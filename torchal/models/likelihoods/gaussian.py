@@ -7,8 +7,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from torchal.models.arrays import as_tensor, require_positive
+from torchal.models.arrays import Device, as_tensor, require_positive
 from torchal.models.likelihoods.base import Likelihood
+from torchal.models.likelihoods.traits import Traits
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +39,16 @@ class Gaussian(Likelihood):
     @property
     def estimates_dispersion(self) -> bool:
         return self.sd is None
+
+    @property
+    def shares_dispersion(self) -> bool:
+        return self.shared
+
+    def traits(self, outputs: int, device: Device = None) -> Traits:
+        return Traits(is_additive=not self.power, is_normal=True)
+
+    def noise_variance(self, output: Tensor) -> Tensor:
+        return self.variance(output)
 
     def variance(self, output: Tensor) -> Tensor:
         """The noise variance, which broadcasts against the output; an unknown sd counts as 1."""
