@@ -7,6 +7,7 @@ __all__ = [
     "DesignError",
     "InestimableError",
     "ModuleError",
+    "OffsetError",
     "TargetError",
     "TooFewRunsError",
     "UndefinedError",
@@ -43,6 +44,10 @@ class TooFewRunsError(DesignError):
     def __init__(self, message: str, more: int = 1) -> None:
         super().__init__(message)
         self.more = more
+
+
+class OffsetError(DesignError):
+    """Inputs lie so far from 0 that rounding hides parameters; subtract a constant from them."""
 
 
 class TargetError(DesignError):

@@ -4,7 +4,6 @@ import torch
 
 from torchal.numerics.linalg import (
     eigh,
-    estimable,
     gram,
     gram_root,
     join_roots,
@@ -64,22 +63,11 @@ def test_the_far_tail_of_a_peak_has_a_root_though_its_squares_underflow(size):
 
 def test_a_nan_matrix_spoils_no_other():
     factors = conditioned(1e9)[0]
-    basis = whiten(gram_root(torch.stack([factors, factors * torch.nan]))).basis
+    basis = whiten(gram_root(torch.stack([factors, factors * torch.nan])))[0]
     torch.testing.assert_close(
-        basis[0], whiten(gram_root(factors[None])).basis[0], rtol=1e-5, atol=1e-3
+        basis[0], whiten(gram_root(factors[None]))[0][0], rtol=1e-5, atol=1e-3
     )
     assert basis[1].isnan().any()
-
-
-@pytest.mark.parametrize("units", [(1, 1, 1), (1e-9, 1e9, 1e12)])
-def test_only_combinations_of_the_rows_are_estimable_in_any_units(units):
-    units = torch.tensor(units, dtype=torch.float64)
-    root = gram_root(torch.tensor([[[1.0, 2, 0], [3, 6, 0]]]) * units)
-    rows = torch.tensor([[[2.0, 4, 0], [0, 0, 0], [1, 0, 0], [1, 2, 1e-12]]]) * units
-    unseen = root.norm(dim=1), whiten(root).null
-    assert estimable(rows, *unseen).tolist() == [[True, True, False, False]]
-    assert estimable(rows[:, :2], *unseen, together=True).tolist() == [True]
-    assert estimable(rows[:, :3], *unseen, together=True).tolist() == [False]
 
 
 def normal(*shape):

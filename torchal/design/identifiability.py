@@ -5,15 +5,20 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from torchal.design.whitening import Information
+from torchal.errors import OffsetError
 from torchal.models.model import BoundModel
 from torchal.models.quantities import entry_names
+from torchal.numerics.information import Information, compress
 from torchal.numerics.linalg import identity_like
 
 _NUDGE = 1e-6
 """Enough to leave a degenerate guess, and too little to carry a ReLU's kink across a row."""
 _STOPS = 8
 """At how many places to look on the way from one row to another."""
+_FAR = 2
+"""An input whose middle is so many ranges from 0 has an offset."""
+_REFUSALS = (ValueError, IndexError, RuntimeError)
+"""What a user's module may raise for inputs made up here: codes have nothing between them."""
 
 
 def undetermined(
@@ -27,6 +32,34 @@ def undetermined(
         lost = avoidable if avoidable.any() else lost
     flags = lost.any(0).tolist()
     return [name for name, flag in zip(entry_names(model), flags, strict=True) if flag]
+
+
+def require_centred(model: BoundModel, theta: Tensor, rows: Tensor, rank: Tensor) -> None:
+    """Refuse inputs that show only `rank` directions, but would show more if they were nearer 0.
+
+    What is lost was lost to rounding or underflow, from the target too, so no criterion is safe.
+    """
+    low, high = rows.flatten(1).aminmax(dim=0)
+    distance = ((low + high).abs() / 2 / (high - low)).where(high > low, 0.0)
+    distance[model.columns.categorical] = 0
+    if not (is_far := distance > _FAR).any():
+        return
+    # The shifted inputs start at 0, since many curves are not defined below it.
+    shifted = rows - (low * is_far).view(rows.shape[1:])
+    parts = [theta.new_zeros(len(theta), 1, theta.shape[1])]
+    with suppress(*_REFUSALS):
+        for part in model.tiles(len(theta), len(rows))[1]:
+            factors = model.factors(theta, shifted[None, part]).nan_to_num(0.0, 0.0, 0.0)
+            parts.append(compress(factors.flatten(1, 2)))
+    if (Information.of(*parts).rank > rank).any():
+        column = int(distance.argmax())
+        name = list(model.columns.table(low[None]))[column]
+        raise OffsetError(
+            f"The input {name!r} runs from {low[column]:.15g} to {high[column]:.15g}, so far from "
+            f"0 that only {int(rank.min())} combination(s) of the {theta.shape[1]} parameters can "
+            f"be told apart. Subtract a constant such as {low[column]:.15g} from it, in the "
+            "inputs or inside the model."
+        )
 
 
 def is_redundant(
@@ -58,7 +91,7 @@ def is_redundant(
     theta = theta + _NUDGE * torch.where(theta == 0, 1.0, theta) * uniform(*theta.shape)
     parts = [model.information_root(theta, x[None]) for x in (rows, given) if x is not None]
     nearby = Information.of(*(part.nan_to_num(0.0, 0.0, 0.0) for part in parts))
-    with suppress(ValueError, IndexError, RuntimeError):  # codes have nothing between them
+    with suppress(*_REFUSALS):
         factors = model.factors(theta, between.view(1, -1, *rows.shape[1:]))
         factors = factors.nan_to_num(0.0, 0.0, 0.0).flatten(1, 2)
         # What a smooth model hides shows all the way between two rows; a kink's, only beside it.

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torchal.numerics.linalg import gram_root
+from torchal.numerics.information import root_of
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,6 @@ def cell_products(left: Tensor, right: Tensor) -> Tensor:
     if rank == 1:
         return by_row
     return by_row.unflatten(-1, (count, rank)).unflatten(-3, (count, rank)).sum((-3, -1))
-
-
-def root_of(factors: Tensor) -> Tensor:
-    """`gram_root`, with any number of leading axes."""
-    return gram_root(factors.flatten(0, -3)).unflatten(0, factors.shape[:-2])
 
 
 def over_scenarios(values: Tensor) -> Tensor:

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from torchal.design.criteria import AOptimal, Criterion, require_criterion
-from torchal.design.identifiability import is_redundant, undetermined
+from torchal.design.identifiability import is_redundant, require_centred, undetermined
 from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.scenarios import scenarios
 from torchal.design.spaces import Bins, Points, Region, Space, require_space
-from torchal.design.whitening import Information, compress
-from torchal.errors import InestimableError, TargetError
+from torchal.design.weights.problem import loss_offset
+from torchal.errors import InestimableError, TargetError, UndefinedError
 from torchal.models.arrays import Array, as_tensor
 from torchal.models.model import BoundModel, Model, require_defined
+from torchal.numerics.information import Information, compress
 from torchal.numerics.matching import nearest_rows
 from torchal.prose import listed
 
@@ -121,10 +122,11 @@ class Problem:
             scenario, row = (int(i[0]) for i in torch.where(~factors.sum((2, 3)).isfinite()))
             outputs, jacobian = model.jacobian(theta[None, scenario], rows[None, None, row])
             require_defined(outputs[0], jacobian[0], rows[None, row], first_row=row)
-            raise ValueError(
+            raise UndefinedError(
                 f"The information is not finite at the inputs {rows[row].flatten()[:6].tolist()}, "
                 f"where the module returns {outputs.flatten()[:6].tolist()}; leave them out of the "
-                "space, or change the parameters."
+                "space, or change the parameters.",
+                row,
             )
         return factors
 
@@ -169,7 +171,7 @@ class Problem:
 
     def losses(self, information: Information) -> Tensor:
         """Each scenario's loss, (S,). It is infinite if the target cannot be estimated."""
-        losses = information.offset(self.matrix, self.target)
+        losses = loss_offset(information, self.matrix, self.target)
         if self.matrix.target is None:
             return losses.masked_fill(information.rank < self.reference.rank, math.inf)
         focused = self.matrix.focus(self.target @ information.basis)[0]
@@ -203,9 +205,14 @@ class Problem:
         wants_all = self.matrix.target is None or (
             isinstance(self.criterion, AOptimal) and self.criterion.parameters is None
         )
+        space, device = self.space, self.model.device
+        rows = space.uniform(device).nodes if isinstance(space, Bins) else cells.points
+        every = rows if self.given is None else torch.cat([rows, self.given])
+        require_centred(self.model, self.theta, every, reference.rank)
         if wants_all:
-            is_binned = isinstance(self.space, Bins)
-            rows = self.space.uniform(self.model.device).nodes if is_binned else cells.points
+            if isinstance(space, Region) and space.constraint is not None:
+                # What only a constraint hides is no redundancy of the model's.
+                rows = torch.cat([rows, space.scatter(1024).to(device), space.faces().to(device)])
             is_harmless = is_redundant(self.model, self.theta, rows, self.given, reference.rank)
         else:
             is_harmless = bool(reference.sees(self.target).all())

@@ -13,10 +13,12 @@ from torchal.design.design import Design
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid, Space
 from torchal.design.weights.allocation import Optimum, Sensitivity
-from torchal.design.whitening import Information
+from torchal.design.weights.problem import Frame
 from torchal.models.arrays import Array
 from torchal.models.quantities import Quantity
+from torchal.numerics.information import Information
 from torchal.numerics.linalg import identity_like
+from torchal.numerics.matching import row_ranks
 from torchal.prose import listed
 
 _SHOWN = 40
@@ -162,7 +164,7 @@ def _sensitivity_of(
     problem: Problem, information: Information, cells: Cells, runs: Tensor, pricing: Sensitivity
 ) -> Sensitivity:
     """The sensitivity function of any design, at the optimum's prices."""
-    lens = information.frame(cells.factors[:, :0], problem.fixed, problem.target).lens(
+    lens = Frame.of(information, cells.factors[:, :0], problem.fixed, problem.target).lens(
         problem.matrix
     )
     unscaled = pricing._replace(lens=information.basis @ lens)
@@ -181,9 +183,7 @@ def _columns(problem: Problem, points: Tensor) -> dict[str, list[Any]]:
 
 def in_order(points: Tensor) -> Tensor:
     """The permutation that sorts rows by their first input, then their second, and so on."""
-    flat = points.flatten(1)
+    flat = points.flatten(1) - points.flatten(1).amin(0)
     # Rounding keeps the noise in one input from hiding the order of the next.
-    scale = flat.abs().amax(0).clamp(min=1e-300)
-    return (
-        (flat / scale).round(decimals=10).unique(dim=0, return_inverse=True)[1].argsort(stable=True)
-    )
+    scale = flat.amax(0).maximum(1e-5 * points.flatten(1).abs().amax(0)).clamp(min=1e-300)
+    return row_ranks((flat / scale).round(decimals=10)).argsort(stable=True)

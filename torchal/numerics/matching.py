@@ -23,6 +23,18 @@ def nearest_rows(rows: Tensor, among: Tensor) -> Tensor:
     return torch.from_numpy(KDTree(among.cpu()).query(rows.cpu())[1]).to(rows.device)
 
 
+def same_rows(rows: Tensor, among: Tensor) -> Tensor:
+    """The index in `among` of the row that each of `rows` is, or else -1.
+
+    A setting may come back typed in, or in single precision.
+    """
+    nearest = nearest_rows(rows, among)
+    rows, among = rows.flatten(1), among.flatten(1)
+    span = among.amax(0) - among.amin(0)
+    slack = (2**-23 * rows.abs()).minimum(torch.where(span > 0, 1e-4 * span, torch.inf))
+    return nearest.where(((rows - among[nearest]).abs() <= slack).all(1), -1)
+
+
 def distances(left: Tensor, right: Tensor) -> Tensor:
     """Between flat rows, and accurate for close ones too. It is for sets that are small."""
     return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")

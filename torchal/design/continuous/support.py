@@ -12,7 +12,7 @@ from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Allocation, Optimum, Resources, allocate
 from torchal.design.weights.solver import best_of_blocks
-from torchal.design.whitening import Information
+from torchal.numerics.information import Information
 
 _MAX_ROUNDS = 60
 _CLOUD = 100

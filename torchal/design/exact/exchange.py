@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchal.design.greedy.moments import pick_gains, squares, subtract_outer, subtract_symmetric
-from torchal.design.losses import TraceCriterion, root_of, transform
+from torchal.design.losses import TraceCriterion, transform
 from torchal.design.problem import Problem
-from torchal.design.weights.problem import inverse
-from torchal.design.whitening import compress
+from torchal.design.weights.problem import Frame, inverse
+from torchal.numerics.information import compress, root_of
 from torchal.numerics.linalg import identity_like
 
 COST_ROUNDING = 1e-12
@@ -38,7 +38,7 @@ class Terms(NamedTuple):
         """The problem's criterion, or else the determinant, with `ridge` runs spread evenly."""
         reference, identity = problem.reference, identity_like(problem.fixed)
         basis = reference.basis
-        frame = reference.frame(basis[:, None, :0], problem.fixed, compress(problem.target))
+        frame = Frame.of(reference, basis[:, None, :0], problem.fixed, compress(problem.target))
         fixed = root_of(torch.cat([frame.fixed, ridge**0.5 * identity.expand_as(basis)], 1))
         share = torch.full_like(frame.rank, 1 / len(basis))
         if determinant or problem.matrix.target is None:

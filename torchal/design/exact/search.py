@@ -18,9 +18,9 @@ from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Optimum, Resources
 from torchal.design.weights.solver import best_of_blocks
-from torchal.design.whitening import Information
-from torchal.errors import TooFewRunsError
-from torchal.numerics.matching import first_rows, nearest_rows
+from torchal.errors import DesignError, TooFewRunsError
+from torchal.numerics.information import Information
+from torchal.numerics.matching import first_rows, nearest_rows, row_ranks, same_rows
 from torchal.prose import listed
 
 MAX_RUNS = 100_000
@@ -185,7 +185,7 @@ class Search:
             )
             n = min(budget / float(cells.costs.min()) + 1e-9, ample, math.inf if repeats else free)
             if n < 1:
-                raise ValueError(
+                raise DesignError(
                     f"budget={budget:g} buys no run: the cheapest costs {cells.costs.min():g}, and "
                     f"{free} candidates are unused. Raise the budget, or widen the space."
                 )
@@ -195,11 +195,11 @@ class Search:
                 "weights of optimal_design instead."
             )
         if not repeats and n > free:
-            raise ValueError(
+            raise DesignError(
                 f"n={n:g} is more than the {free} unused candidates; lower it, or allow repeats."
             )
         if missing > min(n, free):
-            raise ValueError(
+            raise DesignError(
                 f"distinct needs {missing} new settings, but there are at most {int(n)} runs and "
                 f"{free} unused settings; lower it, add runs, or widen the space."
             )
@@ -211,7 +211,7 @@ class Search:
         spent = float(self.cells.costs[plan].sum())
         used = plan[(self.cells.costs[plan] > 0) & (self.rules.taken[plan] == 0)].unique()
         if spent > self.rules.budget or len(used) < self.rules.missing:
-            raise ValueError(
+            raise DesignError(
                 f"budget={self.resources.budget:g} is too little for the runs asked for, even at "
                 "the cheapest settings; raise it, or ask for fewer runs or distinct settings."
             )
@@ -235,10 +235,9 @@ class Search:
 
 def _taken(points: Tensor, given: Tensor) -> Tensor:
     """1 for each candidate that a given row uses up. A setting listed twice takes two."""
-    rounded = torch.cat([points, given]).flatten(1).float()  # a setting that was typed back in
-    labels = rounded.unique(dim=0, return_inverse=True)[1]
-    own, theirs = labels.split([len(points), len(given)])
+    own, matched = row_ranks(points), same_rows(given, points)
+    theirs = own[matched[matched >= 0]]
     ordered, order = own.sort(stable=True)
     place = torch.arange(len(own), device=own.device) - torch.searchsorted(ordered, ordered)
-    used = place < theirs.bincount(minlength=len(labels))[ordered]
+    used = place < theirs.bincount(minlength=len(own))[ordered]
     return points.new_zeros(len(points)).index_copy_(0, order, used.to(points.dtype))

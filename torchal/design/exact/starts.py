@@ -8,7 +8,7 @@ from torchal.design.exact.exchange import Rules
 from torchal.design.greedy.picks import greedy
 from torchal.design.losses import DeterminantCriterion, squared_lengths, transform
 from torchal.design.problem import Problem
-from torchal.design.whitening import Information
+from torchal.numerics.information import Information
 from torchal.numerics.samplers import choose
 
 

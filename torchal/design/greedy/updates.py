@@ -14,7 +14,8 @@ from torch import Tensor
 
 from torchal.design.greedy.moments import pick_gains, squares, subtract_outer, subtract_symmetric
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import eigh, gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import eigh, gram_root
 
 _RIDGE = 1e-12
 """The share of the mean candidate's information that a singular start is lent."""
@@ -65,7 +66,7 @@ class Selector:
         repeats: bool,
     ) -> Self:
         is_root = fixed.shape[1] == fixed.shape[2] and not fixed.tril(-1).any()
-        basis, null = whiten(fixed if is_root else gram_root(fixed))
+        _, basis, null = Information.from_root(fixed if is_root else gram_root(fixed))
         singular = null.flatten(1).any(-1)
         blind_above = None
         if target is not None and target.shape[1] > target.shape[2]:
@@ -74,14 +75,14 @@ class Selector:
             mean = gram_root(factors.flatten(1, 2).double()) / factors.shape[1] ** 0.5
             mean = mean * singular[:, None, None]
             joined = (torch.cat([fixed, mean * share**0.5], 1) for share in (_RIDGE, 1))
-            basis, reference = (whiten(gram_root(rows)).basis for rows in joined)
+            basis, reference = (Information.of(rows).basis for rows in joined)
             if target is not None and trace:
                 blind_above = _trace(target, reference) * 1e-4 / _RIDGE
         bases = [basis]
         if target is not None and not trace:
             subset = (target @ basis).mT
             for _ in range(2):  # The second pass restores what rounding took from the first.
-                subset = subset @ whiten(gram_root(subset)).basis
+                subset = subset @ Information.of(subset).basis
             bases.append(basis - basis @ subset @ subset.mT)
         closed = None if available is None else ~available.expand(len(fixed), -1)
         target = target if trace else None

@@ -131,7 +131,7 @@ class Grid(Region):
 
     def _layout(self) -> Tensor:
         if self._is_sampled:
-            sample = self._sample(2 * GRID_SIZE)
+            sample = self.scatter(2 * GRID_SIZE)
             # Optimal designs favour the ends and the middle of each factor.
             thirds = ((sample - self.low) / (self.high - self.low)).nan_to_num(0.0).mul(3).floor()
             extremes = self.snap(self.low.lerp(self.high, thirds.clamp(max=2) / 2))
@@ -144,7 +144,7 @@ class Grid(Region):
         ]
         grid = product(axes)
         # Few steps cannot tell apart the higher powers of an input, which scattered points do.
-        return torch.cat([grid, self._sample(1024)]) if self._moving and self._steps < 41 else grid
+        return torch.cat([grid, self.scatter(1024)]) if self._moving and self._steps < 41 else grid
 
     def _from_unit(self, unit: Tensor) -> Tensor:
         rows = self.low.lerp(self.high, unit)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.spaces.space import Space
+from torchal.errors import DesignError
 from torchal.models.arrays import Array, Device
 from torchal.models.population import Mapped, Population, Recorded
 from torchal.numerics.quadrature import Quadrature, equally_weighted
@@ -88,8 +89,18 @@ class Region(Space):
 
     def sample(self, count: int) -> Tensor:
         """Those of `count` evenly spread rows that meet the constraint, on the CPU."""
-        rows = self._sample(count)
+        rows = self.scatter(count)
         return rows[self.allows(rows)]
+
+    def faces(self, count: int = 4096) -> Tensor:
+        """Rows with any share of their inputs at an end, before the constraint, on the CPU.
+
+        A rule such as "one additive or the other" allows nothing else.
+        """
+        cuts, unit = sobol(count, 2 + len(self.low)).tensor_split([2], 1)
+        bottom, top = cuts.aminmax(dim=1, keepdim=True)
+        rows = self.low.lerp(self.high, ((unit - bottom) / (top - bottom)).clamp(0, 1))
+        return self.snap(self.move(rows, torch.zeros_like(rows)))
 
     def project(self, rows: Tensor) -> Tensor:
         """The closest rows within the ends. Levels and the constraint are not looked at."""
@@ -119,7 +130,7 @@ class Region(Space):
     def _from_unit(self, unit: Tensor) -> Tensor:
         """Uniform rows for uniform points, (n, _dimensions). Some may lie above `high`."""
 
-    def _sample(self, count: int) -> Tensor:
+    def scatter(self, count: int) -> Tensor:
         """At most `count` rows, spread uniformly, before the constraint."""
         rows = self._from_unit(sobol(count, self._dimensions))
         return rows if self._fills_cube else rows[(rows <= self.high).all(1)]
@@ -132,6 +143,9 @@ class Region(Space):
     def _grid(self) -> Tensor:
         layout = self._layout()
         grid = layout[self.allows(layout)]
+        if self.constraint is not None and not self.is_listed and len(self.sample(1024)) == 0:
+            faces = self.faces(SAMPLE_SIZE // 4)
+            grid = torch.cat([grid, faces[self.allows(faces)][:GRID_SIZE]]).unique(dim=0)
         if not self.is_listed and len(grid) < min(len(layout), GRID_SIZE) / 10:
             grid = torch.cat([grid, self._feasible_sample(fallback=grid)[:GRID_SIZE]]).unique(dim=0)
         return self._require_rows(grid, len(layout))
@@ -161,7 +175,7 @@ class Region(Space):
 
     def _require_rows(self, rows: Tensor, tried: int) -> Tensor:
         if len(rows) == 0:
-            raise ValueError(
+            raise DesignError(
                 f"The region is empty or infeasible: the constraint allows none of {tried:,} "
                 f"points of {self!r}. Loosen it, or draw the ends in around what it allows."
             )

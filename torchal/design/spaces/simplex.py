@@ -96,7 +96,7 @@ class Simplex(Region):
         centre = self.low.new_full((1, count), 1 / count)
         mixtures = self.low + self._spare * torch.cat([layouts.lattice(count, self._parts), centre])
         mixtures = self.project(mixtures) if self._is_capped else mixtures
-        return torch.cat([mixtures, self._sample(256)]).unique(dim=0)
+        return torch.cat([mixtures, self.scatter(256)]).unique(dim=0)
 
     def _from_unit(self, unit: Tensor) -> Tensor:
         left = layouts.evenly(len(self.low) - 1, 1, len(self.low) - 1)

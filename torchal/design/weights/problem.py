@@ -1,5 +1,6 @@
 """A batch of weighting problems, in coordinates that can follow the current design."""
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -8,11 +9,15 @@ from torch import Tensor
 from torchal.design.losses import (
     MatrixCriterion,
     over_scenarios,
-    root_of,
     squared_lengths,
     transform,
 )
+from torchal.numerics.information import Information, root_of
 from torchal.numerics.linalg import identity_like
+
+FLOOR = 1e-8
+"""A root of information, relative to equal weights, that is lost in rounding. Every direction gets
+this much, which gives singular designs their generalised inverse."""
 
 
 class Frame(NamedTuple):
@@ -26,6 +31,14 @@ class Frame(NamedTuple):
     """(R, S, rows, P). It has no rows when the criterion is the determinant of all of M."""
     rank: Tensor
     """(R, S): how many directions the cells and the fixed information see."""
+
+    @classmethod
+    def of(cls, information: Information, cells: Tensor, fixed: Tensor, target: Tensor) -> Self:
+        """The problem in coordinates where `information` is the identity, even where unseen."""
+        basis, background = information.basis, torch.diag_embed(information.unseen.clamp(min=FLOOR))
+        if fixed.numel():
+            background = root_of(torch.cat([fixed @ basis, background], -2))
+        return cls(transform(cells, basis), background, target @ basis, information.rank)
 
     def take(self, rows: Tensor) -> "Frame":
         return Frame(*(field[rows] for field in self))
@@ -61,6 +74,13 @@ class Frame(NamedTuple):
         sensitivity = squared_lengths(focused)
         curvature = criterion.curvature(self.cells, focused, sensitivity)
         return over_scenarios(sensitivity), curvature
+
+
+def loss_offset(information: Information, criterion: MatrixCriterion, target: Tensor) -> Tensor:
+    """What to add to a loss in the frame of `information`, to have it in the original one."""
+    if criterion.target is None:
+        return -information.log_volume() / information.rank
+    return torch.zeros_like(information.rank).masked_fill(~information.sees(target), math.inf)
 
 
 def inverse(root: Tensor) -> Tensor:

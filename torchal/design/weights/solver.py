@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 
 from torchal.design.losses import MatrixCriterion, over_scenarios, squared_lengths, transform
 from torchal.design.weights.interior_point import interior_point
-from torchal.design.weights.problem import Frame, inverse
+from torchal.design.weights.problem import Frame, inverse, loss_offset
 from torchal.design.weights.pruning import prune, unite_twins
-from torchal.design.whitening import Information, compress
 from torchal.numerics.chunks import tile_size
+from torchal.numerics.information import Information, compress
 from torchal.numerics.samplers import golden
 
 _MAX_ROUNDS = 100
@@ -115,10 +115,10 @@ def _solve(
     cells, extra, fixed, target = map(compress, (cells, extra, fixed, target))
     share = (cells.shape[2] + bool(extra.numel())) ** -0.5
     equal = Information.of(compress(cells.flatten(2, 3)) * share, extra * share, fixed)
-    candidates = _Candidates(equal.frame(cells, fixed, target), extra @ equal.basis)
+    candidates = _Candidates(Frame.of(equal, cells, fixed, target), extra @ equal.basis)
     weights, loss, bound, lens = _generate_columns(candidates, criterion, tolerance, start)
     efficiency = (bound - over_scenarios(loss)).exp().clamp(max=1).nan_to_num(0.0)
-    loss = loss + equal.offset(criterion, target)
+    loss = loss + loss_offset(equal, criterion, target)
     value = criterion.value(loss, equal.rank)
     converged = (efficiency >= 1 - tolerance) & value.isfinite()
     usable = weights.sum(-1, keepdim=True).isfinite() & ~value.isnan()[:, None]

@@ -22,6 +22,8 @@ class Formula(nn.Module):
     With `inputs`, those are the inputs, in that order, and parameters not in `start` start at 1.
     """
 
+    is_typed_formula = True  # its derivatives may spare the command the import of torch.func
+
     def __init__(
         self,
         formula: str,

@@ -27,6 +27,8 @@ class ResponseSurface(nn.Module):
     of each categorical input; the first is the baseline. Every parameter starts at 0.
     """
 
+    is_typed_formula = True
+
     def __init__(
         self,
         terms: str | Sequence[str],
