@@ -123,3 +123,23 @@ def test_indexes_that_disagree_are_not_paired_by_position():
     ):
         with pytest.raises(ValueError, match="different pandas indexes"):
             call()
+
+
+def test_labels_that_read_as_one_number_stay_apart():
+    lots = ["1.1", "1.10", "007", "7", "2"]
+    model = tal.Model(tal.ResponseSurface("0 + lot", levels={"lot": lots}), tal.Gaussian(1.0))
+    fit = tal.fit(model, {"lot": lots}, [1, 2, 3, 4, 5])
+    np.testing.assert_allclose(fit.predict({"lot": lots[::-1]}), [5, 4, 3, 2, 1])
+
+
+def test_a_module_can_refuse_inputs_outside_its_domain():
+    class Positive(torch.nn.Linear):
+        def check_inputs(self, rows, name):
+            if (rows < 0).any():
+                raise ValueError(f"{name} is negative")
+
+    model = tal.Model(Positive(1, 1), tal.Gaussian(1.0))
+    with pytest.raises(ValueError, match="The space is negative"):
+        tal.optimal_design(model, tal.Box(-9, -3))
+    with pytest.raises(ValueError, match="x is negative"):
+        tal.fit(model, [1, 2, 3], [1, 2, 3]).predict([-1])

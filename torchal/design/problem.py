@@ -68,7 +68,9 @@ class Problem:
             space.require_same_index(cost, "cost")
         self.criterion = require_criterion(criterion)
         self.cost = cost
-        self.model = BoundModel(model, self.space.cells(model.device)[0].flatten(0, 1))
+        rows = self.space.cells(model.device)[0].flatten(0, 1)
+        model.columns.require_fits(rows, "The space")
+        self.model = BoundModel(model, rows)
         self.theta = scenarios(self.model, over)
         self._require_size()
         self.given = None if given is None or _is_empty(given) else self.model.rows(given, "given")

@@ -8,7 +8,7 @@ itself. A module that names none takes the names of the first table that a call 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,13 +43,16 @@ class Columns:
     """The labels of each categorical input."""
     shape: tuple[int, ...] | None = None
     owner: str = "the model"
+    check: Callable[[Tensor, str], None] | None = None
+    """The module's `check_inputs(rows, name)`, which refuses rows outside its domain."""
 
     @classmethod
     def of(cls, module: nn.Module, names: Sequence[str] | None = None) -> "Columns":
         """What the module declares. `names` serve if it has none of its own."""
         names = getattr(module, "input_names", None) or names
         levels = getattr(module, "input_levels", {})
-        return cls(None if names is None else tuple(names), levels, owner=type(module).__name__)
+        owner, check = type(module).__name__, getattr(module, "check_inputs", None)
+        return cls(None if names is None else tuple(names), levels, owner=owner, check=check)
 
     @property
     def categorical(self) -> list[int]:
@@ -95,6 +98,8 @@ class Columns:
             )
         if self.shape is not None:
             require_row_shape(rows.shape[1:], name, self.shape, "the model's data")
+        if self.check is not None:
+            self.check(rows, name)
 
     def _arranged(self, values: Array, name: str) -> Array:
         """`values`, with named columns in order and labels as codes."""
@@ -147,11 +152,13 @@ def level_codes(labels: Sequence[Any]) -> list[float]:
     """The number that stands for each of a factor's labels in a row.
 
     A label that reads as a number stands for that number, so a 2 is never taken for another level.
-    The others count up from 0, or from just above the largest such number.
+    The others, and labels such as "1.1" and "1.10" that read as one number, count up from 0, or
+    from just above the largest such number.
     """
     values = [_as_number(label) for label in labels]
     unused = itertools.count(max((value + 1 for value in values if value is not None), default=0.0))
-    return [next(unused) if value is None else value for value in values]
+    counts = Counter(values)
+    return [next(unused) if value is None or counts[value] > 1 else value for value in values]
 
 
 def _as_number(label: Any) -> float | None:

@@ -93,7 +93,7 @@ class ResponseSurface(nn.Module):
 def _labels(name: str, given: Sequence[Any]) -> tuple[Any, ...]:
     ordered = not isinstance(given, str | set | frozenset) and np.ndim(given) == 1
     labels = tuple(np.asarray(given, dtype=object).tolist()) if ordered else ()
-    if not 2 <= len(set(labels)) == len(set(level_codes(labels))) == len(labels):
+    if not 2 <= len(set(map(str, labels))) == len(set(labels)) == len(labels):
         raise ValueError(
             f"levels[{name!r}]={given!r} is not valid; list two or more categories, each once."
         )
