@@ -75,10 +75,11 @@ def test_errors_can_be_taken_at_other_weights():
     x, y, weights = uniform(2, 20, 1), uniform(2, 20, 1, seed=1), uniform(2, 20, seed=2)
     data = Observations(x, y, weights, error_weights=weights.square())
     model, _, fits = fit_all(tal.Model(tal.Polynomial(1), tal.Gaussian(1.0)), data)
-    expected = covariance(model, Observations(x, y, weights.square()), fits).root
-    torch.testing.assert_close(
-        covariance(model, data[:1], fits.select(slice(1))).root, expected[:1]
-    )
+    other = Observations(x, y, weights.square())
+    plain = covariance(model, other, fits).root
+    step = fit_all(tal.Model(tal.Polynomial(1), tal.Gaussian(1.0)), other)[2].theta - fits.theta
+    root = covariance(model, data, fits).root
+    torch.testing.assert_close(root @ root.mT, plain @ plain.mT + step[..., None] * step[:, None])
 
 
 def test_only_the_separated_replicate_is_marked():

@@ -122,7 +122,9 @@ def test_a_linear_model_takes_one_step_from_one_start():
 def test_restarts_escape_a_poor_start_and_depend_only_on_the_seed():
     model = tal.Model(Regression(lambda b, x: (b[0] * x).sin(), np.array([3.0])), tal.Gaussian())
     y, state = np.sin(0.7 * X), torch.get_rng_state()
-    alone, many = (tal.fit(model, X, y, restarts=count) for count in (0, 20))
+    with pytest.warns(tal.ConvergenceWarning, match="its start, b = 3"):
+        alone = tal.fit(model, X, y, restarts=0)
+    many = tal.fit(model, X, y, restarts=20)
     assert alone.starts.tolist() == [[3.0]]
     assert abs(alone.parameters["b"] - 0.7) > 1
     assert_fit(many, [0.7])
@@ -428,7 +430,7 @@ def spoiled(values, value, row=7):
             {"model": tal.Model(nn.Linear(1, 2), tal.Gaussian()), "y": two_outputs()[:, [0, 0]]},
             "row 0",
         ),
-        ({"model": decay_model([1, -1e3, 0])}, "output is infinite in row 7"),
+        ({"model": decay_model([1, -1e3, 0]), "restarts": 0}, r"its start, .*b\[1\] = -1000"),
         ({"model": decay_model([1, -3, 0], tal.Poisson()), "y": 0 * X, "restarts": 0}, "in row 21"),
     ],
 )
@@ -457,7 +459,7 @@ def test_a_saddle_at_zero_is_not_called_an_optimum(curve):
 
 def test_a_true_minimum_at_zero_has_converged():
     model = tal.Model(Regression(lambda b, x: b[0] + b[1] ** 2 * x, np.zeros(2)), tal.Gaussian())
-    assert tal.fit(model, X, Y, restarts=0).converged
+    assert tal.fit(model, X, NOISE - 0.3 * X, restarts=0).converged
 
 
 @pytest.mark.parametrize("sd", [0.3, None])

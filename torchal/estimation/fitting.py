@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchal.estimation.diagnostics.convergence import require_differentiable
+from torchal.estimation.diagnostics.convergence import overflows, require_differentiable
 from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit, checked_fit, warned
 from torchal.estimation.solve.pipeline import estimate
@@ -100,7 +100,12 @@ def quiet_fit(
     restarts = plan.restarts if restarts is None else require_count(restarts, "restarts", minimum=0)
     starts = starting_points(bound, data, streams, restarts, "starts", thorough=True)
     guessed = starts.shape[1] > 1 and not plan.model_starts_itself
-    if guessed and plan.affords_fisher and not plan.has_many_rows:
+    if (
+        guessed
+        and plan.affords_fisher
+        and not plan.has_many_rows
+        and not overflows(bound, rows, bound.start[None])
+    ):
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(bound, rows, bound.start[None])
     best = estimate(

@@ -12,6 +12,7 @@ from torchal.estimation.diagnostics.lack_of_fit import LackOfFit, lack_of_fit
 from torchal.estimation.diagnostics.residuals import (
     is_exact,
     is_overdispersed,
+    leverages,
     outlying,
     overdispersion,
     studentised,
@@ -21,6 +22,7 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import differs_by_output
 from torchal.estimation.solve.plan import FitPlan, traits_of
+from torchal.estimation.solve.refinement import with_starting_signs
 from torchal.estimation.summary import Summary, summarise
 from torchal.estimation.tiles import fitted_outputs
 from torchal.estimation.uncertainty.delta_method import Uncertainty
@@ -39,9 +41,11 @@ class Fit:
     Vectors and matrices are in the order of `names`. Errors are computed when first asked for.
     """
 
-    def __init__(self, model: BoundModel, data: Observations, best: Estimate) -> None:
-        self._model, self._data, self._best = model, data, best
-        self._status = Status(int(best.status))
+    def __init__(
+        self, model: BoundModel, data: Observations, best: Estimate, notes: Sequence[str] = ()
+    ) -> None:
+        self._model, self._data, self._best, self._notes = model, data, best, tuple(notes)
+        self._status = int(best.status)
         self.parameters = model.unflatten(best.theta[0].clone())
         """The estimates: each trainable parameter's name, and a tensor of its shape."""
         self.converged = self._status == Status.CONVERGED
@@ -93,7 +97,9 @@ class Fit:
     def message(self) -> str:
         """How the search ended, and what to do if it failed."""
         names = listed(self.undetermined) if self.separated else ""
-        return describe(self._status, names, self.regularised)
+        return " ".join(
+            [describe(self._model, self._status, names, self.regularised), *self._notes]
+        )
 
     @property
     def identified(self) -> bool:
@@ -224,7 +230,7 @@ class Fit:
         """
         if rows is not None and len(rows) != (count := self._data.y.shape[1]):
             raise ValueError(f"rows has {len(rows)} names; give one for each of {count} rows.")
-        return summarise(self, require_level(level), None if rows is None else list(rows))
+        return summarise(self, require_level(level), rows)
 
     def checked(self) -> "Fit":
         return warned(checked_fit(self._model, self._data, self._best))
@@ -246,9 +252,13 @@ class Fit:
 
     @cached_property
     def _residuals(self) -> Tensor:
-        dense = FitPlan(self._model).affords_covariance
-        whitener = self._uncertainty.covariance.whitener if dense else None
-        return studentised(self._model, self._data, self._best, whitener)[0]
+        return studentised(self._model, self._data, self._best, self._leverage())[0]
+
+    def _leverage(self) -> Tensor | None:
+        if not FitPlan(self._model).affords_covariance:
+            return None
+        whitener = self._uncertainty.covariance.information.basis
+        return leverages(self._model, self._data, self._best, whitener)
 
     @property
     def _traits(self) -> Traits:
@@ -256,7 +266,7 @@ class Fit:
 
     @property
     def _rank(self) -> int:
-        return int(self._uncertainty.covariance.whitener.any(1).sum())
+        return int(self._uncertainty.covariance.information.basis.any(1).sum())
 
     @property
     def _scatters_too_much(self) -> bool:
@@ -267,10 +277,12 @@ class Fit:
         return [self.names[index] for index in marked.nonzero()[:, 0].tolist()]
 
 
-def checked_fit(model: BoundModel, data: Observations, best: Estimate) -> Fit:
+def checked_fit(
+    model: BoundModel, data: Observations, best: Estimate, notes: Sequence[str] = ()
+) -> Fit:
     """A batch of one as a `Fit`, or an error if its search never began or some row blocked it."""
     require_begun(model, data, best)
-    return Fit(model, data, best)
+    return Fit(model, data, with_starting_signs(model, data, best), notes)
 
 
 def warned(fit: Fit) -> Fit:

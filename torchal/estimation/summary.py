@@ -3,7 +3,7 @@
 import html
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,7 +29,7 @@ class Summary(str):
         return self.html
 
 
-def summarise(fit: "Fit", level: float, row_names: list[object] | None) -> Summary:
+def summarise(fit: "Fit", level: float, row_names: Sequence[object] | None) -> Summary:
     model = fit.model
     name = getattr(model.module, "formula", type(model.module).__name__)
     title = f"{name}, {model.likelihood}, {counted(fit.rows_used, 'row')}"
@@ -104,7 +104,7 @@ def _noise(fit: "Fit") -> Iterator[str]:
         yield f"Estimated sd {shown}, on {round(fit.freedom, 1):.10g} degrees of freedom."
 
 
-def _checks(fit: "Fit", row_names: list[object] | None) -> Iterator[str]:
+def _checks(fit: "Fit", row_names: Sequence[object] | None) -> Iterator[str]:
     if (test := fit.lack_of_fit()) is not None:
         statistic = f"F({test.freedom}, {test.residual_freedom:.0f})"
         if test.residual_freedom == math.inf:
@@ -115,7 +115,7 @@ def _checks(fit: "Fit", row_names: list[object] | None) -> Iterator[str]:
             f"Lack of fit, against {rival}: {statistic} = {test.statistic:.3g}, "
             f"p = {test.p_value:.2g}.{verdict}"
         )
-    if (outliers := fit.outliers()) and row_names:
+    if (outliers := fit.outliers()) and row_names is not None:
         yield f"Possible outliers: {listed([row_names[row] for row in outliers])}."
     elif outliers:
         yield f"Possible outliers, counting rows from 0: {listed(outliers)}."

@@ -269,7 +269,8 @@ def test_a_nan_output_gives_an_unusable_response(case):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: tal.Gaussian(0), "sd=0"),
+        (lambda: tal.Gaussian([0, 1]), "sd=0"),
+        (lambda: tal.Gaussian().kl(SDS, SDS, SDS, tal.Gaussian(0)), "pass loss="),
         (lambda: tal.Gaussian([0.1, -1]), "sd=-1"),
         (lambda: tal.Gaussian("wide"), "sd='wide'"),
         (lambda: tal.Gaussian(floor=1), "also set power"),
@@ -307,3 +308,13 @@ def test_a_log_softmax_has_the_information_of_its_logits():
         for module in (layer, nn.Sequential(layer, nn.LogSoftmax(1)))
     )
     torch.testing.assert_close(normalised, plain)
+
+
+def test_a_simulator_adds_no_noise_and_its_fit_measures_the_misfit():
+    exact, x = tal.Gaussian(0), np.linspace(0, 1, 9)
+    assert exact.sample(SDS, uniform(2)).equal(SDS)
+    assert repr(exact) == "Gaussian(sd=0)"
+    squares = np.polyfit(x, x**2, 1, full=True)[1][0]
+    assert tal.fit(tal.Model(tal.Polynomial(1), exact), x, x**2).sd == pytest.approx(
+        (squares / 7) ** 0.5
+    )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchal.errors import UndefinedError
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.objective import Objective
@@ -11,7 +12,8 @@ from torchal.estimation.uncertainty.covariance import Covariance
 from torchal.models.arrays import finite_rows
 from torchal.models.model import BoundModel, require_defined
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import identity_like, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import identity_like
 from torchal.numerics.optimiser.step import Evaluation
 
 _MOST_PROBED = 50
@@ -25,16 +27,24 @@ def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> No
         require_defined(outputs[0], jacobian[0], rows[part], first_row=part.start)
 
 
+def overflows(model: BoundModel, rows: Tensor, theta: Tensor) -> bool:
+    """Whether it is the size of `theta`, (1, P), that leaves outputs infinite, and not the rows."""
+    smaller = (theta * 1e-3).clamp(model.lower, model.upper)
+    there, nearer = (fitted_outputs(model, rows[None], at) for at in (theta, smaller))
+    return bool(there.isinf().any() & nearer.isfinite().all())
+
+
 def require_finite_loss(model: BoundModel, data: Observations, theta: Tensor) -> None:
     outputs = fitted_outputs(model, data.x, theta)
     terms = data.loss(model.likelihood, outputs) + model.likelihood.information(outputs)
     (bad,) = torch.where(~finite_rows(terms[0]))
     if len(bad):
         row = int(bad[0])
-        raise ValueError(
+        raise UndefinedError(
             f"{model.likelihood} is not finite in row {row}, where the module returns "
             f"{outputs[0, row, :6].tolist()} and y is {data.y[0, row, :6].tolist()}; start nearer, "
-            "or rescale the inputs. Noise that grows with the mean needs a floor if a mean is 0."
+            "or rescale the inputs. Noise that grows with the mean needs a floor if a mean is 0.",
+            row,
         )
 
 
@@ -42,7 +52,7 @@ def require_open_path(model: BoundModel, data: Observations, fit: Estimate) -> N
     """Name the row whose gradient stopped a search, though its output was defined further on."""
     _, gradient, root = _evaluate(model, data, fit, fit.theta, with_root=True)
     assert root is not None
-    basis = whiten(root).basis
+    basis = Information.from_root(root).basis
     downhill = -gradient / root.square().sum(1), -(gradient[:, None] @ basis @ basis.mT)[:, 0]
     for move in downhill:
         beyond = (fit.theta + 1e-3 * move.nan_to_num(0, 0, 0)).clamp(model.lower, model.upper)
@@ -58,7 +68,7 @@ def on_plateau(
     Their `errors` are finite but mean nothing: a thousandth of one changes the information. That
     tells them from parameters whose errors dwarf them only because they are near 0.
     """
-    theta, plateau = fit.theta[0], torch.zeros_like(errors, dtype=torch.bool)
+    theta, plateau = fit.theta[0], _dragged(fit.theta[0], covariance, errors)
     (suspects,) = torch.where(errors.isfinite() & (errors > 1e3 * theta.abs()))
     if not 0 < len(suspects) <= _MOST_PROBED or model.is_linear:
         return plateau
@@ -74,6 +84,18 @@ def on_plateau(
                 steady = (after > before / 2) & (after < 2 * before)
                 plateau[suspect] |= (~steady & (before != 0)).any()
     return plateau
+
+
+def _dragged(theta: Tensor, covariance: Covariance, errors: Tensor) -> Tensor:
+    """Parameters that an unseen direction moves by more than their errors, before it doubles any.
+
+    As a rate falls to 0 and its amplitude grows without limit, the rate's own part in that
+    direction vanishes beside the amplitude's, and only seems to be rounding.
+    """
+    null = covariance.information.null[0].abs()
+    null = null * (null * covariance.information.root[0].norm(dim=0)[:, None] > 1e-11)
+    reach = (null / theta.abs()[:, None]).nan_to_num(0, torch.inf).amax(0)
+    return ((null / reach).nan_to_num(0) > errors[:, None]).any(1)
 
 
 def _evaluate(

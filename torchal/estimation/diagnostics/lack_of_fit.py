@@ -20,7 +20,8 @@ from torchal.estimation.uncertainty.covariance import require_dense
 from torchal.models.derivatives.backends import transposed_product
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import eigh, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import eigh
 from torchal.numerics.streams import Streams
 
 _MOST_OUTPUTS = 8
@@ -63,7 +64,7 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate) -> Tests:
     data = fits.weighed(model, data)
     if data.weights is not None:
         data = replace(data, weights=(data.weights > 0).to(data.weights))
-    basis = whiten(information_root(model, data, fits.theta)).basis
+    basis = Information.from_root(information_root(model, data, fits.theta)).basis
     outputs = fitted_outputs(model, data.x, fits.theta)
     slope = data.scaled(data.slope(model.likelihood, outputs))
     information = data.scaled(model.likelihood.information(outputs).expand_as(slope))

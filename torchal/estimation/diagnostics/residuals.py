@@ -24,20 +24,26 @@ def pearson(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     return _in_noise_units(residuals, data, fits)
 
 
+def leverages(model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor) -> Tensor:
+    """How far each response, (R, n, c), pulls its own fitted value."""
+    leverage = torch.zeros_like(data.y)
+    for tile in linearised(model, fits.weighed(model, data), fits.theta):
+        whitened = tile.factors() @ whitener[tile.group, None]
+        leverage[tile.group, tile.part] = whitened.square().sum(3)
+    return leverage
+
+
 def studentised(
-    model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor | None
+    model: BoundModel, data: Observations, fits: Estimate, leverage: Tensor | None
 ) -> Tensor:
     """Residuals that are about N(0, 1) at any leverage, (R, n, c); NaN where none can be told.
 
     Counts get deviance residuals, whose tails are far nearer to normal than Pearson's, and a class
-    gets one for the whole row. Without a `whitener`, leverage is ignored.
+    gets one for the whole row. Without each response's `leverage`, (R, n, c), that is ignored.
     """
     weighed, likelihood = fits.weighed(model, data), model.likelihood
-    counted, leverage = weighed.counted, torch.zeros_like(data.y)
-    if whitener is not None:
-        for tile in linearised(model, weighed, fits.theta):
-            whitened = tile.factors() @ whitener[tile.group, None]
-            leverage[tile.group, tile.part] = whitened.square().sum(3)
+    counted = weighed.counted
+    leverage = torch.zeros_like(data.y) if leverage is None else leverage
     traits = traits_of(model)
     if traits.is_normal:
         residuals = pearson(model, data, fits)

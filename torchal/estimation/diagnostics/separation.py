@@ -7,7 +7,8 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.tiles import fitted_outputs, linearised, new_roots
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import gram_root
 
 
 def separated(
@@ -49,7 +50,7 @@ def _among(
         factors = model.likelihood.factors(even.masked_fill(dropped, -1e4), tile.jacobian)
         tile.absorb(uncertain, factors * (counted & ~dropped)[..., None])
     every, uncertain = gram_root(every, prior), gram_root(uncertain, prior)
-    lost = whiten(uncertain).null.any(1).sum(1) > whiten(every).null.any(1).sum(1)
+    lost = Information.from_root(uncertain).rank < Information.from_root(every).rank
     return suspects[lost], uncertain[lost]
 
 

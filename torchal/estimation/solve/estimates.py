@@ -9,6 +9,9 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import Noise, differs_by_output, with_noise
 from torchal.models.model import BoundModel
 
+ADRIFT = -1
+"""A status beside the optimiser's: it converged, but to no more than a constant."""
+
 
 class Estimate(NamedTuple):
     """The best fit of each of R data sets."""

@@ -10,7 +10,8 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import gram_root
 
 _SCALE_STEPS = 200
 
@@ -92,8 +93,15 @@ def measure_noise(
     """
     apart = differs_by_output(model)
     relative = data.sharpened(1 / used.spread[:, None]) if apart else data
-    outputs, parameters = _outputs_and_parameters(model, relative, theta, prior, apart)
-    scaled = needs_scale(model)
+    outputs, spent = _outputs_and_parameters(model, relative, theta, prior, apart)
+    return noise_of(model, data, outputs, spent, used)
+
+
+def noise_of(
+    model: BoundModel, data: Observations, outputs: Tensor, spent: Tensor, used: Noise
+) -> Noise:
+    """The noise around `outputs`. The parameters `spent` on them are (R, c) or (R, 1), as it is."""
+    apart, scaled = differs_by_output(model), needs_scale(model)
     if scaled:
         squares = data.scaled((data.y - outputs).square()).sum(1)
     else:
@@ -104,7 +112,7 @@ def measure_noise(
     weights = counts if data.weights is None else (counted * data.weights[..., None]).sum(1)
     if not apart:
         squares, counts, weights = (sums.sum(1, True) for sums in (squares, counts, weights))
-    freedom = counts - parameters
+    freedom = counts - spent
     variances = torch.where(freedom > 1e-4, squares / weights * counts / freedom, torch.nan)
     if scaled:
         variances = _likeliest_scale(model, data, outputs, variances, counts / (weights * freedom))
@@ -145,14 +153,14 @@ def _outputs_and_parameters(
         spent = (counts.to(theta) / 2).clamp(max=theta.shape[1] / counts.shape[1])
         return fitted_outputs(model, data.x, theta), spent
     if FitPlan.of(model, data).has_many_rows and prior is None and not apart:
-        sampled = whiten(information_root(model, sample_rows(model, data), theta))
+        sampled = Information.from_root(information_root(model, sample_rows(model, data), theta))
         if not sampled.null.any():  # what a sample determines, all the rows do
             return fitted_outputs(model, data.x, theta), theta.new_full((1, 1), theta.shape[1])
     outputs, roots = torch.empty_like(data.y), new_roots(theta)
     for tile in linearised(model, data, theta):
         outputs[tile.group, tile.part] = tile.outputs
         tile.absorb(roots, tile.factors())
-    basis = whiten(roots if prior is None else gram_root(roots, prior)).basis
+    basis = Information.from_root(roots if prior is None else gram_root(roots, prior)).basis
     if not apart:
         spent = (roots @ basis).square().sum((1, 2))[:, None]
         return outputs, spent.round() if prior is None else spent

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchal.estimation.diagnostics.doubts import doubts, on_saddle
 from torchal.estimation.diagnostics.separation import separated
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.doubts import on_saddle
-from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.estimates import ADRIFT, Estimate
 from torchal.estimation.solve.noise import (
     Noise,
     differs_by_output,
@@ -19,7 +19,8 @@ from torchal.estimation.solve.noise import (
     needs_scale,
     with_noise,
 )
-from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan, traits_of
+from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan, sample_rows, traits_of
+from torchal.estimation.solve.scouting import scouted_starts
 from torchal.estimation.solve.search import search
 from torchal.estimation.solve.starts import random_starts, unsaturated, with_data_start
 from torchal.estimation.tiles import fitted_outputs
@@ -59,9 +60,41 @@ def estimate(
 ) -> Estimate:
     """Fit each data set from each of its `starts`, (R, S, P), and keep its best.
 
-    `ridge`, (R, P), is added to the precision of the model's prior.
+    `ridge`, (R, P), is added to the precision of the model's prior. Without one, a fit that finds
+    nothing where the data show something is not converged, and given several starts it looks wider.
     """
     data = data.filled()
+    fits = _from_starts(model, data, starts, ridge, solver)
+    plan = FitPlan(model)
+    if ridge is not None or model.is_linear or not plan.affords_fisher:
+        return fits
+    found = doubts(model, sample_rows(model, data), fits)
+    adrift, failed = found.adrift, fits.status == Status.NOT_FINITE
+    if starts.shape[1] > 1 and plan.affords_probes:
+        # A caller who pays for many starts also gets the search that mere noise would not earn.
+        earned = found.misses | (found.trivial & (starts.shape[1] > 2 * DEFAULT_RESTARTS))
+        (lost,) = torch.where(failed | earned)
+        if len(lost):
+            own, everything = data[lost], (failed | found.trivial)[lost, None]
+            wider = scouted_starts(model, own, fits.theta[lost], found.idle[lost] | everything)
+            rivals = _from_starts(model, own, wider, None, solver)
+            judged = doubts(model, sample_rows(model, own), rivals)
+            better = ~judged.trivial & (judged.unexplained < 0.99 * found.unexplained[lost])
+            if model.has_prior:
+                better &= rivals.objective < fits.objective[lost]
+            better = (better | failed[lost]) & (rivals.status != Status.NOT_FINITE)
+            fits = fits.replace(lost[better], rivals.select(better))
+            adrift[lost[better]] = judged.adrift[better]
+    if model.has_prior:  # which may rightly hold a fit flat
+        return fits
+    return fits._replace(
+        status=fits.status.masked_fill(adrift & (fits.status == Status.CONVERGED), ADRIFT)
+    )
+
+
+def _from_starts(
+    model: BoundModel, data: Observations, starts: Tensor, ridge: Tensor | None, solver: LBFGS
+) -> Estimate:
     starts = with_data_start(model, data, starts)
     if model.is_linear and not traits_of(model).is_normal:
         starts = unsaturated(model, data, starts)
@@ -80,8 +113,7 @@ def _verdicts(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     """The searches' statuses, corrected for what a search cannot see by itself."""
     status = fits.status
     if not model.is_linear:
-        weighed, prior = fits.weighed(model, data), fits.prior_precision(model)
-        stalled = status.index_fill(0, on_saddle(model, weighed, fits.theta, prior), Status.STALLED)
+        stalled = status.index_fill(0, on_saddle(model, data, fits), Status.STALLED)
         status = stalled.where(status == Status.CONVERGED, status)
     if traits_of(model).saturates and not model.has_prior and FitPlan(model).affords_fisher:
         unbounded = status.index_fill(

@@ -64,6 +64,11 @@ class FitPlan:
         return 15 if self._derivatives <= 2**11 else DEFAULT_RESTARTS
 
     @property
+    def scouts(self) -> int:
+        """How many starts to look at for a fit that the usual ones led nowhere."""
+        return min(max(2**24 // self._derivatives, 64), 2048)
+
+    @property
     def sample_size(self) -> int:
         """A linear model needs fewer: it has one optimum, so a poor sample only costs steps."""
         return max(2**11, 16 * self._parameters) if self.model.is_linear else 2**13

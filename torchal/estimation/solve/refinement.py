@@ -1,20 +1,22 @@
-"""The last digits of a linear least-squares fit, from residuals in twice the precision."""
+"""Last touches to a single fit: its final digits, and its signs."""
 
 import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
-from torchal.estimation.solve.plan import FitPlan
+from torchal.estimation.solve.plan import FitPlan, sample_rows
 from torchal.estimation.solve.search import is_quadratic
+from torchal.estimation.tiles import fitted_outputs
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.information import Information
 
 _STEPS = 2
+_MOST_SIGNS = 6
 
 
 def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
-    """One small linear fit, moved closer to the exact solution; any other fit as it is."""
+    """A small linear fit, corrected by residuals in twice the precision; any other as it is."""
     likelihood = model.likelihood
     if not is_quadratic(model, likelihood) or model.has_prior or model.is_bounded:
         return fit
@@ -25,7 +27,7 @@ def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
     weights = data.scaled(likelihood.information(offset).expand_as(offset)).flatten()
     design, target = jacobian.flatten(0, 2), (data.y - offset).reshape(-1, 1)
     factors = design * weights.sqrt()[:, None]
-    basis = whiten(gram_root(factors[None])).basis[0]
+    basis = Information.of(factors[None]).basis[0]
     for _ in range(_STEPS):
         residuals = _exact_dot(torch.cat([target, design], 1), torch.cat([theta[:1] ** 0, -theta]))
         theta = theta + basis @ (basis.T @ _exact_dot(design.T, weights * residuals))
@@ -34,6 +36,22 @@ def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
         factors.abs() @ theta.abs()
     ).norm()
     return fit._replace(theta=torch.where(slight, theta, fit.theta))
+
+
+def with_starting_signs(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
+    """Of the fit's mirror images, such as widths s and -s, the one most like the start."""
+    (turned,) = torch.where(fit.theta[0] * model.start < 0)
+    if not 0 < len(turned) <= _MOST_SIGNS or model.is_linear or not FitPlan(model).affords_probes:
+        return fit
+    subsets = torch.arange(2 ** len(turned), device=turned.device)[:, None]
+    flips = (subsets >> torch.arange(len(turned), device=turned.device)) & 1
+    images = fit.theta.repeat(len(flips), 1)
+    images[:, turned] *= 1 - 2 * flips
+    x = sample_rows(model, data).x
+    outputs = fitted_outputs(model, x.expand(len(images), *x.shape[1:]), images)
+    same = outputs.isclose(outputs[:1], rtol=1e-12, atol=0).flatten(1).all(1)
+    best = (flips.sum(1) * (same & model.limits.contain(images).all(1))).argmax()
+    return fit._replace(theta=images[best][None])
 
 
 def _exact_dot(matrix: Tensor, vector: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Starting points that take the data or the bounds into account."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ def starting_points(
     starts = torch.cat([own, scattered] if warm is None else [warm[:, None], own, scattered], dim=1)
     if not thorough:
         return on_the_datas_scale(model, data, starts)
-    solved = _amplitudes_solved(model, data, starts) if starts.shape[1] > 1 else None
+    solved = amplitudes_solved(model, data, starts) if starts.shape[1] > 1 else None
     return starts if solved is None else torch.cat([starts[:, :1], solved], dim=1)
 
 
@@ -109,25 +110,29 @@ def on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) ->
     outputs = fitted_outputs(model, data.x, model.start.expand(len(starts), -1))
     ratio = data.y.square().nanmean((1, 2)) / outputs.square().mean((1, 2))
     (far,) = torch.where(ratio.log().abs() > 2 * math.log(_FAR))
-    if len(far) and (solved := _amplitudes_solved(model, data[far], starts[far, 1:])) is not None:
+    if len(far) and (solved := amplitudes_solved(model, data[far], starts[far, 1:])) is not None:
         return starts.index_copy(0, far, torch.cat([starts[far, :1], solved], dim=1))
     return starts
 
 
-def _amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) -> Tensor | None:
-    """Each start with its linear parameters at their best; None if it has none that are cheap."""
+def amplitudes_solved(
+    model: BoundModel, data: Observations, starts: Tensor, probe: Tensor | None = None
+) -> Tensor | None:
+    """Each start with its linear parameters at their best; None if it has none that are cheap.
+
+    Which are linear is found at `probe`, (P,), or else at one of the starts.
+    """
     if not FitPlan(model).affords_probes:
         return None
     data = sample_rows(model, data).filled()
-    linear = _linear_parameters(model, data.x[:1], starts[0, -1])
+    linear = _linear_parameters(model, data.x[:1], starts[0, -1] if probe is None else probe)
     if not linear.any():
         return None
-    rough = Observations(
-        data.x, model.likelihood.rough_output(data.y), data.weights, data.precision
-    )
     points = starts.flatten(0, 1)
     rows = torch.arange(len(points), device=starts.device)
-    objective = Objective(model, rough, rows // starts.shape[1], None, Gaussian(1.0))
+    objective = Objective(
+        model, as_least_squares(model, data), rows // starts.shape[1], None, Gaussian(1.0)
+    )
     _, gradient, root = objective(points, rows, True)
     assert root is not None
     diagonal = root.square().sum(1)
@@ -135,6 +140,11 @@ def _amplitudes_solved(model: BoundModel, data: Observations, starts: Tensor) ->
     solved = points + curvature.newton_step(gradient, linear.expand_as(gradient))
     usable = solved.isfinite() & model.limits.contain(solved)
     return torch.where(usable, solved, points).view(starts.shape)
+
+
+def as_least_squares(model: BoundModel, data: Observations) -> Observations:
+    """The data on the scale of the module's output."""
+    return replace(data, y=model.likelihood.rough_output(data.y))
 
 
 def _linear_parameters(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import MAX_PARAMETERS, FitPlan
 from torchal.estimation.tiles import information_root, linearised, new_roots
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import estimable, gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import gram_root
 from torchal.numerics.optimiser.lbfgs import Status
 
 _LEAST_NOISE = torch.finfo(torch.float64).eps / 4
@@ -21,12 +22,8 @@ _LEAST_NOISE = torch.finfo(torch.float64).eps / 4
 class Covariance(NamedTuple):
     root: Tensor
     """B, (R, P, P), with B B' the covariance of whatever the data determine."""
-    whitener: Tensor
-    """W, (R, P, P), with W W' the inverse of the weighted information."""
-    null: Tensor
-    """Columns that span the undetermined directions, (R, P, P), as `whiten` gives them."""
-    lengths: Tensor
-    """Each parameter's unit in judging that, (R, P); 0 for one that the data never see."""
+    information: Information
+    """The weighted information. What separated data see only through certainties is `null`."""
     freedom: Tensor
     """Of Student's t, (R,); infinite where the noise is known."""
 
@@ -34,33 +31,33 @@ class Covariance(NamedTuple):
         """Errors, (R, q), of quantities with `gradients`, (R, q, P); infinite if undetermined."""
         errors = (gradients @ self.root).norm(dim=2)
         undetermined = errors.isnan()
-        if self.null.any():
-            undetermined |= ~estimable(gradients, self.lengths, self.null)
+        if self.information.null.any():
+            undetermined |= ~self.information.determines(gradients)
         return errors.masked_fill(undetermined, torch.inf)
 
 
 def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covariance:
     """From the expected information, or for data with `weights` from a sandwich around it."""
     require_dense(model)
+    moved = data.error_weights is not None
     data, prior = fits.weighed(model, data), fits.prior_precision(model)
     root = gram_root(information_root(model, data, fits.theta), prior)
-    whitener, null = whiten(root)
-    lengths = root.norm(dim=1)
+    _, whitener, null = information = Information.from_root(root)
 
     (unbounded,) = torch.where(fits.status == Status.UNBOUNDED)
     if len(unbounded):
         found, seen = separated(model, data[unbounded], fits.theta[unbounded], prior[unbounded])
-        null[unbounded[found]], lengths[unbounded[found]] = whiten(seen).null, seen.norm(dim=1)
+        null[unbounded[found]], root[unbounded[found]] = Information.from_root(seen).null, seen
 
     if data.weights is None:
         scaled = whitener * _dispersion(model, data, fits).sqrt()[:, None, None]
-        return Covariance(scaled, whitener, null, lengths, fits.freedom)
+        return Covariance(scaled, information, fits.freedom)
     # Uneven weights leave fewer responses' worth of residuals: Kish's effective number.
     weights = data.counted * data.weights[..., None]
     effective = weights.sum((1, 2)).square() / weights.square().sum((1, 2))
     freedom = (effective - whitener.any(1).sum(1)).clamp(min=1).minimum(fits.freedom)
-    filling = _sandwich_filling(model, data, fits, whitener)
-    return Covariance(whitener @ filling.mT, whitener, null, lengths, freedom)
+    filling = _sandwich_filling(model, data, fits, whitener, moved)
+    return Covariance(whitener @ filling.mT, information, freedom)
 
 
 def require_dense(model: BoundModel) -> None:
@@ -83,9 +80,13 @@ def _dispersion(model: BoundModel, data: Observations, fits: Estimate) -> Tensor
 
 
 def _sandwich_filling(
-    model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor
+    model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor, moved: bool
 ) -> Tensor:
-    """The root of the scores' variance, whitened, each score enlarged by its leverage (HC3)."""
+    """The root of the scores' variance, whitened, each score enlarged by its leverage (HC3).
+
+    If the weights have `moved` since the fit, the step to the fit at these counts as error too.
+    """
+    total = (fits.prior_precision(model) * fits.theta)[:, None] @ whitener
     observed, stated = new_roots(fits.theta), new_roots(fits.theta)
     for tile in linearised(model, data, fits.theta):
         assert tile.data.weights is not None
@@ -93,11 +94,13 @@ def _sandwich_filling(
         factors = tile.factors() @ basis
         spare = 1 - factors.square().sum(3).amax(2, keepdim=True)
         scores = (tile.slope()[..., None, :] @ tile.jacobian @ basis)[:, :, 0]
+        total[tile.group] += scores.sum(1, keepdim=True)
         tile.absorb(observed, scores / spare.masked_fill(spare < 1e-6, 1))
         tile.absorb(stated, factors * tile.data.weights[..., None, None].sqrt())
     sd = _dispersion(model, data, fits).sqrt()[:, None, None]
     pull = fits.prior_precision(model).sqrt()[..., None] * sd * whitener
-    return gram_root(torch.cat([observed, _unobserved(observed, sd * stated), pull], dim=1))
+    parts = [observed, _unobserved(observed, sd * stated), pull]
+    return gram_root(torch.cat([*parts, total] if moved else parts, dim=1))
 
 
 def _unobserved(observed: Tensor, stated: Tensor) -> Tensor:
@@ -106,6 +109,6 @@ def _unobserved(observed: Tensor, stated: Tensor) -> Tensor:
     A row that the fit passes through, or a group of equal counts, shows nothing of its noise. The
     likelihood's word then has to do, since the error would otherwise be 0.
     """
-    basis = whiten(stated).basis
+    basis = Information.from_root(stated).basis
     _, ratios, directions = torch.linalg.svd((observed @ basis).nan_to_num(0, 0, 0))
     return (directions * (ratios < 1e-5)[..., None]) @ (stated @ basis).mT @ stated

@@ -67,22 +67,41 @@ def band(
     kind: BandKind,
 ) -> Interval:
     """Pointwise limits at rows `x`, each (n, c), for a batch of one fit."""
-    likelihood, reach = model.likelihood, critical_value(level, float(covariance.freedom))
-    if kind not in ("mean", "output", "observation"):
-        raise ValueError(f"kind={kind!r} is not valid; use 'mean', 'output' or 'observation'.")
-    traits = traits_of(model)
-    shares = traits.is_choice and kind != "output"
-    if shares and kind == "observation":
-        raise ValueError("A class has no interval; use kind='mean' for each class's probability.")
-
-    centres, errors = [], []
+    centres, errors, as_odds = [], [], takes_log_odds(model, kind)
     for part in model.tiles(1, len(x))[1]:
         outputs, jacobian = model.jacobian(fit.theta, x[None, part])
-        if shares:
-            outputs, jacobian = _log_odds(outputs, jacobian)
+        if as_odds:
+            outputs, jacobian = log_odds(outputs, jacobian)
         centres.append(outputs[0])
         errors.append(covariance.stderr(jacobian.flatten(1, 2)).view_as(outputs[0]))
-    linear = wald(torch.cat(centres), torch.cat(errors), reach, logarithmic=False)
+    outputs_and_errors = torch.cat(centres), torch.cat(errors)
+    return band_from(model, fit, outputs_and_errors, float(covariance.freedom), level, kind)
+
+
+def takes_log_odds(model: BoundModel, kind: BandKind) -> bool:
+    """Whether such a band is built on each class's `log_odds`, and not on the outputs."""
+    if kind not in ("mean", "output", "observation"):
+        raise ValueError(f"kind={kind!r} is not valid; use 'mean', 'output' or 'observation'.")
+    shares = traits_of(model).is_choice and kind != "output"
+    if shares and kind == "observation":
+        raise ValueError("A class has no interval; use kind='mean' for each class's probability.")
+    return shares
+
+
+def band_from(
+    model: BoundModel,
+    fit: Estimate,
+    outputs_and_errors: tuple[Tensor, Tensor],
+    freedom: float,
+    level: float,
+    kind: BandKind,
+) -> Interval:
+    """The band around outputs, (n, c), or around log odds where it `takes_log_odds`."""
+    likelihood, reach = model.likelihood, critical_value(level, freedom)
+    shares, linear = (
+        takes_log_odds(model, kind),
+        wald(*outputs_and_errors, reach, logarithmic=False),
+    )
     if kind == "output":
         return linear
 
@@ -96,14 +115,14 @@ def band(
     means = Interval(mean.detach(), stderr, ends.amin(0), ends.amax(0))
     if kind == "mean":
         return means
-    if traits.is_normal:
+    if traits_of(model).is_normal:
         noise = fit.dispersion * fit.spread * likelihood.noise_variance(linear.estimate)
         total = (stderr.square() + noise).sqrt().nan_to_num(torch.inf, torch.inf)
         return wald(means.estimate, total, reach, logarithmic=False)
     scale = (fit.dispersion * fit.spread).sqrt()
     parts = [
         _predictive(likelihood, linear.estimate[part], linear.stderr[part], scale, level)
-        for part in slices(len(x), 256)
+        for part in slices(len(stderr), 256)
     ]
     spread, low, high = (torch.cat(column) for column in zip(*parts, strict=True))
     known = stderr.isfinite()
@@ -111,7 +130,7 @@ def band(
     return Interval(means.estimate, spread.where(known, torch.inf), *limits)
 
 
-def _log_odds(logits: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
+def log_odds(logits: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
     """Each class against all the others, which no shift of the logits changes."""
     same = torch.eye(logits.shape[-1], dtype=torch.bool, device=logits.device)
     others = logits[..., None, :].masked_fill(same, -torch.inf)

@@ -24,6 +24,11 @@ class Likelihood(ABC):
         return False
 
     @property
+    def can_simulate(self) -> bool:
+        """Whether `sample` draws noise of the true size."""
+        return not self.estimates_dispersion
+
+    @property
     def shares_dispersion(self) -> bool:
         """Whether that size is one for all the outputs, and not one for each."""
         return True

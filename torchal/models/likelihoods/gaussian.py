@@ -19,6 +19,8 @@ class Gaussian(Likelihood):
     An estimated sd is one for each output, unless it is `shared`. With a `power`, the noise grows
     with the mean m as sd (m^2 + floor^2)^(power / 2): 1 is a constant coefficient of variation,
     and `floor` is the mean below which the noise stops shrinking.
+
+    `sd=0` is a simulator with no noise. A fit then estimates the model's own misfit as its sd.
     """
 
     sd: float | Sequence[float] | None = None
@@ -28,7 +30,7 @@ class Gaussian(Likelihood):
     shared: bool = False
 
     def __post_init__(self) -> None:
-        if self.sd is not None:
+        if self.sd is not None and not (isinstance(self.sd, int | float) and self.sd == 0):
             object.__setattr__(self, "sd", _as_sd(self.sd))
         for name in ("power", "floor"):
             if getattr(self, name) != 0:
@@ -38,7 +40,11 @@ class Gaussian(Likelihood):
 
     @property
     def estimates_dispersion(self) -> bool:
-        return self.sd is None
+        return not self.sd
+
+    @property
+    def can_simulate(self) -> bool:
+        return self.sd is not None
 
     @property
     def shares_dispersion(self) -> bool:
@@ -84,6 +90,8 @@ class Gaussian(Likelihood):
         return output
 
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
+        if self.sd == 0:
+            return output + 0 * uniform
         return output + self.variance(output).sqrt() * torch.special.ndtri(uniform)
 
     def kl(
@@ -91,6 +99,8 @@ class Gaussian(Likelihood):
     ) -> Tensor:
         if not isinstance(noise, Gaussian):
             raise ValueError(f"noise={noise} cannot be scored against {self}; use a Gaussian.")
+        if noise.sd == 0:
+            raise ValueError(f"noise={noise} has no density, so no KL divergence; pass loss=.")
         variance = dispersion * self.variance(output)
         ratio = noise.variance(true_output) / variance
         terms = (output - true_output).square() / variance + (ratio - 1 - ratio.log())
@@ -108,17 +118,17 @@ class Gaussian(Likelihood):
             yield y == 0, f"{self} has no noise at 0, so give it a floor"
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in vars(self).items() if value)
-        return f"Gaussian({settings})"
+        settings = [f"{name}={value}" for name, value in vars(self).items() if value]
+        return f"Gaussian({', '.join(['sd=0'] * (self.sd == 0) + settings)})"
 
     @property
     def _learns_from_spread(self) -> bool:
         """Only noise of a known size says how large the mean is; otherwise it just weights rows."""
-        return self.power > 0 and self.sd is not None
+        return self.power > 0 and not self.estimates_dispersion
 
     @property
     def _is_standard(self) -> bool:
-        return self.sd in (None, 1) and not self.power
+        return self.sd in (None, 0, 1) and not self.power
 
     def _precision(self, output: Tensor) -> Tensor | float:
         if self.power or isinstance(self.sd, tuple):

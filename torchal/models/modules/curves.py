@@ -11,11 +11,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from torchal.errors import UndefinedError
 from torchal.models.arrays import require_positive
 from torchal.models.modules.formula import Formula
 from torchal.numerics.chunks import slices, tile_size
 
 _SEARCH_ROWS = 256
+_DOSES = (
+    "doses or concentrations of 0 or more. If these are logarithms, give the doses themselves: "
+    "10^x for log10"
+)
 
 
 class Curve(Formula):
@@ -26,6 +31,8 @@ class Curve(Formula):
     defaults: ClassVar[Mapping[str, float]]
     positive_parameters: ClassVar[tuple[str, ...]]
     linear_parameters: ClassVar[tuple[str, ...]]
+    domain: ClassVar[str | None] = _DOSES
+    """What to say of an input below 0, if the curve has no meaning there."""
 
     def __init__(self, input: str | None = None, **guesses: float) -> None:
         self._define(self.template, input, guesses)
@@ -45,6 +52,16 @@ class Curve(Formula):
             require_positive(guesses.get(name, 1.0), name)
         if input is None:
             self.input_names = None
+
+    def check_inputs(self, rows: Tensor, name: str) -> None:
+        """Raise an UndefinedError for the first of the `rows` that is outside the domain."""
+        values = rows.reshape(len(rows), -1)[:, 0]
+        if self.domain is not None and (values < 0).any():
+            row = int((values < 0).nonzero()[0])
+            column = self.input_names[0] if self.input_names else name
+            raise UndefinedError(
+                f"{column} holds {values[row]:g}, but this curve takes {self.domain}.", row
+            )
 
     def grid(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
         """Values to try, each (R, G), given the least and greatest input above 0, each (R, 1)."""
@@ -156,6 +173,7 @@ class ExponentialDecay(Curve):
     defaults: ClassVar = {"baseline": 0.0, "amplitude": 1.0, "rate": 1.0}
     positive_parameters = ("rate",)
     linear_parameters = ("baseline", "amplitude")
+    domain = None
 
     def grid(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
         # Where the inputs begin late, a fast decay still fits, with a huge amplitude.
@@ -176,6 +194,7 @@ class OneCompartment(Curve):
     defaults: ClassVar = {"ka": 1.0, "ke": 0.1, "V": 1.0}
     positive_parameters = ("ka", "ke", "V")
     linear_parameters = ("V",)
+    domain = "times of 0 or more since the dose; leave out readings from before it"
 
     def __init__(
         self, input: str | None = None, *, dose: float | str = 1.0, **guesses: float

@@ -1,0 +1,94 @@
+"""Searches that ended where the gradient vanishes, but at no optimum worth the name."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.diagnostics.lack_of_fit import lack_of_fit
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.objective import Objective
+from torchal.estimation.tiles import linearised
+from torchal.models.model import BoundModel
+from torchal.numerics.streams import Streams
+
+_NUDGES = 8
+_CHANCE = 1e-4
+"""How often data with no signal may be taken for data with some, by each test."""
+
+
+class Doubts(NamedTuple):
+    """What is suspect about each of R fits."""
+
+    unexplained: Tensor
+    """The share of y's variance that the fit leaves, (R,)."""
+    trivial: Tensor
+    """Whether it explains no more than a constant would, with luck, (R,)."""
+    idle: Tensor
+    """Parameters that have no effect where the search ended, (R, P)."""
+    misses: Tensor
+    """Whether such a fit misses something that the data plainly show, (R,)."""
+    adrift: Tensor
+    """Whether it is trivial and misses something, and no bound that the user set is why, (R,)."""
+
+
+def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
+    theta, weights = fits.theta, data.scaled(torch.ones_like(data.y))
+    outputs, effects = torch.empty_like(data.y), torch.zeros_like(theta)
+    for tile in linearised(model, data, theta):
+        outputs[tile.group, tile.part] = tile.outputs
+        effects[tile.group] += tile.factors().square().sum((1, 2))
+    idle = effects * theta.square().clamp(min=1) <= 1e-20 * _information(model, data, outputs)
+
+    errors = data.y - model.likelihood.mean(outputs)
+    centred = data.y - (weights * data.y).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+    shares = (weights * errors.square()).sum(1) / (weights * centred.square()).sum(1)
+    left = shares.nan_to_num(torch.nan, torch.nan).nanmean(1)
+    # Each parameter explains about one response's worth of pure noise.
+    explained = data.counted.sum((1, 2)) * (1 / left - 1)
+    trivial = (left > 0.5) & (explained < 3 * theta.shape[1] + 10)
+
+    misses = idle.all(1)
+    (suspects,) = torch.where((trivial | idle.any(1)) & ~misses)
+    if len(suspects):
+        own = data[suspects]
+        misses[suspects] = lack_of_fit(model, own, fits.select(suspects)).p_value < _CHANCE
+        misses[suspects] |= _in_runs(own.x, errors[suspects] * weights[suspects].sqrt())
+    gaps = torch.minimum(theta - model.lower, model.upper - theta)
+    held = (gaps <= 1e-8 * (theta - model.start).abs()) & ~model.positive
+    return Doubts(left, trivial, idle, misses, trivial & misses & ~held.any(1))
+
+
+def _information(model: BoundModel, data: Observations, outputs: Tensor) -> Tensor:
+    """The squared size of the responses in units of their noise, (R, 1)."""
+    y = model.likelihood.rough_output(data.y)
+    return data.scaled(y.square() * model.likelihood.information(outputs)).sum((1, 2))[:, None]
+
+
+def _in_runs(x: Tensor, errors: Tensor) -> Tensor:
+    """Whether neighbours along some input err alike, as around a wave that the fit missed."""
+    signs = (errors - errors.median(1, keepdim=True).values).sign()
+    order = x.flatten(2)[..., :8].argsort(dim=1, stable=True)
+    ordered = signs[:, :, None].take_along_dim(order[..., None], 1)
+    scores = (ordered[:, 1:] * ordered[:, :-1]).sum((1, 3)) / signs[0].numel() ** 0.5
+    return torch.special.ndtr(-scores.amax(1)) < _CHANCE / order.shape[2]
+
+
+def on_saddle(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
+    """The numbers of the fits that stand still only because parameters at 0 have no gradient."""
+    (suspects,) = torch.where((fits.theta == 0).any(1))
+    if len(suspects) == 0:
+        return suspects
+    fits, owners = fits.select(suspects), torch.arange(len(suspects), device=model.device)
+    weighed, theta = fits.weighed(model, data[suspects]), fits.theta
+    objective = Objective(model, weighed, owners, fits.prior_precision(model))
+    value, gradient, _ = objective(theta, owners, False)
+    stuck = (theta == 0) & (gradient == 0)
+    if not stuck.any():
+        return suspects[:0]
+    nudges = Streams(0, range(1), model.device).normal("saddle", _NUDGES, len(model.start))
+    nearby = (theta[:, None] + 1e-2 * nudges * stuck[:, None]).clamp(model.lower, model.upper)
+    values = objective(nearby.flatten(0, 1), owners.repeat_interleave(_NUDGES), False).value
+    lower = values.view(-1, _NUDGES) < (value - 1e-10 * value.abs())[:, None]
+    return suspects[lower.any(1)]
