@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import scipy.optimize
 
 from torchal import cli
+from torchal.study import Study
 from torchal.study.setup.model import NAMED_CURVES
 
 CONC = np.array([0.02, 0.05, 0.1, 0.25, 0.5, 1, 2])
@@ -122,7 +124,7 @@ def test_a_one_compartment_curve_takes_its_dose(torchal, dose):
 
 
 def test_fit_takes_counts_with_their_trials_and_text_as_categories(torchal):
-    Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nWild.,30,8\n")
+    Path("deaths.csv").write_text("strain,n,dead\nwild,10,2\nmutant,20,15\nwild,30,8\n")
     result = json.loads(torchal('fit deaths.csv --surface "dead ~ strain" --trials n --json'))
     assert list(result["parameters"].values()) == pytest.approx([-np.log(3), np.log(9)])
     assert "gives the logit" in torchal('fit deaths.csv --surface "dead ~ strain" --trials n')
@@ -209,7 +211,9 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
         ("init new --likelihood poisson", "formula for the log rate"),
         ("fit rates.csv --curve emax --input conc --response conc", "predicts conc from conc"),
         (FIT.replace("rate ~", ""), 'goes before "~"'),
-        (FIT.partition(" --start")[0], "give each parameter a starting value"),
+        ('fit rates.csv --formula "rate ~ a*dose"', "no column named 'a' or 'dose'"),
+        (FIT.replace("rate ~", "log(rate - 60) ~"), "row 2, column rate: it is 51.5, but log"),
+        (FIT.replace("rate ~", "rate/conc ~"), "must use one column"),
         (FIT.replace("K=0.1", "k=0.1"), "There is a starting value for ['k']"),
         (FIT.replace("K=0.1", "K=-0.02"), "row 2, column conc"),
         (FIT.replace("--start", "--fix"), "Every parameter is fixed"),
@@ -299,3 +303,48 @@ def test_thousands_are_not_shown_with_an_exponent(torchal):
     printed = torchal("suggest new")
     assert "IC50 10 to 1000" in printed
     assert re.search(r"E0 within \d{4,}%", printed)
+
+
+def test_a_formula_needs_no_starting_values(torchal):
+    bare = FIT.partition(" --start")[0]
+    expected = json.loads(torchal(f"{FIT} --json"))["parameters"]
+    assert json.loads(torchal(f"{bare} --json"))["parameters"] == pytest.approx(expected, rel=1e-5)
+    torchal(bare.replace("fit rates.csv", "init s") + ' --setting "conc=0 to 2" --data rates.csv')
+    found = json.loads(torchal("status s --json"))["fit"]["parameters"]
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_left_side_may_transform_the_response(torchal):
+    model = '--surface "log(rate) ~ log(conc)"'
+    torchal(f'init s {model} --setting "conc=0.01 to 2" --data rates.csv')
+    fits = [torchal(f"fit rates.csv {model} --json"), torchal("status s --json")]
+    for fit in (json.loads(fits[0]), json.loads(fits[1])["fit"]):
+        expected = np.polyfit(np.log(CONC), np.log(RATE), 1)[::-1]
+        assert list(fit["parameters"].values()) == pytest.approx(expected)
+
+
+def test_a_mixture_of_three_is_planned_at_its_corners_and_edges(torchal):
+    torchal('init s --surface "y ~ 0 + (a + b + c)**2" --mixture "a + b + c = 100"')
+    torchal("suggest s -n 12")
+    runs = np.loadtxt("s/round-1.csv", delimiter=",", skiprows=1, usecols=(2, 3, 4))
+    assert (runs.sum(1) == 100).all()
+    lattice = {*permutations([100, 0, 0]), *permutations([50, 50, 0])}
+    assert set(map(tuple, runs)) >= lattice
+
+
+def test_a_mixture_keeps_its_limits_beside_other_settings(torchal):
+    limits = '--setting "a=0.125 to 0.6" --setting "b=0.2 to 0.7" --setting oven=A,B'
+    torchal(f'init s --surface "y ~ 0 + a + b + c + a:b + a:oven" --mixture a+b+c {limits}')
+    torchal("suggest s -n 8")
+    runs = Study("s").runs
+    a, b, c = (np.array([run.settings[name] for run in runs]) for name in "abc")
+    assert a + b + c == pytest.approx(1, abs=1e-12)
+    assert (a.min(), a.max(), b.min(), b.max()) == (0.125, 0.6, 0.2, 0.7)
+    assert {run.settings["oven"] for run in runs} == {"A", "B"}
+
+
+def test_a_message_names_a_flag_where_python_has_a_keyword(torchal):
+    Path("de.csv").write_text("conc;rate\n1;1.234\n")
+    assert "--decimal . or --decimal ," in torchal(FIT.replace("rates", "de"), fails=True)
+    torchal(FIT.replace("fit rates.csv", "init s") + " --data rates.csv")
+    assert "add --again." in torchal("import s rates.csv --where batch=A")

@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ Command = Callable[..., None]
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
+_KEYWORD = re.compile(r"`([a-z_]+)=(?:True|(NAME|FILE\.py:NAME|'[.,]'))`")
 _CURVES = (
     "ic50, four-parameter-logistic, michaelis-menten, emax, exponential-decay, one-compartment"
 )
@@ -61,6 +63,7 @@ def _flag(*names: str, help: str) -> Callable[[Command], Command]:
 _folder = click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 _module = click.option("--module", metavar="FILE.py:NAME", help="Run this code for the model.")
 _study = _together(_folder, _module)
+_where = _pairs("--where", metavar="COLUMN=VALUE", help="Use only these rows.")
 _json = _flag("--json", "as_json", help="Print JSON.")
 _reading = _together(
     click.option(
@@ -106,13 +109,13 @@ def commands() -> None:
 @click.option("--input", "inputs", multiple=True, metavar="COLUMN", help="A curve's or module's.")
 @click.option("--sd", type=float, help="The noise, if it is known.")
 @click.option("--trials", metavar="COLUMN|N", help="The tries behind each binomial count.")
-@_pairs("--where", metavar="COLUMN=VALUE", help="Use only these rows.")
+@_where
 @click.option("--errors", type=click.Choice(["sandwich"]), help="Take them from the residuals.")
 @click.option("--plot", type=_OUTPUT, help="Draw the fit in this PNG, SVG or PDF file.")
 @_json
 @_reading
 def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
-    """Fit a model to a CSV or xlsx file."""
+    """Fit a model to a table: a text file, or an xlsx, xls or ods workbook."""
     from torchal.study.fit_table import fit_table
 
     if not any(options[kind] for kind in ("formula", "curve", "surface", "module")):
@@ -138,6 +141,7 @@ def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
     help="In every round: dose=0,runs=2.",
 )
 @click.option("--shared", multiple=True, metavar="NAME", help="A setting that a round must share.")
+@click.option("--mixture", metavar="SUM", help='Such as "oil + wax + water = 100".')
 @click.option("--goal", multiple=True, help='Such as "IC50 within 1.15-fold".')
 @click.option("--data", type=_FILE, help="Earlier results to import.")
 @_reading
@@ -159,6 +163,7 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
         round={
             "controls": list(map(with_numbers, options["control"])) or None,
             "shared": options["shared"] or None,
+            "mixture": options["mixture"],
         },
         goal={"aim": options["goal"] or None},
         **sections,
@@ -170,39 +175,46 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
 @commands.command()
 @_study
 @click.option("-n", "--runs", type=click.IntRange(min=1), help="How many, controls included.")
-@click.option("-o", "--out", type=_OUTPUT, help="The sheet. By default, FOLDER/round-N.csv.")
-@_flag("--xlsx", help="Write round-N.xlsx.")
+@click.option(
+    "-o", "--out", type=_OUTPUT, help="The sheet. By default, FOLDER/round-N.csv and .xlsx."
+)
+@_flag("--xlsx", help="Write round-N.xlsx alone.")
 @_flag("--more", help="Book another round while the latest awaits results.")
 @_flag("--replace", help="Withdraw the latest round, and plan it again.")
 def suggest(
     folder: Path, module: str | None, runs: int | None, out: Path | None, **how: bool
 ) -> None:
     """Plan the next round, and write its sheet."""
-    click.echo(str(_open(folder, module).suggest(runs, sheet=out, **how)))
+    _show(_open(folder, module).suggest(runs, sheet=out, **how))
 
 
 @commands.command()
 @_study
 @click.argument("sheet", type=_FILE)
 @_flag("--correct", help="Let the sheet replace results that are already recorded.")
+@_flag("--again", help="These are new runs, though they equal imported ones.")
 @_reading
-def tell(folder: Path, module: str | None, sheet: Path, correct: bool, **options: Any) -> None:
+def tell(folder: Path, module: str | None, sheet: Path, **options: Any) -> None:
     """Record the results in a filled-in sheet.
 
     A blank result is still pending. Write "failed" or "<LOD" in its place, or "excluded" in the
     status column. If another setting was applied, type it over the planned one.
     """
-    click.echo(str(_open(folder, module).tell(_sheet(sheet, options), correct=correct)))
+    how = {name: options[name] for name in ("correct", "again")}
+    _show(_open(folder, module).tell(_sheet(sheet, options), **how))
 
 
 @commands.command("import")
 @_study
 @click.argument("data", type=_FILE)
 @_flag("--again", help="These are new runs, though they look like earlier or pending ones.")
+@_flag("--new-only", help="Skip the rows that equal recorded ones, and add the rest.")
+@_where
 @_reading
-def import_(folder: Path, module: str | None, data: Path, again: bool, **options: Any) -> None:
+def import_(folder: Path, module: str | None, data: Path, **options: Any) -> None:
     """Add results of runs that were not suggested."""
-    click.echo(str(_open(folder, module).add(_sheet(data, options), again=again)))
+    how = {name: options[name] for name in ("where", "again", "new_only")}
+    _show(_open(folder, module).add(_sheet(data, options), **how))
 
 
 @commands.command()
@@ -260,11 +272,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        commands.main(arguments, prog_name="torchal")
+        commands.main(arguments, prog_name="torchal", windows_expand_args=False)
     except Exception as error:
         if os.environ.get("TORCHAL_TRACEBACK"):
             raise
-        click.echo(f"Error: {_explained(error)}", err=True)
+        click.echo(f"Error: {_with_flags(_explained(error))}", err=True)
         sys.exit(1)
 
 
@@ -305,5 +317,16 @@ def _sheet(path: Path, options: dict[str, Any]) -> "Sheet":
     return Sheet(path, options["decimal"], options["worksheet"], options["encoding"])
 
 
-def _show(result: Any, as_json: bool) -> None:
-    click.echo(json.dumps(result.as_json(), indent=2, allow_nan=False) if as_json else str(result))
+def _show(result: Any, as_json: bool = False) -> None:
+    if as_json:
+        click.echo(json.dumps(result.as_json(), indent=2, allow_nan=False))
+    else:
+        click.echo(_with_flags(str(result)))
+
+
+def _with_flags(text: str) -> str:
+    """Messages name Python's keywords, such as `correct=True`, and here those are flags."""
+    return _KEYWORD.sub(
+        lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".strip().replace("'", ""),
+        text,
+    )

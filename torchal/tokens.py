@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 MAX_CHARACTERS = 10_000
@@ -47,6 +48,23 @@ def split_response(text: str) -> tuple[str | None, int]:
                     "with spaces between backticks."
                 )
     return None, 0
+
+
+def transformed_response(text: str) -> tuple[str, str, str] | None:
+    """For "log(y) ~ x": the name y, the left side and the right. None if the left is one name."""
+    tokens = list(tokenize(require_formula(text), 0))
+    end = next((i for i, token in enumerate(tokens) if token[:2] == ("symbol", "~")), 0)
+    pairs = pairwise(tokens[: end + 1])
+    names = {this.text for this, after in pairs if this.kind == "name" and after.text != "("}
+    if end < 2:
+        return None
+    left = text[: tokens[end].position].strip()
+    if len(names) != 1:
+        raise ValueError(
+            f"The formula's left side, {left[:60]!r}, must use one column, as log(y) does; put a "
+            "name with spaces between backticks."
+        )
+    return names.pop(), left, text[tokens[end].position + 1 :]
 
 
 def tokenize(text: str, begin: int) -> Iterator[Token]:

@@ -4,18 +4,21 @@ Importing torch takes a second, so what needs the model is imported by the metho
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from torchal.files import write_whole
 from torchal.prose import counted
 from torchal.study.config.schema import FILE, MAX_ROUND, Config, parse
 from torchal.study.planning.booking import Suggestion, is_sheet_of, sheet_rows, untouched_round
+from torchal.study.sheets.cells import as_cell
 from torchal.study.sheets.formats import sheet_bytes
+from torchal.study.sheets.numerals import spell
 from torchal.study.sheets.table import Source
 from torchal.study.storage import imports, record, tell
-from torchal.study.storage.files import as_text, locked, read_bytes, require_unused, write_whole
+from torchal.study.storage.files import as_text, locked, read_bytes, require_unused
 from torchal.study.storage.record import Record, Run
 from torchal.study.storage.tell import Told
 
@@ -65,14 +68,15 @@ class Study:
         lab = Lab(parse(text), module)
         if [] not in lab.config.settings.values():
             Goal(lab, folder)
-        earlier = [] if data is None else imports.add(lab, record.EMPTY, data, again=False).changed
+        earlier = [] if data is None else imports.add(lab, record.EMPTY, data).changed
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            for name in (FILE, record.FILE):
-                if os.path.lexists(folder / name):
-                    raise ValueError(f"{folder} already holds a study; choose another folder.")
-            write_whole(folder / FILE, text.encode())
+            # study.toml goes last, so the same call can be made again after a failure.
+            is_left_over = not os.path.lexists(folder / record.FILE) or _holds_only(folder, earlier)
+            if os.path.lexists(folder / FILE) or not is_left_over:
+                raise ValueError(f"{folder} already holds a study; choose another folder.")
             record.save(folder, record.EMPTY.updated(earlier))
+            write_whole(folder / FILE, text.encode())
         return cls(folder, module=module)
 
     def __repr__(self) -> str:
@@ -106,14 +110,16 @@ class Study:
             config, kept = self._open()
             waiting = untouched_round(kept)
             if replace and (more or not waiting):
-                raise ValueError("--replace needs a latest round without results, and no --more.")
+                raise ValueError(
+                    "`replace=True` needs a latest round without results, and no `more=True`."
+                )
             is_new = more or replace or not waiting
             number = len(kept.rounds) + is_new
             path = Path(sheet or self.folder / f"round-{number}.{'xlsx' if xlsx else 'csv'}")
             if not is_new and n not in (None, len(waiting)):
                 raise ValueError(
                     f"Round {number} has {counted(len(waiting), 'run')} that await results. Add "
-                    f"--more to book {n} beside them, or --replace to withdraw them."
+                    f"`more=True` to book {n} beside them, or `replace=True` to withdraw them."
                 )
             if is_new or not is_sheet_of(path, waiting):
                 require_unused(path)
@@ -124,22 +130,43 @@ class Study:
                     kept = book(self._outlook(config, kept), kept, n or config.round.runs)
                     # The record goes first: a lost sheet is written again by the next call.
                     record.save(self.folder, kept)
-                rows = sheet_rows(config.layout, kept.of_round(number))
-                write_whole(path, sheet_bytes(path, rows))
-        return Suggestion(kept.rounds[-1], kept.of_round(number), path, is_new)
+            runs, twin = kept.of_round(number), None if sheet or xlsx else path.with_suffix(".xlsx")
+            for each in filter(None, (path, twin)):
+                if not os.path.lexists(each):
+                    write_whole(each, sheet_bytes(each, sheet_rows(config.layout, runs)))
+                elif each == twin and not is_sheet_of(each, runs):
+                    twin = None
+        return Suggestion(kept.rounds[-1], runs, path, is_new, twin)
 
-    def tell(self, sheet: Source, *, correct: bool = False) -> Told:
-        """Record results by their ids. Only with `correct` may they differ from earlier ones."""
+    def tell(self, sheet: Source, *, correct: bool = False, again: bool = False) -> Told:
+        """Record results by their ids. Only with `correct` may they differ from earlier ones.
+
+        `again` says that results which equal imported ones are new runs.
+        """
         return self._change(
             lambda config, kept: tell.tell(
-                config, kept, sheet, partial(self._lab, config), correct=correct
+                config, kept, sheet, partial(self._lab, config), correct=correct, again=again
             )
         )
 
-    def add(self, data: Source, *, again: bool = False) -> Told:
-        """Import runs that were not suggested. Only with `again` do the same rows come in twice."""
+    def add(
+        self,
+        data: Source,
+        *,
+        where: Mapping[str, Any] | None = None,
+        again: bool = False,
+        new_only: bool = False,
+    ) -> Told:
+        """Import runs that were not suggested: all rows, or those with the values in `where`.
+
+        For rows that equal recorded ones, `again` says that they are new runs, and `new_only` that
+        they are not.
+        """
+        chosen = {name: spell(as_cell(value)) for name, value in (where or {}).items()}
         return self._change(
-            lambda config, kept: imports.add(self._lab(config), kept, data, again=again)
+            lambda config, kept: imports.add(
+                self._lab(config), kept, data, chosen, again=again, new_only=new_only
+            )
         )
 
     def fit(self) -> "Fit":
@@ -215,6 +242,15 @@ class Study:
 
         lab = self._lab(config)
         return Outlook(lab, Goal(lab, self.folder), kept.runs)
+
+
+def _holds_only(folder: Path, runs: list[Run]) -> bool:
+    """Whether the folder's record has these results, and nothing else that could be lost."""
+    old, new = (
+        [run.model_dump(exclude={"id", "told"}) for run in each]
+        for each in (record.load(folder).runs, runs)
+    )
+    return old == new
 
 
 def _withdrawn(run: Run) -> Run:

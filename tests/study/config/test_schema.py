@@ -140,7 +140,7 @@ def test_settings_may_be_widened_later_but_not_renamed(study):
     assert {run.settings["dose"] for run in study.suggest(8).runs} == {0, 0.3, 1000}
     edit(study, "dose", "conc = [0, 0.3, 1000]")
     edit(study, "controls", "")
-    with pytest.raises(ValueError, match="now has conc as a number"):
+    with pytest.raises(ValueError, match="no longer has dose"):
         study.status()
 
 
@@ -150,7 +150,7 @@ def test_a_colleagues_module_runs_only_when_it_is_named(tmp_path):
     code.write_text(MODULE)
     edit(study, "surface", f"module = '{code}:build'")
     for command in (study.status, study.suggest, study.report):
-        with pytest.raises(ValueError, match="--module"):
+        with pytest.raises(ValueError, match="module=FILE"):
             command()
     assert not (study.folder / "ran").exists()
     state = torch.get_rng_state()

@@ -139,7 +139,7 @@ def test_suggesting_again_books_nothing_and_leaves_a_half_filled_sheet_alone(stu
     write_csv(sheet, [row | {"response": 1} for row in read_csv(sheet)[:3]])
     before = contents(study.folder)
     assert not study.suggest(16).is_new
-    with pytest.raises(ValueError, match=r"--more.*--replace"):
+    with pytest.raises(ValueError, match=r"more=True.*replace=True"):
         study.suggest(8)
     assert contents(study.folder) == before
 

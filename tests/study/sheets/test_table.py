@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from torchal.study import Sheet
 from torchal.study.sheets import formats
+from torchal.study.sheets.headers import Request
 from torchal.study.sheets.numerals import rounded_copies
 from torchal.study.sheets.rows import Layout
 from torchal.study.sheets.table import Table
@@ -33,8 +34,14 @@ fuzzed = settings(
 )
 
 
+def columns(source, names):
+    return Table(source, Request(names))
+
+
 def read(source):
-    table = Table(source, ["dose", "réponse"], ["note"])
+    table = Table(
+        source, Request(["dose", "réponse"], ["note"], response="réponse", settings=["dose"])
+    )
     cells = [[table.number(row, n) for n in ("dose", "réponse")] for row in range(len(table))]
     table.raise_faults()
     return [(float(x), float(y), table.text(row, "note")) for row, (x, y) in enumerate(cells)]
@@ -77,6 +84,8 @@ SAME = {
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "a title": "Plate 3, read on Monday; dose in µM\n\n" + CLEAN,
+    "a row of units": CLEAN.replace("\n0,", "\nµM,mV,\n0,"),
+    "a note below": CLEAN + "Read on 4 May,,\n",
     "sep=": "sep=;\n" + GERMAN,
     "empty rows": CLEAN.replace("\n3", "\n\n,,\n  \n3") + ",,\n\n",
     "case and spaces": CLEAN.replace("dose,réponse", " DOSE , Réponse "),
@@ -106,8 +115,8 @@ def test_frames_and_dicts_are_tables_too():
 def test_another_code_page_is_asked_for_and_then_read(saved, name, encoding):
     path = saved(f"{name};y\n0,5;2\n".encode(encoding))
     with pytest.raises(ValueError, match="save it as UTF-8"):
-        Table(path, [name])
-    assert Table(Sheet(path, encoding=encoding), [name]).number(0, name) == Decimal("0.5")
+        columns(path, [name])
+    assert columns(Sheet(path, encoding=encoding), [name]).number(0, name) == Decimal("0.5")
 
 
 @pytest.mark.parametrize("note", ["µ", "°", "± 5", "有沉淀", "мутный"])
@@ -122,10 +131,10 @@ def test_a_single_column_keeps_its_decimal_commas(saved):
 
 
 def test_names_that_differ_only_in_case_keep_their_own_columns(saved):
-    table = Table(saved("t,T\n1,2\n"), ["T", "t"])
+    table = columns(saved("t,T\n1,2\n"), ["T", "t"])
     assert (table.text(0, "t"), table.text(0, "T")) == ("1", "2")
     with pytest.raises(ValueError, match="'T'"):
-        Table(saved("t,y\n1,2\n"), ["t", "T"])
+        columns(saved("t,y\n1,2\n"), ["t", "T"])
 
 
 @pytest.mark.parametrize(
@@ -139,7 +148,7 @@ def test_names_that_differ_only_in_case_keep_their_own_columns(saved):
 )
 def test_a_number_with_two_readings_is_never_guessed(saved, content, as_point, as_comma):
     path = saved(content)
-    with pytest.raises(ValueError, match=r"row 2, column réponse: .* 1.234 or 1234; .*--decimal"):
+    with pytest.raises(ValueError, match=r"row 2, column réponse: .* 1.234 or 1234; .*decimal="):
         read(path)
     assert [read(Sheet(path, mark))[0][1] for mark in ".,"] == [as_point, as_comma]
 
@@ -151,8 +160,7 @@ REFUSED = {
     "unclear which column is 'dose'": "dose,dose,réponse\n1,2,3\n",
     "row 3: it has 4 cells .* decimal commas": "dose,réponse,note\n1,2,\n0.5,97,2,\n",
     "line 3: .* quotation mark": 'dose,réponse,note\n1,2,\n2,3,"open\n3,4,\n',
-    "row 4: 'Mean' looks like a summary": "well,dose,réponse\nA,1,2\nB,3,4\nMean,2,3\nSD,1,1\n",
-    "holds units": "dose,réponse\nµM,mV\n1,2\n",
+    "row 4: 'Mean' looks like a summary": "well,dose,réponse\nA,1,2\nB,3,4\nMean,2,7\nSD,1,1\n",
     "'85%' .* percent": "dose,réponse\n1,85%\n",
     "'10²' is not a number": "dose,réponse\n10²,1\n",
     "'1e999' is not a number": "dose,réponse\n1e999,1\n",
@@ -161,8 +169,8 @@ REFUSED = {
     "so that the formula has a value": workbook(a=[ROWS[0], [1, "=A2*2"]]),
     "'2027-05-12.*' is not a number": workbook(a=[ROWS[0], [datetime.date(2027, 5, 12), 1]]),
     r"several worksheets, \['a', 'b'\]": workbook(a=ROWS, b=ROWS),
-    "cannot be read as an xlsx": workbook(a=ROWS)[:900],
-    "save it as xlsx": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1",
+    "cannot be read as a workbook": workbook(a=ROWS)[:900],
+    "with no password": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1",
 }
 
 
@@ -245,7 +253,7 @@ def test_text_never_becomes_a_formula_and_comes_back_as_it_was(saved, tmp_path, 
         assert written[1][1] == "-1.5"
     else:
         assert {cell.data_type for cell in openpyxl.load_workbook(path).active["A"]} == {"s"}
-    assert Table(path, ["=dose"]).columns["=dose"] == texts
+    assert columns(path, ["=dose"]).columns["=dose"] == texts
 
 
 @fuzzed
@@ -300,15 +308,15 @@ def test_a_column_read_at_once_agrees_with_its_cells_read_one_by_one(saved, text
     stream = io.StringIO()
     rows = [["x", "y"], *([text, 1] for text in [*texts, "7"])]
     csv.writer(stream, delimiter=delimiter).writerows(rows)
-    table = Table(Sheet(saved(stream.getvalue()), mark), ["x", "y"])
+    table = columns(Sheet(saved(stream.getvalue()), mark), ["x", "y"])
     *others, last = table.plain_numbers("x")
     assert last == 7
     for row, value in enumerate(others):
-        assert value is None or value == float(table.number(row, "x"))
+        assert np.isnan(value) or value == float(table.number(row, "x"))
 
 
 def test_thousands_in_a_german_tab_file_are_not_taken_for_decimals(saved):
-    table = Table(saved(b"dose\tcount\n1.125\t950\n2\t1.137\n"), ["dose", "count"])
+    table = columns(saved(b"dose\tcount\n1.125\t950\n2\t1.137\n"), ["dose", "count"])
     assert (table.number(0, "dose"), table.number(1, "count")) == (Decimal("1.125"), None)
     with pytest.raises(ValueError, match=r"1\.137 or 1137"):
         table.raise_faults()

@@ -72,7 +72,9 @@ class Campaign:
 
     def refused(self, command):
         before = contents(self.study.folder)
-        with pytest.raises(ValueError, match=r"nothing was changed|not a sheet|--replace needs"):
+        with pytest.raises(
+            ValueError, match=r"nothing was changed|not a sheet|replace=True` needs"
+        ):
             command()
         assert contents(self.study.folder) == before
 

@@ -50,7 +50,12 @@ def test_a_kill_at_any_step_of_tell_leaves_all_of_the_sheet_or_none(study, proce
         seen.append(values(copy))
         copy.tell(results)
         assert values(copy) == results["response"]
-        assert set(contents(copy.folder)) == {"study.toml", "record.json", "round-1.csv"}
+        assert set(contents(copy.folder)) == {
+            "study.toml",
+            "record.json",
+            "round-1.csv",
+            "round-1.xlsx",
+        }
     assert set(map(tuple, seen)) == {(None,) * 16, tuple(results["response"])}
 
 
@@ -174,7 +179,8 @@ def test_a_lost_or_emptied_record_is_not_taken_for_a_new_study(study):
     (study.folder / "record.json").unlink()
     with pytest.raises(ValueError, match="is missing"):
         study.suggest(xlsx=True)
-    (study.folder / "round-1.csv").unlink()
+    for sheet in study.folder.glob("round-1.*"):
+        sheet.unlink()
     assert study.runs == ()
 
 

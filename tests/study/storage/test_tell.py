@@ -65,7 +65,7 @@ def test_settings_that_excel_rounded_are_the_planned_ones(study, tmp_path, form)
 def test_a_result_that_excel_saved_with_fewer_digits_is_no_conflict(study):
     study.tell(one(study.runs[0], response=12.3456789012345))
     assert study.tell(one(study.runs[0], response="12.34567890")).changed == []
-    with pytest.raises(ValueError, match="--correct"):
+    with pytest.raises(ValueError, match="correct=True"):
         study.tell(one(study.runs[0], response="12.3"))
 
 
@@ -103,7 +103,7 @@ def test_a_conflict_needs_a_correction_which_keeps_the_old_result(study, change)
     run = study.runs[0]
     study.tell(one(run, response=50))
     before, sheet = contents(study.folder), one(run, **{"response": 50} | change)
-    with pytest.raises(ValueError, match=f"row 2: {run.id}: its .* was .*--correct"):
+    with pytest.raises(ValueError, match=f"row 2: {run.id}: its .* was .*correct=True"):
         study.tell(sheet)
     assert contents(study.folder) == before
     study.tell(sheet, correct=True)
@@ -245,3 +245,29 @@ def test_an_import_keeps_a_censored_run_that_has_no_number(study):
     found = [(run.status, run.reported) for run in study.add(table).changed]
     assert found == [("done", ""), ("censored", "BLQ")]
     assert study.add(table).changed == []
+
+
+def test_results_that_were_imported_are_not_told_as_well(study):
+    results = pd.DataFrame(measured(study.runs))
+    study.add(results.drop(columns="id")[:5])
+    with pytest.raises(ValueError, match=r"(?s)5 problems.*row 2: .* imported as drug-D1"):
+        study.tell(results)
+    study.tell(results.assign(status=["withdrawn"] * 5 + [""] * 11))
+    assert sum(run.status == "done" for run in study.runs) == 16
+
+
+def test_the_default_round_also_comes_as_a_workbook(study):
+    suggestion = study.suggest()
+    book = openpyxl.load_workbook(suggestion.workbook)
+    assert [cell.value for cell in book.active["C"][1:]] == [r.settings["dose"] for r in study.runs]
+    assert "round-1.xlsx or round-1.csv" in str(suggestion)
+
+
+def test_a_label_that_a_spreadsheet_saved_as_a_number_is_the_planned_one(tmp_path):
+    lots = ["1.1", "1.10", "007"]
+    study = Study.create(tmp_path / "s", model={"surface": "y ~ lot"}, settings={"lot": lots})
+    planned = [run.settings["lot"] for run in study.suggest(6).runs]
+    ids = [run.id for run in study.runs]
+    study.tell({"id": ids, "lot": list(map(float, planned)), "y": range(6)})
+    assert [run.settings["lot"] for run in study.runs] == planned
+    assert set(planned) == set(lots)

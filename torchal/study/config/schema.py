@@ -22,6 +22,7 @@ from pydantic import (
 from torchal.study.config.syntax import (
     Aim,
     Factor,
+    Mixture,
     Span,
     as_number,
     read_factor,
@@ -29,10 +30,10 @@ from torchal.study.config.syntax import (
     read_range,
 )
 from torchal.study.sheets.numerals import spell
-from torchal.study.sheets.rows import Layout
+from torchal.study.sheets.rows import Layout, spellings
 from torchal.study.sheets.text import clean, folded
 from torchal.study.storage.record import Run, Settings, describe, require_format
-from torchal.tokens import split_response
+from torchal.tokens import split_response, transformed_response
 
 FILE = "study.toml"
 MAX_ROUND = 2000
@@ -99,7 +100,22 @@ class ModelSection(_Section):
 
     @property
     def response_name(self) -> str:
-        return split_response(self.formula or self.surface or "")[0] or self.response or "response"
+        if transformed := transformed_response(self.formula or self.surface or ""):
+            return transformed[0]
+        return split_response(self.text)[0] or self.response or "response"
+
+    @property
+    def transform(self) -> str | None:
+        """A left side such as log(y)."""
+        transformed = transformed_response(self.formula or self.surface or "")
+        return transformed and transformed[1]
+
+    @property
+    def text(self) -> str:
+        """The formula or the surface, with one name for what it predicts."""
+        text = self.formula or self.surface or ""
+        found = transformed_response(text)
+        return f"`{found[1].replace('`', '')}` ~{found[2]}" if found else text
 
 
 class LikelihoodSection(_Section):
@@ -124,7 +140,7 @@ class LikelihoodSection(_Section):
         if extra := sorted(self.model_fields_set - allowed - {"family"}):
             raise ValueError(f"{extra[0]} does not go with the {self.family} family; remove it")
         if self.family == "binomial" and self.trials is None:
-            raise ValueError("the binomial family needs trials (--trials), the tries in one run")
+            raise ValueError("the binomial family needs trials, the tries in one run")
         if self.sd_is_known and self.sd is None:
             raise ValueError("sd_is_known needs sd")
         return self
@@ -157,6 +173,7 @@ class RoundSection(_Section):
     controls: Annotated[list[dict[str, Finite | str]], BeforeValidator(_listed)] = []
     shared: Annotated[list[str], BeforeValidator(_listed)] = []
     allowed: str | None = None
+    mixture: Annotated[Mixture, PlainValidator(Mixture.read)] | None = None
 
 
 class GoalSection(_Section):
@@ -197,6 +214,11 @@ class Recipe(_Section):
                 f"A named curve is for measurements; for {family} data, give a formula for the "
                 + example
             )
+        if self.model.transform and (family := self.likelihood.family) != "gaussian":
+            raise ValueError(
+                f"{family} data are fitted as they are; write {self.model.response_name} in place "
+                f"of {self.model.transform}"
+            )
         return self
 
 
@@ -217,8 +239,19 @@ class Config(Recipe):
             raise ValueError(f"sheets already have a column named {taken[0]!r}; use another name")
         if unknown := [name for name in self.round.shared if name not in self.settings]:
             raise ValueError(f"[round] shared names {unknown[0]!r}, which is not in [settings]")
+        if self.model.curve or self.model.formula:  # these take no labels, so 05 is 5
+            for name in self.labels:
+                self._as_numbers(name)
+        for name in self.round.mixture.components if self.round.mixture else ():
+            if name not in self.settings or name in self.labels:
+                raise ValueError(f"[round] mixture names {name!r}, which is not a numeric setting")
         self.controls()
         return self
+
+    def _as_numbers(self, name: str) -> None:
+        numbers = [as_number(label) for label in self.labels[name]]
+        if None not in numbers:
+            self.settings[name] = sorted({number or 0.0 for number in numbers})
 
     @property
     def labels(self) -> dict[str, list[str]]:
@@ -243,6 +276,13 @@ class Config(Recipe):
 
     def require_settings_of(self, runs: Sequence[Run]) -> None:
         """The file may be edited, but not so that recorded runs lose their meaning."""
+        if runs and (gone := [name for name in runs[-1].settings if name not in self.settings]):
+            raise ValueError(
+                f"{runs[-1].id} was recorded at {describe(runs[-1].settings)}, but {FILE} no "
+                f"longer has {gone[0]}; put it back under [settings], with one value if it is not "
+                "to vary, or start a new study."
+            )
+        self._spell_as_recorded(runs)
         labels = self.labels
         for run in runs:
             for name in self.settings:
@@ -253,6 +293,17 @@ class Config(Recipe):
                         f"{run.id} was recorded at {describe(run.settings)}, but {FILE} now has "
                         f"{name} as {now}; undo the change to [settings], or start a new study."
                     )
+
+    def _spell_as_recorded(self, runs: Sequence[Run]) -> None:
+        """A record in format 1 may have 7, as a label or a number, where the file says 007."""
+        for name, labels in self.labels.items():
+            recorded = {run.settings.get(name) for run in runs} - set(labels)
+            short = {label: spell(x) for label in labels if (x := as_number(label)) is not None}
+            if any(isinstance(value, float) for value in recorded):
+                self._as_numbers(name)
+            elif recorded:
+                spelt = (short[x] if short.get(x, "") in recorded else x for x in labels)
+                self.settings[name] = list(dict.fromkeys(spelt))
 
     def controls(self) -> list[Settings]:
         """One for each control run. It leaves out what the round shares."""
@@ -271,7 +322,8 @@ class Config(Recipe):
         return runs
 
     def _level(self, name: str, value: float | str) -> float | str:
-        level = spell(value) if name in self.labels else as_number(value)
+        named = spellings(spell(value), self.labels.get(name, ()))
+        level = named[0] if len(named) == 1 else as_number(value)
         if level is None or level not in self.labels.get(name, [level]):
             raise ValueError(f"[round] controls: {value!r:.60} is not a possible {name}")
         return level

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 
-from torchal.study.sheets.numerals import brief, spell
+from torchal.study.sheets.numerals import are_codes, brief, spell
 from torchal.study.sheets.text import clean
 
 MAX_LEVELS = 10_000
@@ -87,14 +87,22 @@ def read_factor(value: Any) -> Factor:
         rf"{_NUMBER} ?[-:\N{{EN DASH}}] ?{_NUMBER}", clean(value)[:400]
     ):
         raise ValueError(f"{value!r:.60} cannot be read; write it like {_FORMS}")
-    parts = [_item(item) for item in (items if isinstance(items, list | tuple) else [items])]
+    items = items if isinstance(items, list | tuple) else [items]
+    parts = [_item(item) for item in items]
     if len(parts) == 1 and isinstance(parts[0], Span):
         return parts[0]
     if any(isinstance(part, Span) for part in parts):
         raise ValueError("a range that is one of several items needs steps, as in " + _FORMS)
     levels = list(dict.fromkeys(x for part in parts if isinstance(part, list) for x in part))
     _require_few(len(levels))
-    return list(map(spell, levels)) if any(isinstance(x, str) for x in levels) else sorted(levels)
+    typed = {clean(x) for x in items if isinstance(x, str) and as_number(x) is not None}
+    if not are_codes(typed) and not any(isinstance(x, str) for x in levels):
+        return sorted(levels)
+    texts = (
+        [clean(item)] if isinstance(item, str) and clean(item) in typed else part
+        for item, part in zip(items, parts, strict=True)
+    )
+    return list(dict.fromkeys(spell(x) for part in texts if isinstance(part, list) for x in part))
 
 
 def _split(text: str) -> list[str]:
@@ -142,6 +150,28 @@ def _item(item: Any) -> Span | list[Any]:
 def _require_few(levels: float) -> None:
     if levels > MAX_LEVELS:
         raise ValueError(f"that is more than the limit of {MAX_LEVELS:,} levels; give a range")
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Settings that add up to a total, as in "oil + wax + water = 100"."""
+
+    components: tuple[str, ...]
+    total: float
+
+    @classmethod
+    def read(cls, text: Any) -> "Mixture":
+        left, equals, right = text.partition("=") if isinstance(text, str) else ("", "", "")
+        names = tuple(clean(name).strip("`") for name in re.split(r"[+,]", left))
+        total = as_number(right.strip(" %")) if equals else 1.0
+        if not 2 <= len(set(names)) == len(names) or not all(names) or not total or total < 0:
+            raise ValueError(
+                f'{text!r:.60} cannot be read; write it like "oil + wax + water = 100"'
+            )
+        return cls(names, total)
+
+    def __str__(self) -> str:
+        return f"{' + '.join(self.components)} = {spell(self.total)}"
 
 
 @dataclass(frozen=True)

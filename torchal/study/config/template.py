@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchal.models import Formula, ResponseSurface
 from torchal.study.config import schema
-from torchal.study.setup.model import NAMED_CURVES
+from torchal.study.config.syntax import Mixture
+from torchal.study.setup.model import NAMED_CURVES, formula_names
 from torchal.study.sheets.numerals import spell
 from torchal.study.storage.record import FORMAT
 
@@ -45,7 +46,16 @@ def new_config(folder_name: str, sections: Mapping[str, Any]) -> str:
     if not content["model"] or list(content["model"]) == ["response"]:
         content = _over_example(content)
     recipe = {key: content[key] for key in schema.Recipe.model_fields}
-    blanks = _inputs(schema.validated(schema.Recipe, recipe, schema.FILE))
+    checked = schema.validated(schema.Recipe, recipe, schema.FILE)
+    if checked.model.formula and content["settings"] and not checked.parameters:
+        names = [name for name in formula_names(checked) if name not in content["settings"]]
+        recipe["parameters"] = content["parameters"] = dict.fromkeys(names, 1)
+        checked = schema.validated(schema.Recipe, recipe, schema.FILE)
+    blanks = _inputs(checked)
+    if (mixture := content["round"].get("mixture")) is not None:
+        blend = Mixture.read(mixture)
+        whole = dict.fromkeys(blend.components, f"0 to {spell(blend.total)}")
+        content["settings"] = whole | content["settings"]
     content["settings"] = ({key: [] for key in blanks} | content["settings"]) or {"dose": []}
     schema.validated(schema.Config, content, schema.FILE)
     return render(schema.FILE, content | {"curves": NAMED_CURVES})
@@ -61,12 +71,10 @@ def _over_example(content: dict[str, Any]) -> dict[str, Any]:
     return content | {key: section | content[key] for key, section in example.items()}
 
 
-def _inputs(recipe: schema.Recipe) -> tuple[str, ...]:
+def _inputs(recipe: schema.Recipe) -> Sequence[str]:
     if recipe.model.formula:
-        return (
-            Formula(recipe.model.formula, dict.fromkeys(recipe.parameters, 1.0)).input_names or ()
-        )
-    return ResponseSurface(recipe.model.surface).input_names if recipe.model.surface else ()
+        return Formula(recipe.model.text, dict.fromkeys(recipe.parameters, 1.0)).input_names or ()
+    return ResponseSurface(recipe.model.text).input_names if recipe.model.surface else ()
 
 
 def _toml(value: Any) -> str:

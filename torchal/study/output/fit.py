@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchal.estimation import Fit
-from torchal.models import Gaussian, Poisson
 from torchal.study.sheets.rows import Layout
 
 
 def summary(fit: Fit, rows: Sequence[str], level: float = 0.95) -> str:
     """The fit's own, and its scale: "count ~ a + b*x" alone would be read as the mean."""
     likelihood, text = fit.model.likelihood, str(fit.summary(level, rows))
-    if isinstance(likelihood, Gaussian):
+    if (traits := likelihood.traits(1, fit.x.device)).is_normal:
         return text
     link = getattr(likelihood, "link", None)
-    scale = "log of the mean count" if isinstance(likelihood, Poisson) else f"{link} of the chance"
+    scale = "log of the mean count" if traits.trials is None else f"{link} of the chance"
     return f"{text}\nThe model gives the {scale}."
 
 
@@ -45,7 +44,7 @@ def fit_json(fit: Fit, level: float = 0.95) -> dict[str, Any]:
     }
 
 
-def picture(fit: Fit, layout: Layout, kind: str, level: float = 0.95) -> bytes:
+def picture(fit: Fit, layout: Layout, ylabel: str | None, kind: str, level: float = 0.95) -> bytes:
     """The fit above its residuals, as the content of a PNG, SVG or PDF file."""
     import matplotlib  # slow to import, and most commands draw nothing
     from matplotlib.figure import Figure
@@ -59,6 +58,6 @@ def picture(fit: Fit, layout: Layout, kind: str, level: float = 0.95) -> bytes:
     # An SVG's text is left to the viewer, whose fonts have the letters that matplotlib's lack.
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        plot.fit(fit, list(axes), level=level, xlabel=xlabel, ylabel=layout.response)
+        plot.fit(fit, list(axes), level=level, xlabel=xlabel, ylabel=ylabel or layout.response)
         figure.savefig(stream, format=kind, dpi=150)
     return stream.getvalue()

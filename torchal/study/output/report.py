@@ -47,7 +47,7 @@ def page(outlook: Outlook, record: Record, config_text: str) -> str:
     formula = getattr(lab.model.module, "formula", section.module)
     residuals = [] if fit is None else fit.residuals.flatten().tolist()
     by_id = dict(zip(status.fitted, residuals, strict=False))
-    drawn = fit and picture(fit, lab.layout, "svg", status.confidence)
+    drawn = fit and picture(fit, lab.layout, section.transform, "svg", status.confidence)
     values = {
         "status": status,
         "model": f"{formula}, {lab.model.likelihood}",

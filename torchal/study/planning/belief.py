@@ -12,15 +12,16 @@ from torch import Tensor
 
 from torchal.design import optimal_design
 from torchal.design.scenarios import scenarios
-from torchal.design.whitening import Information
 from torchal.estimation import Fit
-from torchal.models import Gaussian, Model
+from torchal.estimation.fitting import quiet_fit
+from torchal.estimation.solve.plan import traits_of
+from torchal.models import Model
 from torchal.models.modules.curves import Curve
+from torchal.numerics.information import Information
 from torchal.study.config.syntax import Aim, Span
-from torchal.study.planning.goal import Goal
-from torchal.study.planning.refusals import in_plain_words
+from torchal.study.planning.goal import Goal, in_plain_words
 from torchal.study.setup.lab import Lab
-from torchal.study.setup.model import quiet_fit
+from torchal.study.setup.model import responses
 from torchal.study.storage.record import MAX_RUNS, Run
 
 _USUAL_SLOPES = (0.5, 2.0)
@@ -52,7 +53,7 @@ class Outlook:
 
     def _fit(self, **options: Any) -> Fit:
         config, x = self.lab.config, self.counted[: len(self.done)]
-        y, planned = [run.value for run in self.done], config.likelihood.trials
+        y, planned = responses(config, [run.value for run in self.done]), config.likelihood.trials
         trials = [run.trials or planned for run in self.done] if planned else None
         return quiet_fit(self.lab.model, x, y, trials=trials, seed=config.seed, **options)
 
@@ -96,9 +97,7 @@ class Outlook:
     @cached_property
     def needs_guesses(self) -> bool:
         """Whether the best runs depend on the parameters, as they do not for a polynomial."""
-        likelihood = self._bound.likelihood
-        is_even = isinstance(likelihood, Gaussian) and not likelihood.power
-        return not (is_even and self._bound.is_linear)
+        return not (traits_of(self._bound).is_quadratic and self._bound.is_linear)
 
     @cached_property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -139,7 +138,7 @@ class Outlook:
     def model_at(self, theta: Tensor) -> Model:
         """For designs, which take an unknown sd as 1: a prior keeps its weight against the data."""
         model = self._bound.at(theta)
-        prior_sd = model.prior_sd and model.prior_sd / (self.noise or 1.0)
+        prior_sd = model.stated_prior_sd and model.stated_prior_sd / (self.noise or 1.0)
         return replace(model, prior_sd=prior_sd)
 
     def forecast(self, rows: Tensor) -> Tensor | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchal.prose import counted
-from torchal.study.sheets.formats import Cell
+from torchal.study.sheets.cells import Cell
+from torchal.study.sheets.headers import Request
 from torchal.study.sheets.rows import Layout
 from torchal.study.sheets.table import Table
 from torchal.study.sheets.text import folded
@@ -13,7 +14,7 @@ from torchal.study.storage.record import Record, Round, Run
 
 _AWAITED = (
     "Nothing new was booked, because this round still awaits its results. "
-    "To plan it afresh, add --replace."
+    "To plan it afresh, add `replace=True`."
 )
 
 
@@ -29,14 +30,17 @@ class Suggestion:
     """The file to fill in."""
     is_new: bool
     """False if the round was booked before, and still awaits its results."""
+    workbook: Path | None = None
+    """The default sheet again as xlsx. A CSV file suits the spreadsheets of only some languages."""
 
     def __str__(self) -> str:
         settings = len({tuple(run.settings.values()) for run in self.runs})
         size = f"{counted(len(self.runs), 'run')} at {counted(settings, 'setting')}"
+        either = f"{self.workbook} or {self.sheet.name}" if self.workbook else self.sheet
         lines = [
             f"Round {self.round.number}: {size}, planned from {self.round.basis}.",
             self.round.forecast,
-            f"Fill in {self.sheet}, and pass it to `torchal tell`.",
+            f"Fill in {either}, and pass it to `torchal tell`.",
         ]
         if not self.is_new:
             lines.insert(0, _AWAITED)
@@ -73,7 +77,7 @@ def sheet_rows(layout: Layout, runs: Sequence[Run], *, by_round: bool = False) -
 
 def is_sheet_of(path: Path, runs: Sequence[Run]) -> bool:
     try:
-        table = Table(path, ["id"])
+        table = Table(path, Request(["id"]))
     except (ValueError, OSError):
         return False
     ids = {folded(run.id) for run in runs}

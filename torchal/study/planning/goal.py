@@ -1,7 +1,8 @@
 """What a study wants to know: as a design criterion, and as the widths of intervals."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -9,15 +10,21 @@ import torch
 from torch import Tensor
 
 from torchal.design.criteria import COptimal, Criterion, DOptimal, IOptimal
-from torchal.design.layouts import equally_weighted
-from torchal.design.whitening import Information, compress
+from torchal.errors import (
+    DesignError,
+    InestimableError,
+    TargetError,
+    TooFewRunsError,
+)
 from torchal.estimation import Fit
 from torchal.estimation.uncertainty.intervals import critical_value
 from torchal.models.derivatives.snapshot import gradient, recording
 from torchal.models.modules.formula import Expression
 from torchal.models.modules.parser import names, parse
-from torchal.models.population import Quadrature
 from torchal.models.quantities import entry_names, quantity_jacobian
+from torchal.numerics.information import Information, compress
+from torchal.numerics.quadrature import Quadrature, equally_weighted
+from torchal.prose import counted, listed
 from torchal.study.config.schema import FILE
 from torchal.study.config.syntax import Aim
 from torchal.study.setup.lab import Lab
@@ -58,10 +65,10 @@ class Goal:
             nodes, weights = self._population
             errors = (weights @ fit.band(nodes).stderr.square()).sqrt()
         else:
-            try:
-                errors = fit.derive(self._scaled).stderr
-            except ValueError:  # such as the logarithm of an estimate of 0
-                errors = math.inf * self.limits
+            theta = torch.cat([value.flatten() for value in fit.parameters.values()])
+            parts = quantity_jacobian(self._lab.bound, self._scaled, theta[None])
+            is_defined = all(part.isfinite().all() for part in parts)  # the log of 0 is not
+            errors = fit.derive(self._scaled).stderr if is_defined else math.inf * self.limits
         margins = errors.view(-1) * critical_value(self.confidence, freedom)
         return margins.nan_to_num(math.inf, math.inf).tolist()
 
@@ -120,3 +127,24 @@ class Goal:
                 "there, so that the two travel together."
             )
         return equally_weighted(lab.rows(lab.layout.read_settings(path)))
+
+
+@contextmanager
+def in_plain_words() -> Iterator[None]:
+    """Why no design reaches the goal, put for someone who has study.toml and no Python."""
+    try:
+        yield
+    except InestimableError as error:
+        raise DesignError(
+            "No plan can reach the goal: at the guesses, these settings do not determine "
+            f"{listed(error.undetermined)}. Add settings, change the guesses, or fix a parameter."
+        ) from error
+    except TooFewRunsError as error:
+        raise DesignError(
+            f"The round is too small for the goal; ask for {counted(error.more, 'more run')}."
+        ) from error
+    except TargetError as error:
+        raise DesignError(
+            "The goal cannot be aimed at from these guesses; change them or, for a parameter near "
+            "0, ask for it within a number, not within a percentage or a fold."
+        ) from error

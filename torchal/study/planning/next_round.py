@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design import Grid, exact_design
+from torchal.design import Grid, Points, exact_design
+from torchal.errors import DesignError, OffsetError, UndefinedError
 from torchal.prose import counted
 from torchal.study.config.syntax import Span
 from torchal.study.planning.belief import Outlook
+from torchal.study.planning.goal import in_plain_words
 from torchal.study.planning.guesses import Stance, stances
-from torchal.study.planning.refusals import in_plain_words
 from torchal.study.storage.record import Record, Round, Run, Settings, new_ids, now
 
 _SPARE_SETTINGS = 2
@@ -58,7 +59,7 @@ def versions() -> str:
 def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stance]:
     """`n` runs, controls included, in a random order."""
     if n <= (controls := len(outlook.lab.config.controls())):
-        raise ValueError(f"Each round has {counted(controls, 'control')}; ask for more runs.")
+        raise DesignError(f"Each round has {counted(controls, 'control')}; ask for more runs.")
     outlook.lab.require_defined(outlook.lab.candidates, "change [settings], or the guesses")
     seed = 10_000 * outlook.lab.config.seed + len(record.rounds)
     measured = [run.settings for run in outlook.done]
@@ -67,7 +68,9 @@ def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stan
     for stance in hopeful:
         try:
             return _plan(outlook, stance, censored, n, seed), stance
-        except ValueError:
+        except OffsetError:
+            raise
+        except (DesignError, UndefinedError):
             continue
     return _plan(outlook, last, censored, n, seed), last
 
@@ -95,7 +98,7 @@ def _plan(
 ) -> list[Settings]:
     lab, size = outlook.lab, len(outlook.lab.bound.start)
 
-    def optimal(space: Grid, count: int, given: Tensor) -> Tensor:
+    def optimal(space: Grid | Points, count: int, given: Tensor) -> Tensor:
         options: dict[str, Any] = {"over": stance.over, "seed": seed, "effort": _EFFORT}
         criterion = outlook.goal.criterion
         return exact_design(stance.model, space, criterion, count, given=given, **options).points
@@ -115,7 +118,7 @@ def _plan(
     known = torch.cat([outlook.counted, lab.rows(controls + later)])
     least = len(controls) + size - len(set(map(tuple, known.tolist())))
     if n < least and not lab.bound.has_prior:
-        raise ValueError(
+        raise DesignError(
             f"A round of {counted(n, 'run')} cannot determine the model's {size} parameters; "
             f"ask for {least} or more."
         )

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from torchal.design import score
+from torchal.errors import DesignError
 from torchal.prose import counted
 from torchal.study.planning.belief import Outlook
+from torchal.study.planning.goal import in_plain_words
 from torchal.study.planning.guesses import stances
 from torchal.study.planning.next_round import forecast, plan
-from torchal.study.planning.refusals import in_plain_words
 from torchal.study.storage.record import Record, Settings
 
 
@@ -40,7 +41,7 @@ def score_plan(outlook: Outlook, record: Record, own: list[Settings]) -> Score:
     lab.require_defined(lab.rows(own), "leave that out of the plan")
     try:
         best, stance = plan(outlook, record, len(own))
-    except ValueError:  # too few runs; any other cause is raised again by `score`
+    except DesignError:  # too few runs; any other cause is raised again by `score`
         best, stance = [], next(stances(outlook))
 
     def judged(runs: list[Settings], suggested: Score | None = None) -> Score:

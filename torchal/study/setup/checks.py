@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchal.models import Binomial, Formula, Gaussian, Model, Poisson
-from torchal.models.arrays import as_tensor, finite_rows
+from torchal.models import Binomial, Formula, Model
+from torchal.models.arrays import Array, finite_rows
 from torchal.models.model import BoundModel
+from torchal.study.config.schema import Recipe
+from torchal.study.setup.model import responses
 from torchal.study.sheets.table import Table
 
 _MOST_LOG_RATE = 20
@@ -19,13 +21,14 @@ _MOST_LOGIT = 10
 
 def require_link_scale(model: Model, x: Tensor) -> None:
     """Refuse a formula that is plainly a mean count or a chance. Its fit would look sound."""
-    if isinstance(model.likelihood, Gaussian) or not isinstance(model.module, Formula):
+    traits = model.likelihood.traits(1, x.device)
+    if traits.is_normal or not isinstance(model.module, Formula):
         return
     bound = BoundModel(model, x)
     if bound.is_linear:
         return
     outputs = bound.call(bound.start, x)
-    if isinstance(model.likelihood, Poisson):
+    if traits.trials is None:
         begins_with_log = re.search(r"(^|[~=])\s*(log|ln)\s*\(", model.module.formula)
         if not begins_with_log and outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE:
             raise ValueError(
@@ -48,28 +51,38 @@ def require_link_scale(model: Model, x: Tensor) -> None:
 
 def check_responses(
     model: Model,
+    recipe: Recipe,
     table: Table,
-    column: str,
-    rows: Sequence[int],
-    values: Sequence[float],
+    rows: Array,
+    values: Array,
     trials: Sequence[int | None] | None,
 ) -> None:
-    """Note each of the `rows` whose value the likelihood rules out."""
-    groups: dict[int | None, list[int]] = {} if trials else {None: list(range(len(rows)))}
+    """Note each of the `rows` whose value the likelihood, or the formula's left side, rules out."""
+    groups: dict[int | None, list[int]] = {}
     for place, count in enumerate(trials or ()):
         groups.setdefault(count, []).append(place)
+    y = responses(recipe, values)
+    rules = [(~y.isfinite(), f"{recipe.model.transform} has no value there")]
+    rules += [] if groups else model.likelihood.violations(y)
     for count, places in groups.items():
-        y = as_tensor([values[place] for place in places], column, "cpu")
-        for broken, rule in (Binomial(count) if count else model.likelihood).violations(y):
-            for each in broken.nonzero()[:, 0].tolist():
-                table.fault(rows[places[each]], column, f"it is {y[each]:g}, but {rule}")
+        for broken, rule in (Binomial(count) if count else model.likelihood).violations(y[places]):
+            rules.append((y.new_zeros(len(y), dtype=torch.bool), rule))
+            rules[-1][0][places] = broken
+    for broken, rule in rules:
+        for place in broken.nonzero()[:, 0].tolist():
+            problem = f"it is {values[place]:g}, but {rule}"
+            table.fault(rows[place], recipe.model.response_name, problem)
 
 
 def check_settings(
-    model: Model, x: Tensor, table: Table, rows: Sequence[int], inputs: Sequence[str]
+    model: Model, x: Tensor, table: Table, rows: Array, inputs: Sequence[str]
 ) -> None:
     """Note each row at which the model has no value, as a Hill curve has none at dose -1."""
-    for place in undefined(BoundModel(model, x), x):
+    bound = BoundModel(model, x)
+    # A start that is too large overflows in rows that are sound.
+    overflows = bound.call(bound.start, x).isinf().view(len(x), -1).any(1)
+    overflows &= finite_rows(bound.call((1e-3 * bound.start).clamp(bound.lower, bound.upper), x))
+    for place in set(undefined(bound, x)) - set(overflows.nonzero()[:, 0].tolist()):
         where = ", ".join(f"{n} = {v:g}" for n, v in zip(inputs, x[place].tolist(), strict=True))
         table.fault(rows[place], " or ".join(inputs), f"the model has no value at {where}")
 

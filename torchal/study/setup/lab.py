@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchal.design import Continuous, Grid
+from torchal.design import Continuous, Grid, Points
 from torchal.models.columns import level_codes
 from torchal.models.model import BoundModel
 from torchal.models.modules.formula import Expression
@@ -22,6 +22,7 @@ from torchal.study.setup.checks import (
     require_link_scale,
     undefined,
 )
+from torchal.study.setup.mixtures import blends
 from torchal.study.setup.model import build_model
 from torchal.study.setup.own_code import UserModule
 from torchal.study.sheets.table import Table
@@ -34,7 +35,7 @@ class Lab:
     def __init__(self, config: Config, module: UserModule) -> None:
         self.config = config
         self.model = build_model(config, list(config.settings), config.labels, module)
-        self.inputs = list(getattr(self.model.module, "input_names", None) or config.settings)
+        self.inputs = list(self.model.columns.names or config.settings)
         """The settings' names, in the order of the model's columns."""
         if missing := [name for name in self.inputs if name not in config.settings]:
             raise ValueError(
@@ -45,12 +46,12 @@ class Lab:
             raise ValueError(
                 f"{FILE}: the model does not use the setting {unused[0]!r}; remove it."
             )
-        self._labels = dict(getattr(self.model.module, "input_levels", {}))
+        self._labels = dict(self.model.columns.levels)
         self.layout = config.layout
         self._allowed = self._rule(config.round.allowed)
 
     @cached_property
-    def space(self) -> Grid:
+    def space(self) -> Grid | Points:
         if empty := [name for name, factor in self.config.settings.items() if factor == []]:
             raise ValueError(
                 f"{FILE} does not yet say which values of {empty[0]} the lab can make; fill them "
@@ -80,7 +81,7 @@ class Lab:
             where = describe(self.settings(rows[places[:1]])[0])
             raise ValueError(f"With its guesses, the model has no value at {where}; {remedy}.")
 
-    def restricted(self, held: Settings, avoided: Collection[Settings]) -> Grid:
+    def restricted(self, held: Settings, avoided: Collection[Settings]) -> Grid | Points:
         """The space with some factors `held` at one value each, and without the `avoided` rows."""
         banned = self.rows(list(avoided)).cpu()
 
@@ -93,6 +94,9 @@ class Lab:
         factors: dict[str, Any] = {
             n: [held[n]] if n in held else self.config.settings[n] for n in self.inputs
         }
+        if mixture := self.config.round.mixture:
+            rows = self.rows(blends(mixture, factors)).cpu()
+            return Points(rows[constraint(rows)], name="The mixture")
         is_free = self._allowed is None and not avoided
         ranges = {n: Continuous(f.low, f.high) for n, f in factors.items() if isinstance(f, Span)}
         grid = Grid(factors | ranges, constraint=None if is_free else constraint)
@@ -119,7 +123,7 @@ class Lab:
         done = {row: each for row, each in results.items() if each.status == "done"}
         values = [each.value or 0.0 for each in done.values()]
         trials = [each.trials for each in done.values()]
-        check_responses(self.model, table, self.layout.response, list(done), values, trials)
+        check_responses(self.model, self.config, table, list(done), values, trials)
         rows = [
             row
             for row, result in results.items()
@@ -131,6 +135,8 @@ class Lab:
 
     def _rounded(self, row: list[float]) -> list[float]:
         """The closest row of short numbers that is still allowed."""
+        if self.config.round.mixture:
+            return row
         choices = [
             _short_neighbours(value, factor) if isinstance(factor, Span) else [value]
             for value, factor in zip(row, map(self.config.settings.get, self.inputs), strict=True)

@@ -1,14 +1,11 @@
 """The model that a recipe describes."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from torchal.errors import ConvergenceWarning
-from torchal.estimation import Fit, fit
 from torchal.models import (
     Bernoulli,
     Binomial,
@@ -21,11 +18,15 @@ from torchal.models import (
     Poisson,
     ResponseSurface,
 )
-from torchal.models.arrays import Array
+from torchal.models.arrays import Array, as_tensor
+from torchal.models.columns import Columns
 from torchal.models.derivatives.copies import float64_copy
 from torchal.models.modules.curves import CURVES, Curve
+from torchal.models.modules.formula import Expression
+from torchal.models.modules.parser import names, parse
 from torchal.study.config.schema import LikelihoodSection, Recipe
 from torchal.study.setup.own_code import UserModule, trusted
+from torchal.tokens import split_response
 
 _CPU = torch.device("cpu")
 
@@ -55,14 +56,14 @@ def build_model(
         raise ValueError("A module was named, but the model is not one; leave the module out.")
     with _CPU:
         if section.formula is not None:
-            module: nn.Module = Formula(section.formula, dict.fromkeys(given, 1.0) | starts)
+            module: nn.Module = Formula(section.text, dict.fromkeys(given, 1.0) | starts)
         elif section.curve is not None:
             module = _curve(section.curve, list(inputs), section.dose, starts)
         elif section.surface is not None:
-            module = _starting_at(ResponseSurface(section.surface, levels=labels), starts)
+            module = _starting_at(ResponseSurface(section.text, levels=labels), starts)
         else:
             module = _starting_at(float64_copy(trusted(own, str(section.module)), _CPU)[0], starts)
-    if undeclared := [name for name in labels if name not in getattr(module, "input_levels", {})]:
+    if undeclared := [name for name in labels if name not in Columns.of(module).levels]:
         raise ValueError(
             f"{undeclared[0]} holds text, {list(labels[undeclared[0]])[:5]}, which needs a surface "
             "or a module with input_levels; if numbers were meant, check their spelling."
@@ -89,11 +90,17 @@ def build_likelihood(section: LikelihoodSection) -> Likelihood:
     return Bernoulli(link=section.link) if section.family == "bernoulli" else Poisson()
 
 
-def quiet_fit(model: Model, x: Tensor, y: Array, **options: Any) -> Fit:
-    """A fit that stopped short says so in its summary, and needs no warning as well."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        return fit(model, x, y, **options)
+def formula_names(recipe: Recipe) -> list[str]:
+    """The names on a formula's right side, inputs and parameters alike."""
+    text = recipe.model.text
+    return [name for name in names(parse(text, split_response(text)[1])) if name != "pi"]
+
+
+def responses(recipe: Recipe, values: Array) -> Tensor:
+    """What the model predicts: the results, or a function of them such as their logarithm."""
+    name, left = recipe.model.response_name, recipe.model.transform
+    y = as_tensor(values, name, "cpu")
+    return Expression(parse(left), [name])({name: y}) if left else y
 
 
 def _curve(

@@ -16,8 +16,7 @@ def trusted(own: UserModule, named: str) -> nn.Module:
     if own is None:
         raise ValueError(
             f"This study's model is Python code, {named!r}, which runs only if you name it "
-            "yourself. Read the file, and if you trust it add --module PATH/TO/FILE.py:NAME "
-            "(in Python, Study(folder, module=...))."
+            "yourself. Read the file, and if you trust it add `module=FILE.py:NAME`."
         )
     if isinstance(own, nn.Module):
         return own

@@ -1,78 +1,143 @@
-"""CSV and xlsx files as plain grids of cells, in both directions."""
+"""Files and data frames as plain grids of cells, and sheets as files."""
 
 import csv
 import io
-import numbers
 import re
-import warnings
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal
 
+from torchal.study.sheets.cells import Cell, as_cell
 from torchal.study.sheets.numerals import spell
 from torchal.study.sheets.text import clean
+from torchal.study.sheets.workbooks import (
+    MAX_CELLS,
+    MAX_ROWS,
+    TOO_LONG,
+    is_workbook,
+    read_worksheets,
+)
 from torchal.study.storage.files import as_text, read_bytes
 
 MAX_MEGABYTES = 64
-MAX_UNPACKED_MEGABYTES = 256
-MAX_ROWS = 2**20
-MAX_CELLS = 20_000_000
 HEADER_ROWS = 200
 """How far down a header is looked for."""
 
-Cell: TypeAlias = str | float
-
-_TOO_LONG = f"past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells"
-_DELIMITERS = "\t;,|"
+_HEAD_CHARACTERS = 2**20
+_DELIMITERS = ("\t", ";", ",", "|", "  ", " ")
+"""Two spaces part aligned columns whose headings have spaces of their own."""
 _FORMULA = re.compile(r"'*[-=+@\t\r]")
 
 
-class Grid(NamedTuple):
+@dataclass(frozen=True)
+class Grid:
     """One way to read a file: a worksheet, or text cut at one delimiter."""
 
     head: list[list[Any]]
-    rows: Iterator[list[Any]]
+    rows: Callable[[], Iterable[list[Any]]]
     """Every row. Only the grid that is chosen is read to its end."""
     worksheet: str = ""
     delimiter: str = ""
+    text: str = ""
+    unit: Literal["row", "column", "well"] = "row"
+    """What a row of the grid is in the file."""
 
+    @classmethod
+    def of(cls, rows: list[list[Any]], **facts: Any) -> "Grid":
+        return cls(rows[:HEADER_ROWS], lambda: rows, **facts)
 
-def as_cell(value: Any) -> Cell:
-    """A number or tidy text, from whatever a worksheet or a data frame holds."""
-    if isinstance(value, str):
-        return clean(value)
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    if isinstance(value, numbers.Real) and abs(value) < 1e308:  # type: ignore[operator]
-        return float(value)
-    return "" if value is None or str(value) in ("nan", "<NA>") else clean(str(value))
+    def rearranged(self, rows: list[list[Any]], unit: str) -> "Grid":
+        return Grid.of(rows, worksheet=self.worksheet, delimiter=self.delimiter, unit=unit)
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.delimiter.startswith(" ")
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it is text that `parsed` is worth trying on."""
+        return len(self.text) > _HEAD_CHARACTERS and self.delimiter != "  "
+
+    def line(self, number: int) -> str:
+        """The text of one of the first rows."""
+        return next(islice(_lines(self.text[:_HEAD_CHARACTERS]), number, None), "").strip("\r\n")
+
+    def parsed(self, skip: int, width: int, numeric: Collection[int]) -> list[Any] | None:
+        """The columns of a long text at NumPy's speed, with the `numeric` ones as arrays.
+
+        None unless each line is a row of `width` cells, with a finite number where one is due.
+        """
+        import numpy as np  # `tell` does without it
+
+        kinds = [(str(place), float if place in numeric else object) for place in range(width)]
+        stream = io.TextIOWrapper(io.BytesIO(self.text.encode()), "utf-8")
+        delimiter = None if self.is_aligned else self.delimiter
+        try:
+            table = np.loadtxt(stream, kinds, None, delimiter, None, skip, ndmin=1, quotechar='"')
+        except ValueError:
+            return None
+        lines = self.text.count("\n", 0, len(self.text.rstrip())) + 1
+        if len(table) != lines - skip or not all(np.isfinite(table[str(p)]).all() for p in numeric):
+            return None
+        return [table[name] if kind is float else table[name].tolist() for name, kind in kinds]
+
+    def tidied(self, cells: Sequence[Any]) -> list[Cell]:
+        """A column as numbers and tidy text."""
+        if not self.delimiter:
+            return list(map(as_cell, cells))
+        text = "".join(cells)
+        cells = list(map(_unescaped, cells)) if "'" in text else cells
+        return list(cells if " " not in text and clean(text) == text else map(clean, cells))
 
 
 def read_grids(path: Path, encoding: str | None) -> list[Grid]:
     """The rival readings of a file."""
     content = read_bytes(path, MAX_MEGABYTES)
-    if content.startswith(b"PK\x03\x04"):
-        return _worksheets(content, path.name)
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
-        raise ValueError(f"{path.name} is an old or password-protected workbook; save it as xlsx.")
+    if is_workbook(content):
+        sheets = read_worksheets(content, path.name)
+        return [Grid.of(rows, worksheet=title) for title, rows in sheets.items()]
     text = as_text(content, path.name, encoding)
-    rows, cells = (max(map(text.count, marks)) for marks in ("\r\n", _DELIMITERS))
-    if rows > MAX_ROWS or cells > MAX_CELLS:
-        raise ValueError(f"{path.name} is {_TOO_LONG}.")
+    if max(text.count(end) for end in "\r\n" if end in text or end == "\n") > MAX_ROWS or (
+        len(text) > MAX_CELLS and max(map(text.count, _DELIMITERS[:4])) > MAX_CELLS
+    ):
+        raise ValueError(f"{path.name} is {TOO_LONG}.")
     return [_delimited(text, delimiter, path.name) for delimiter in _DELIMITERS]
 
 
-def _delimited(text: str, delimiter: str, name: str) -> Grid:
-    has_apostrophes = "'" in text
+def frame_grid(frame: Any) -> Grid:
+    if not isinstance(frame, Mapping) and not hasattr(frame, "columns"):
+        raise TypeError(
+            f"A {type(frame).__name__} is not a table; pass a file's path, a data frame or a dict "
+            "of columns."
+        )
+    if hasattr(frame, "to_pydict"):  # pyarrow's `columns` are its data
+        frame = frame.to_pydict()
+    named = list(frame.items() if hasattr(frame, "items") else frame.to_dict().items())
+    columns = [[name, *column] for name, column in named]
+    if len(set(map(len, columns))) > 1:
+        lengths = [len(column) - 1 for column in columns]
+        raise ValueError(f"The table's columns have lengths {lengths}; use one.")
+    return Grid.of(list(map(list, zip(*columns, strict=True))))
 
+
+def _lines(text: str) -> Iterator[str]:
+    return io.StringIO(text, newline="")
+
+
+def _delimited(text: str, delimiter: str, name: str) -> Grid:
     def rows(strict: bool) -> Iterator[list[str]]:
-        stream = io.StringIO(text if strict else text[: 2**20], newline="")
-        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        lines = _lines(text if strict else text[:_HEAD_CHARACTERS])
+        mark = "\t" if delimiter == "  " else delimiter
+        if delimiter.startswith(" "):
+            gap = re.compile(rf"\s*\t\s*|\s{{{len(delimiter)},}}")
+            lines = (gap.sub(mark, line.strip().removeprefix("# ")) for line in lines)
+        reader = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=strict)
         line = 1
         try:
             for row in reader:
-                yield list(map(_unescaped, row)) if has_apostrophes else row
+                yield row
                 line = reader.line_num + 1
         except csv.Error as error:
             if strict:
@@ -82,62 +147,8 @@ def _delimited(text: str, delimiter: str, name: str) -> Grid:
 
     # The wrong delimiter breaks quoted cells, so the search for a header forgives that. The table
     # itself is read strictly, or one open quotation mark would swallow the rows below it.
-    return Grid(list(islice(rows(False), HEADER_ROWS)), rows(True), delimiter=delimiter)
-
-
-def _worksheets(content: bytes, name: str) -> list[Grid]:
-    import openpyxl  # slow to import, and CSV files do without it
-
-    def load(data_only: bool) -> dict[str, list[list[Any]]]:
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=data_only)
-        visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-        return {sheet.title: list(_cells(sheet)) for sheet in visible}
-
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about styles and extensions that it skips
-            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_MEGABYTES * 2**20:
-                raise ValueError(
-                    f"it unpacks to more than the limit of {MAX_UNPACKED_MEGABYTES} MB"
-                )
-            sheets = load(data_only=False)
-            formulas = [
-                (title, i, j)
-                for title, rows in sheets.items()
-                for i, row in enumerate(rows)
-                for j, cell in enumerate(row)
-                if cell.data_type == "f"
-            ]
-            results = load(data_only=True) if formulas else {}
-            for title, i, j in formulas:
-                # One that was never calculated keeps its text, and so is not taken for a blank.
-                if (cell := results[title][i][j]).value is not None or cell.data_type != "n":
-                    sheets[title][i][j] = cell
-            shown = {
-                title: [list(map(_shown, row)) for row in rows] for title, rows in sheets.items()
-            }
-    except Exception as error:  # a damaged archive can fail anywhere in the parser
-        raise ValueError(
-            f"{name} cannot be read as an xlsx workbook: {error}. Save it as xlsx or CSV."
-        ) from error
-    return [Grid(rows[:HEADER_ROWS], iter(rows), title) for title, rows in shown.items()]
-
-
-def _cells(sheet: Any) -> Iterator[list[Any]]:
-    sheet.reset_dimensions()  # some programs state the wrong size
-    cells = 0
-    for number, row in enumerate(sheet.rows):
-        cells += len(row)
-        if number >= MAX_ROWS or cells > MAX_CELLS:
-            raise ValueError(f"it is {_TOO_LONG}")
-        yield list(row)
-
-
-def _shown(cell: Any) -> Any:
-    """A cell's value, unless it shows as a percentage, which could be meant either way."""
-    if cell.data_type == "n" and cell.value is not None and cell.number_format.endswith("0%"):
-        return f"{100 * cell.value:g}%"
-    return cell.value
+    head = [list(map(_unescaped, row)) for row in islice(rows(False), HEADER_ROWS)]
+    return Grid(head, lambda: rows(True), delimiter=delimiter, text=text)
 
 
 def _unescaped(text: str) -> str:

@@ -1,65 +1,165 @@
 """Where a grid's header is, and which of its columns each name means."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
 
-from torchal.study.sheets.formats import Grid, as_cell
-from torchal.study.sheets.numerals import spell
-from torchal.study.sheets.text import matches
+from torchal.study.sheets.cells import as_texts, is_number
+from torchal.study.sheets.formats import Grid
+from torchal.study.sheets.plates import wells
+from torchal.study.sheets.text import folded, matches, without_unit
+
+_UNNAMED = re.compile(r"Unnamed: \d+|\.\.\.\d+|_duplicated_\d+")
+"""What pandas, readr and polars call a column that has no heading."""
 
 
-def headings(row: list[Any]) -> list[str]:
-    return [spell(as_cell(value)) for value in row]
+@dataclass(frozen=True)
+class Request:
+    """The columns that a command looks for."""
+
+    required: Sequence[str]
+    optional: Sequence[str] = ()
+    some_of: Sequence[str] = ()
+    """Names of which the table has at least one. Those that it has are settings."""
+    response: str | None = None
+    """The column whose replicates may lie side by side."""
+    settings: Sequence[str] = ()
+    """The columns that say what a reading is. A sheet with ids needs none."""
+    texts: Sequence[str] = ()
+    """The columns whose digits are labels."""
+    hint: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.required, *self.some_of, *self.optional]))
+
+    def missing_from(self, headings: list[str]) -> list[str]:
+        missing = [name for name in self.required if not self.places(name, headings)]
+        has_one = not self.some_of or any(matches(name, headings) for name in self.some_of)
+        return missing if has_one else [*missing, *self.some_of]
+
+    def places(self, name: str, headings: list[str]) -> list[int]:
+        found = matches(name, headings)
+        if name == self.response:
+            found = sorted({*found, *_numbered(name, headings, len(found))})
+        # A column spelt exactly as another name, as T is beside t, belongs to that name.
+        return [i for i in found if headings[i] == name or headings[i] not in self.names]
 
 
-def find_header(
-    file: str, grids: list[Grid], required: Sequence[str], hint: str
-) -> tuple[Grid, int]:
+class Header(NamedTuple):
+    grid: Grid
+    row: int
+    headings: list[str]
+
+
+def find_header(file: str, grids: list[Grid], request: Request) -> Header:
     """The first row that names every required column, in the reading that suits it best."""
-    nearest: tuple[int, list[str], list[str]] = (0, list(required), [])
-    found = []
-    for grid in grids:
-        for top, row in enumerate(grid.head):
-            header = headings(row)
-            missing = [name for name in required if not matches(name, header)]
-            if not missing:
-                found.append((grid, top))
-                break
-            named = [text for text in header if text]
-            closeness = 1000 * (len(required) - len(missing)) + len(named)
-            if closeness > nearest[0]:
-                nearest = (closeness, missing, named)
-    if len(titles := [grid.worksheet for grid, _ in found if grid.worksheet]) > 1:
-        raise ValueError(
-            f"{file} has these columns on several worksheets, {titles}; "
-            "choose one with --worksheet."
-        )
-    if found:
-        return max(found, key=lambda pair: len(pair[0].head[pair[1]]))
+    nearest: tuple[int, list[str], list[str]] = (0, list(request.required), [])
+    for rivals in _readings(grids, request):
+        found = []
+        for grid in rivals:
+            for header in _headers(grid, request):
+                if not (missing := request.missing_from(header.headings)):
+                    found.append(header)
+                    break
+                named = [text for text in header.headings if text and not is_number(text)]
+                known = sum(bool(request.places(n, header.headings)) for n in request.names)
+                closeness = 1000 * (known + (grid.unit == "well")) + len(named)
+                if closeness > nearest[0] and (known or not grid.is_aligned):
+                    nearest = (closeness, missing, header.headings if known else named)
+        if len(titles := [each.grid.worksheet for each in found if each.grid.worksheet]) > 1:
+            raise ValueError(
+                f"{file} has these columns on several worksheets, {titles}; "
+                "choose one with `worksheet=NAME`."
+            )
+        if found:
+            return max(found, key=lambda header: len(header.headings))
     _, missing, named = nearest
-    if not named:
+    hint = request.hint
+    if not any(as_texts(row) != [""] * len(row) for grid in grids for row in grid.head):
         raise ValueError(f"{file} is empty.")
-    if grids[0].delimiter and not ("".join(missing).isascii() or "".join(named).isascii()):
-        hint = " If their letters look wrong, save it as UTF-8, or add --encoding CODE-PAGE."
+    if not named:
+        raise ValueError(f"{file} has no headings; add a row that names {missing}.")
+    if any(wells(grid, (), "") for grid in grids):
+        hint = " Give each setting a block of the plate's shape, with its name in the corner."
+    elif grids[0].delimiter and not ("".join(missing).isascii() or "".join(named).isascii()):
+        hint = " If their letters look wrong, save it as UTF-8, or add `encoding=NAME`."
     raise ValueError(
         f"{file} has no column named {' or '.join(map(repr, missing))}; its columns seem "
-        f"to be {[text[:40] for text in named[:30]]}.{hint}"
+        f"to be {[text[:40] for text in named[:30] if text]}.{hint}"
     )
 
 
-def column_places(
-    file: str, header: list[str], names: Sequence[str], required: Sequence[str]
-) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for name in names:
-        # A column spelt exactly as another name, as T is beside t, belongs to that name.
-        found = [i for i in matches(name, header) if header[i] == name or header[i] not in names]
-        if len(found) > 1 or set(found) & set(places.values()):
+def column_places(file: str, headings: list[str], request: Request) -> dict[str, list[int]]:
+    """Only the response may have several."""
+    places: dict[str, list[int]] = {}
+    for name in request.names:
+        found = request.places(name, headings)
+        taken = {place for each in places.values() for place in each}
+        if (len(found) > 1 and name != request.response) or taken.intersection(found):
             raise ValueError(
                 f"{file}: it is unclear which column is {name!r}; give each column a "
                 "heading of its own, spelt exactly."
             )
-        places |= dict.fromkeys([name], found[0]) if found else {}
-    if lacking := [name for name in required if name not in places]:
-        raise ValueError(f"{file} has no column named {lacking[0]!r}.")
+        places |= {name: found} if found else {}
     return places
+
+
+def _readings(grids: list[Grid], request: Request) -> Iterator[list[Grid]]:
+    """Rival readings, the usual ones first."""
+    yield [grid for grid in grids if not grid.is_aligned]
+    if request.response:
+        yield list(filter(None, (wells(grid, request.names, request.response) for grid in grids)))
+    yield from ([grid] for grid in grids if grid.is_aligned)
+    yield [
+        grid.rearranged(list(map(list, zip_longest(*grid.head, fillvalue=""))), "column")
+        for grid in grids
+        if _has_series_in_rows(grid, request)
+    ]
+
+
+def _has_series_in_rows(grid: Grid, request: Request) -> bool:
+    """Whether the names run down one of the first columns of a grid that its head holds whole."""
+    starts = zip_longest(*(as_texts(row[:3]) for row in grid.head), fillvalue="")
+    if all(request.missing_from(list(column)) for column in starts):
+        return False
+    rows = list(grid.rows())
+    return max(map(len, rows)) > 1 and list(map(len, rows)) == list(map(len, grid.head))
+
+
+def _headers(grid: Grid, request: Request) -> Iterator[Header]:
+    """Each row, and then each row beneath headings that span its columns."""
+    rows = [
+        ["" if _UNNAMED.fullmatch(text) else text.removeprefix("# ") for text in as_texts(row)]
+        for row in grid.head
+    ]
+    for top, row in enumerate(rows):
+        below = next(filter(any, rows[top + 1 :]), [])
+        # A sentence that happens to name the columns is not followed by a row of its length.
+        if not grid.is_aligned or len(below) - len(row) in (0, 1):
+            yield Header(grid, top, row)
+    for top, row in enumerate(rows[1:] if request.response and not grid.is_aligned else (), 1):
+        own = {place for name in request.names for place in matches(name, row)}
+        pairs = enumerate(zip_longest(rows[top - 1], row, fillvalue=""))
+        if own and not any(text for place, text in enumerate(rows[top - 1]) if place in own):
+            yield Header(grid, top, [low if i in own else high for i, (high, low) in pairs])
+
+
+def _numbered(name: str, headings: list[str], plain: int) -> list[int]:
+    """Where the headings count a name's replicates, as y_1 and y_2 do, or y, y2 and y3."""
+    stem = folded(name)
+    gap = r"[ .:#(-]+" if stem[-1:].isdigit() else r"[ .:#(-]*"
+    form = re.compile(rf"{re.escape(stem)}({gap}(?:(?:r|rep|replicate|duplicated)\W*)?)(\d+)\)?")
+    found = {
+        place: match
+        for place, text in enumerate(map(folded, headings))
+        if (match := form.fullmatch(text) or form.fullmatch(without_unit(text)))
+    }
+    counts = [int(match[2][:9]) for match in found.values()]
+    if not counts or sorted(counts) != list(range(min(counts), min(counts) + len(counts))):
+        return []
+    # CO2 is no replicate of CO, nor OD600 of OD.
+    is_lone = len(found) == 1 and not (plain and next(iter(found.values()))[1])
+    return [] if is_lone or min(counts) > 1 + plain else list(found)

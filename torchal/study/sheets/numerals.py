@@ -39,7 +39,7 @@ def readings(text: str) -> dict[str, Decimal]:
 def shapes(cells: Iterable[object]) -> list[str]:
     """Each text with 1 for every digit but 0. It reads as the text does, and a column has few."""
     texts = [cell if isinstance(cell, str) else "" for cell in cells]
-    return "\n".join(texts).translate(_SHAPE).split("\n")
+    return "\n".join(texts).translate(_SHAPE).split("\n") if texts else []
 
 
 class Style(NamedTuple):
@@ -61,35 +61,45 @@ def style_of(texts: Iterable[str]) -> Style:
     )
 
 
+def are_codes(texts: Iterable[str]) -> bool:
+    """Whether digits are labels. Nobody writes an amount as 007, or both as 1.1 and as 1.10."""
+    texts = set(texts)
+    if any(re.fullmatch(r"0\d+", text) for text in texts):
+        return True
+    return any(
+        re.fullmatch(r"\d+\.\d*[1-9]0+", text) and text.rstrip("0") in texts for text in texts
+    )
+
+
 def rounded_copies(pairs: Sequence[tuple[Decimal, float]], digits: int) -> list[bool]:
     """For each (shown, known) of one column, whether a spreadsheet could be showing `known`.
 
     One cell is so only if it keeps `digits` digits. Fewer will do where a number format has cut
     several values at the same decimal place and no cell of the column goes further.
     """
-    last = max((_places(shown) for shown, _ in pairs), default=0)
-    cut = {k: shown for shown, k in pairs if float(shown) != k and _agree(shown, k, last)}
+    last = max((decimal_places(shown) for shown, _ in pairs), default=0)
+    cut = {k: shown for shown, k in pairs if float(shown) != k and agree(shown, k, last)}
     # People round to whole numbers too, but nobody pipettes a column's small values as 0.
     is_formatted = len(cut) > 1 and (last > 0 or (any(cut.values()) and not all(cut.values())))
 
     def is_copy(shown: Decimal, known: float) -> bool:
-        places = _places(shown)
+        places = decimal_places(shown)
         # A whole number is more often typed than rounded, so it needs one digit more.
         is_long = len(shown.as_tuple().digits) >= digits + (places == 0)
         return (
             math.isclose(shown, known, rel_tol=1e-12)
-            or (is_long and _agree(shown, known, places))
-            or (is_formatted and _agree(shown, known, last))
+            or (is_long and agree(shown, known, places))
+            or (is_formatted and agree(shown, known, last))
         )
 
     return [is_copy(*pair) for pair in pairs]
 
 
-def _places(number: Decimal) -> int:
+def decimal_places(number: Decimal) -> int:
     return -int(number.as_tuple().exponent)
 
 
-def _agree(shown: Decimal, known: float, places: int) -> bool:
+def agree(shown: Decimal, known: float, places: int) -> bool:
     return abs(shown - Decimal(known)) <= Decimal("0.5000001").scaleb(-places)
 
 

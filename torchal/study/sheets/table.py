@@ -1,33 +1,39 @@
 """The wanted columns of a sheet or a data frame, and every fault found in their cells."""
 
-import math
 import os
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import compress, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torchal.prose import counted
-from torchal.study.sheets.formats import Cell, Grid, as_cell, read_grids
-from torchal.study.sheets.headers import column_places, find_header, headings
+from torchal.prose import counted, listed
+from torchal.study.sheets.cells import (
+    SECONDS,
+    TRUTHS,
+    elapsed_seconds,
+    is_missing,
+    rough_numbers,
+    time_unit,
+)
+from torchal.study.sheets.formats import Grid, frame_grid, read_grids
+from torchal.study.sheets.headers import Request, find_header
 from torchal.study.sheets.numerals import MARKS, Style, readings, shapes, spell, style_of
+from torchal.study.sheets.shape import Shape, letters
 from torchal.study.sheets.text import clean, matches
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 MAX_FAULTS_SHOWN = 200
 
-_MISSING = frozenset({"", "na", "n/a", "nan", "<na>", "#n/a"})
-_SUMMARY = re.compile(r"(grand |sub)?(totals?|summe?|mean|average|gesamt|mittelwert):?", re.I)
-_SUMMARY_ROWS = 6
 _PLAIN = re.compile(r"[-+]?[01]*[.,]?[01]*([eE][-+]?[01]{1,2})?")
 """The shapes that `float` can take, once a decimal comma is a point."""
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A CSV or xlsx file, with the answers to the questions that it may leave open."""
+    """A text file or a workbook, with the answers to the questions that it may leave open."""
 
     path: str | os.PathLike[str]
     """The file."""
@@ -50,37 +56,41 @@ class Sheet:
 
 
 Source: TypeAlias = Any
-"""A CSV or xlsx file's path, a `Sheet`, a data frame or a dict of columns."""
+"""A file's path, a `Sheet`, a data frame or a dict of columns."""
 
 
 class Table:
-    """Rows are counted from 0 here. Messages give the numbers that a spreadsheet shows."""
+    """A row for each reading, counted from 0. Messages say where a spreadsheet shows it.
 
-    def __init__(
-        self, source: Source, required: Sequence[str], optional: Sequence[str] = (), hint: str = ""
-    ) -> None:
+    `time_unit` is that of times written as h:mm:ss, where their heading states none.
+    """
+
+    def __init__(self, source: Source, request: Request, time_unit: str | None = None) -> None:
         source = Sheet(source) if isinstance(source, str | os.PathLike) else source
         is_file = isinstance(source, Sheet)
         self.name = clean(Path(source.path).name) if is_file else "the table"
         self._decimal = source.decimal if is_file else None
-        self._faults: list[tuple[int, str]] = []
+        self._response, self._time_unit = request.response, time_unit
+        header = find_header(
+            self.name, _grids(source) if is_file else [frame_grid(source)], request
+        )
+        self._grid = header.grid
+        self._shape = shape = Shape(self.name, header, request, self._decimal)
+        self.columns, self.row_numbers, self.replicates = (
+            shape.columns,
+            shape.numbers,
+            shape.replicates,
+        )
+        self.unused = shape.unused
+        """The other columns that hold numbers."""
+        self.left_out = shape.left_out
+        """The numbers of the rows that are not used, by their reason."""
+        self.remarks = shape.remarks
+        """What was inferred in reading it."""
+        self._faults = [(n, f"{self._named(n)}: {problem}") for n, problem in shape.faults]
+        self.faulty_rows: set[int] = set()
         self._styles: dict[str, Style] = {}
-        grids = _grids(source) if is_file else [_frame_grid(source)]
-        grid, top = find_header(self.name, grids, required, hint)
-        self._delimiter = grid.delimiter
-        header = headings(grid.head[top])
-        places = column_places(self.name, header, [*required, *optional], required)
-        rows = list(islice(grid.rows, top + 1, None))
-        columns = {name: self._column(rows, place) for name, place in places.items()}
-        filled = [
-            cell != "" or any(as_cell(value) != "" for value in row)
-            for cell, row in zip(columns[required[0]], rows, strict=True)
-        ]
-        self.row_numbers = list(compress(range(top + 2, top + 2 + len(rows)), filled))
-        if not self.row_numbers:
-            raise ValueError(f"{self.name} has no rows below its header.")
-        self.columns = {name: list(compress(cells, filled)) for name, cells in columns.items()}
-        self._check_layout(len(header), list(compress(rows, filled)))
+        self._values: dict[str, set[Decimal]] = {}
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -90,31 +100,59 @@ class Table:
         return spell(self.columns[column][row]) if column in self.columns else ""
 
     def is_blank(self, row: int, column: str) -> bool:
-        return self.text(row, column).lower() in _MISSING
+        return column not in self.columns or is_missing(self.columns[column][row])
 
     def filled_rows(self, *columns: str) -> list[int]:
         """The rows that have anything in one of these columns, which need not be there."""
         found = (self.columns.get(column, ()) for column in columns)
         return [row for cells in found for row, cell in enumerate(cells) if cell != ""]
 
+    def place(self, row: int) -> str:
+        """Such as "row 7", or "row 7, column C" among replicates."""
+        named, count = self._named(self.row_numbers[row]), len(self.replicates)
+        return f"{named}, {self.replicates[row % count]}" if count > 1 else named
+
+    def leave_out(self, row: int, reason: str) -> None:
+        self.left_out.setdefault(reason, []).append(self.row_numbers[row])
+
+    def account(self) -> list[str]:
+        """Sentences on what was inferred, and on each number that is not used."""
+        lines = list(self.remarks)
+        for reason, numbers in self.left_out.items():
+            names = [self._named(number).partition(" ")[2] for number in dict.fromkeys(numbers)]
+            where = f"{self._grid.unit}{'s' * (len(names) > 1)} {listed(names)}"
+            if len(self.replicates) > 1 and reason not in ("a summary", "a heading", "a note"):
+                where = f"{counted(len(numbers), 'cell')} in {where}"
+            lines.append(f"Left out as {reason}: {where}.")
+        return lines + [f"Not in the model: {listed(self.unused)}."] * bool(self.unused)
+
     def number(self, row: int, column: str, remedy: str = "correct it") -> Decimal | None:
         """The cell's number, or None once its fault has been noted."""
         cell = self.columns[column][row]
         if not isinstance(cell, str):
             return Decimal(spell(cell))
+        cell = cell.strip("* ") or cell if column == self._response else cell
         if (value := self._reading(cell, column)) is not None:
             return value
+        if cell.lower() in TRUTHS and self._numbers_in(column) <= {0, 1}:
+            return Decimal(TRUTHS[cell.lower()])
+        if (seconds := elapsed_seconds(cell)) is not None and self._numbers_in(column) <= {0}:
+            return self._elapsed(seconds, row, column)
         if found := readings(cell):
             either = " or ".join(spell(float(value)) for value in sorted(found.values()))
-            remedy = "name the decimal mark with --decimal . or --decimal ,"
+            remedy = "name the decimal mark with `decimal='.'` or `decimal=','`"
             self.fault(row, column, f"{cell!r} could be {either}; {remedy}")
         else:
-            self.fault(row, column, _not_a_number(cell, remedy, self._may_hold_units(row)))
+            self.fault(row, column, _not_a_number(cell, remedy))
         return None
 
-    def plain_numbers(self, column: str) -> list[float | None]:
-        """A whole column at once, with None for each cell that `number` has to look at."""
+    def plain_numbers(self, column: str) -> "NDArray[Any]":
+        """A whole column at once, with NaN for each cell that `number` has to look at."""
+        import numpy as np  # `tell` does without it
+
         cells = self.columns[column]
+        if not isinstance(cells, list):
+            return np.array(cells)
         forms = shapes(cells)
         self._styles[column] = style_of(distinct := set(forms))
         plain = {
@@ -125,38 +163,60 @@ class Table:
             and (value := self._reading(form, column)) is not None
             and value == Decimal(form.replace(",", "."))
         }
-        values: list[Any] = cells.copy()
-        for row, form in enumerate(forms):
-            if form in plain:
-                values[row] = float(values[row].replace(",", "."))
-            elif isinstance(values[row], str):
-                values[row] = None
-        return values
+        return np.array(
+            [
+                (float(cell.replace(",", ".")) if form in plain else np.nan)
+                if isinstance(cell, str)
+                else cell
+                for cell, form in zip(cells, forms, strict=True)
+            ]
+        )
+
+    def decimal_mark(self, column: str) -> str | None:
+        """The one that was named, or that the column's numbers show."""
+        marks = self._style(column).marks
+        return self._decimal or (min(marks) if len(marks) == 1 else None)
 
     def fault(self, row: int, column: str | None, problem: str) -> None:
-        where = f"{self.name}, row {self.row_numbers[row]}"
-        where += "" if column is None else f", column {column}"
-        self._faults.append((row, f"{where}: {problem}."))
-
-    @property
-    def faulty_rows(self) -> set[int]:
-        return {row for row, _ in self._faults}
+        number = self.row_numbers[row]
+        where = self._named(number)
+        if column == self._response and len(self.replicates) > 1:
+            where = self.place(row)
+        elif column is not None:
+            where += f", column {column}" if self._grid.unit == "row" else f", {column}"
+        self._faults.append((number, f"{where}: {problem}"))
+        self.faulty_rows.add(row)
 
     def raise_faults(self) -> None:
-        if self._faults:
-            lines = [line for _, line in sorted(self._faults, key=lambda fault: fault[0])]
-            if len(lines) > MAX_FAULTS_SHOWN:
-                lines[MAX_FAULTS_SHOWN:] = [f"and {len(lines) - MAX_FAULTS_SHOWN:,} more."]
-            first = f"{counted(len(self._faults), 'problem')} in {self.name}; nothing was changed."
+        if faults := sorted(dict.fromkeys(self._faults), key=lambda fault: fault[0]):
+            lines = [f"{self.name}, {line}." for _, line in faults[:MAX_FAULTS_SHOWN]]
+            if len(faults) > MAX_FAULTS_SHOWN:
+                lines.append(f"and {len(faults) - MAX_FAULTS_SHOWN:,} more.")
+            first = f"{counted(len(faults), 'problem')} in {self.name}; nothing was changed."
             raise ValueError("\n  ".join([first, *lines]))
 
-    def _column(self, rows: list[list[Any]], place: int) -> list[Cell]:
-        cells = [row[place] if place < len(row) else "" for row in rows]
-        is_tidy = self._delimiter and " " not in (text := "".join(cells)) and clean(text) == text
-        return cells if is_tidy else list(map(as_cell, cells))
+    def _named(self, number: int) -> str:
+        if self._grid.unit == "well":
+            return f"well {list(self._grid.rows())[number][0]}"
+        return f"row {number}" if self._grid.unit == "row" else f"column {letters(number)}"
 
-    def _may_hold_units(self, row: int) -> bool:
-        return row == 0 and not any(readings(self.text(0, name)) for name in self.columns)
+    def _numbers_in(self, column: str) -> set[Decimal]:
+        if column not in self._values:
+            found = rough_numbers(list(set(self.columns[column])))
+            self._values[column] = {value for value in found if value is not None}
+        return self._values[column]
+
+    def _elapsed(self, seconds: Decimal, row: int, column: str) -> Decimal | None:
+        unit = time_unit(self._shape.headings[column]) or time_unit(column) or self._time_unit
+        if unit is None:
+            remedy = f'put the study\'s unit in the heading, as in "{column} (min)"'
+            self.fault(row, column, f"{self.text(row, column)!r} is a time; {remedy}")
+            return None
+        if (
+            remark := f"{column} is written as h:mm:ss, and is read in {unit}."
+        ) not in self.remarks:
+            self.remarks.append(remark)
+        return seconds / SECONDS[unit]
 
     def _reading(self, cell: str, column: str) -> Decimal | None:
         found = readings(cell)
@@ -167,7 +227,8 @@ class Table:
 
     def _style(self, column: str) -> Style:
         if column not in self._styles:
-            self._styles[column] = style_of(set(shapes(self.columns[column])))
+            cells = self.columns[column]
+            self._styles[column] = style_of(set(shapes(cells)) if isinstance(cells, list) else ())
         return self._styles[column]
 
     def _mark_meant(self, cell: str, column: str) -> str | None:
@@ -180,38 +241,19 @@ class Table:
             is_grouped = marks == {other} and any(style.is_grouped for style in styles)
             return own if marks == {own} else other if is_grouped else None
         # Where commas are decimal, Excel writes semicolons or tabs, and 1.100 comes after 950.
-        in_doubt = self._delimiter == ";" or (self._delimiter == "\t" and here.has_hundreds)
+        in_doubt = self._grid.delimiter == ";" or (
+            self._grid.delimiter == "\t" and here.has_hundreds
+        )
         return own if own == "." and not in_doubt else None
 
-    def _check_layout(self, width: int, rows: list[list[Any]]) -> None:
-        if self._delimiter and max(map(len, rows)) > width:
-            usual = max(width, min(map(len, rows))) if self._delimiter == "," else math.inf
-            for row, cells in enumerate(rows):
-                if len(cells) > usual or any(map(clean, cells[width:])):
-                    self.fault(
-                        row,
-                        None,
-                        f"it has {len(cells)} cells under {width} headings; if its numbers have "
-                        "decimal commas, save the file with semicolons or as xlsx",
-                    )
-        for row in range(1, len(rows))[-_SUMMARY_ROWS:]:
-            cells = list(map(as_cell, rows[row]))
-            place, label = next((i, cell) for i, cell in enumerate(cells) if cell != "")
-            is_summary = isinstance(label, str) and _SUMMARY.fullmatch(label)
-            if (
-                is_summary
-                and sum(each[place : place + 1] == [rows[row][place]] for each in rows) == 1
-            ):
-                self.fault(row, None, f"{label!r} looks like a summary, not a run; delete the row")
 
-
-def _not_a_number(cell: str, remedy: str, may_be_unit: bool) -> str:
+def _not_a_number(cell: str, remedy: str) -> str:
     if cell.endswith("%"):
         remedy = "write it as a plain number, without the percent format"
     elif cell.startswith("="):
         remedy = "open the file in a spreadsheet and save it, so that the formula has a value"
-    elif may_be_unit and cell:
-        remedy += ", or delete the row if it holds units"
+    elif re.fullmatch(r"[\d:]+:\d\d", cell):
+        remedy = "write every time in the column as h:mm:ss, or as a number"
     return f"{cell[:60]!r} is not a number; {remedy}" if cell else f"it is blank; {remedy}"
 
 
@@ -223,16 +265,3 @@ def _grids(sheet: Sheet) -> list[Grid]:
     if places := matches(sheet.worksheet, titles):
         return [grids[places[0]]]
     raise ValueError(f"There is no worksheet {sheet.worksheet!r}; choose one of {titles}.")
-
-
-def _frame_grid(frame: Any) -> Grid:
-    if not isinstance(frame, Mapping) and not hasattr(frame, "columns"):
-        raise TypeError(
-            f"A {type(frame).__name__} is not a table; pass a file's path, a data frame or a dict "
-            "of columns."
-        )
-    names = list(frame if isinstance(frame, Mapping) else frame.columns)
-    columns = [list(frame[name]) for name in names]
-    if len(set(map(len, columns))) > 1:
-        raise ValueError(f"The table's columns have lengths {list(map(len, columns))}; use one.")
-    return Grid([names], iter([names, *map(list, zip(*columns, strict=True))]))

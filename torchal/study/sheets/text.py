@@ -23,8 +23,12 @@ def matches(name: str, texts: Collection[str]) -> list[int]:
     return (
         [i for i, text in enumerate(texts) if text == name]
         or [i for i, text in enumerate(texts) if folded(text) == wanted]
-        or [i for i, text in enumerate(texts) if folded(_UNIT.sub("", folded(text))) == wanted]
+        or [i for i, text in enumerate(texts) if folded(without_unit(folded(text))) == wanted]
     )
+
+
+def without_unit(text: str) -> str:
+    return _UNIT.sub("", text)
 
 
 def folded(text: str) -> str:

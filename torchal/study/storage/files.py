@@ -1,10 +1,8 @@
-"""Reading files of a limited size, and writing them whole or not at all."""
+"""Reading files of a limited size, and keeping writers out of each other's way."""
 
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import chardet
@@ -32,31 +30,8 @@ def as_text(content: bytes, name: str, encoding: str | None = None) -> str:
     except UnicodeDecodeError:
         raise ValueError(
             f"{name} is not text in {encoding or 'Unicode or Windows-1252'}; save it as UTF-8, or "
-            "for a table name its code page with --encoding."
+            "for a table name its code page with `encoding=NAME`."
         ) from None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """After a kill or a full disk, `path` holds all of its old content or all of the new."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(OSError):  # a new file, or a drive without permissions
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, f"{error.strerror}, so it was not written", str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
-    with suppress(OSError):  # Windows cannot open a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def require_unused(path: Path) -> None:

@@ -1,116 +1,138 @@
 """Runs that were never suggested. They have no ids, so repeats are told by their content."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from torchal.prose import counted
-from torchal.study.sheets.table import Source
+from torchal.prose import counted, listed
+from torchal.study.sheets.table import Source, Table
 from torchal.study.sheets.text import folded
 from torchal.study.storage.record import Record, Result, Run, new_ids
+from torchal.study.storage.repeats import overlap, same_settings, versions
 from torchal.study.storage.tell import Told, read_result
 
 if TYPE_CHECKING:
     from torchal.study.setup.lab import Lab
-
-Rows: TypeAlias = Counter[tuple[str, ...]]
 
 _MOSTLY = 0.9
 _BEYOND_CHANCE = 4
 """Fewer rows than this often have a pending round's settings by accident."""
 
 
-def add(lab: "Lab", record: Record, source: Source, *, again: bool) -> Told:
+def add(
+    lab: "Lab",
+    record: Record,
+    source: Source,
+    where: Mapping[str, str] | None = None,
+    *,
+    again: bool = False,
+    new_only: bool = False,
+) -> Told:
     """A table that holds all the rows of an earlier import or round adds only its other rows."""
-    table = lab.layout.table(source, *lab.inputs, lab.layout.response)
-    known = {folded(run.id) for run in record.runs}
-    if any(folded(table.text(row, "id")) in known for row in range(len(table))):
-        raise ValueError(f"{table.name} holds this study's ids; record it with `torchal tell`.")
-    trials = lab.config.likelihood.trials
-    rows = [
-        row
-        for row in range(len(table))
-        if not table.is_blank(row, lab.layout.response)
-        or lab.layout.outcome(table, row, strict=False).status == "censored"
-    ]
-    results = {
-        row: read_result(lab.layout, table, row, settings, trials, strict=False)
-        for row, settings in zip(rows, lab.layout.settings(table, rows), strict=True)
-    }
-    lab.check(table, results)
-    table.raise_faults()
-
+    if again and new_only:
+        raise ValueError("`again=True` and `new_only=True` contradict each other; use one.")
+    table, results = _read(lab, record, source, where or {})
     are_counts = lab.config.likelihood.family != "gaussian"
-    seen = Rows() if again else _seen(record, table.name, list(results.values()), are_counts)
+    fresh = results if again else _unseen(record, table, results, are_counts, new_only)
     batch = 1 + max((run.batch for run in record.runs), default=0)
-    fresh = []
-    for result in results.values():
-        key = _key(result)
-        seen[key] -= 1
-        if seen[key] < 0:
-            fresh.append(result)
+    ids = new_ids(lab.config.name, f"D{batch}", len(fresh))
     changed = [
         Run(**dict(result), id=id, round=0, batch=batch)
-        for id, result in zip(new_ids(lab.config.name, f"D{batch}", len(fresh)), fresh, strict=True)
+        for id, result in zip(ids, fresh.values(), strict=True)
     ]
     if not again:
         _require_unplanned(record, table.name, changed)
-    remarks = []
+    remarks = table.account()
     if repeats := len(results) - len(changed):
-        remarks = [f"{counted(repeats, 'row')} came in before; if those are new runs, add --again."]
-    return Told(table.name, changed, len(table) - len(changed), remarks)
+        again_if = "if those are new runs, add `again=True`"
+        remarks.append(f"{counted(repeats, 'row')} came in before; {again_if}.")
+    return Told(table.name, changed, repeats + len(table.left_out.get("blank", ())), remarks)
 
 
-def _seen(record: Record, name: str, results: Sequence[Result], are_counts: bool) -> Rows:
-    """The rows of `results` that earlier imports or rounds brought. In doubt, it raises."""
-    batches: dict[tuple[int, int], tuple[str, Rows, Rows]] = {}
+def _read(
+    lab: "Lab", record: Record, source: Source, where: Mapping[str, str]
+) -> tuple[Table, dict[int, Result]]:
+    from torchal.study.sheets.readings import chosen_rows, read_responses  # needs NumPy
+
+    layout, settings = lab.layout, [*lab.inputs, *where]
+    request = layout.request(
+        *settings, layout.response, settings=settings, texts=[*layout.labels, *where]
+    )
+    table = Table(source, request)
+    known = {folded(run.id) for run in record.runs}
+    if any(folded(table.text(row, "id")) in known for row in range(len(table))):
+        raise ValueError(f"{table.name} holds this study's ids; record it with `torchal tell`.")
+    measured, _, others = read_responses(layout, table, chosen_rows(table, where))
+    rows = measured.tolist()
+    for row, outcome in others.items():
+        if outcome.status == "censored" or not table.is_blank(row, layout.response):
+            rows.append(row)
+        else:
+            table.leave_out(row, "blank")
+    rows = sorted({*rows, *table.faulty_rows})
+    results = {
+        row: read_result(layout, table, row, each, lab.config.likelihood.trials, strict=False)
+        for row, each in zip(rows, layout.settings(table, rows), strict=True)
+    }
+    lab.check(table, results)
+    table.raise_faults()
+    return table, results
+
+
+def _unseen(
+    record: Record, table: Table, results: dict[int, Result], are_counts: bool, new_only: bool
+) -> dict[int, Result]:
+    """The results that no earlier import or round brought. In doubt, it raises."""
+    batches: dict[tuple[int, int], list[Run]] = {}
     for run in record.runs:
-        if run.round and run.value is None and not run.reported:
-            continue
-        first = next((old for old in run.replaced if old.status != "pending"), run)
-        fresh = first.source, Rows(), Rows()
-        _, original, corrected = batches.setdefault((run.round, run.batch), fresh)
-        original[_key(first)] += 1
-        corrected[_key(run)] += 1
-    offered = Rows(map(_key, results))
-    if any(offered in versions for _, *versions in batches.values()):
-        return offered
-    seen = Rows()
-    for source, *versions in batches.values():
-        rest, size = offered - seen, versions[0].total()
-        shared = max((rest & rows for rows in versions), key=Counter.total)
-        # Counts agree by chance so often that they prove nothing.
-        if shared.total() == size and not are_counts:
-            seen += shared
-        elif 2 * shared.total() > min(size, offered.total()):
+        if not run.round or run.value is not None or run.reported:
+            batches.setdefault((run.round, run.batch), []).append(run)
+    rest, partial = dict(results), []
+    for runs in sorted(batches.values(), key=len, reverse=True):
+        rows, found = list(rest), overlap(list(rest.values()), runs)
+        # Counts agree by chance so often that only the very same table proves anything.
+        is_proof = len(runs) == len(results) or not are_counts
+        if new_only or (len(found.pairs) == len(runs) and is_proof):
+            for place, run in found.pairs.items():
+                _check_status(table, rows[place], rest.pop(rows[place]), run)
+        elif found.pairs:
+            partial.append(runs)
+    table.raise_faults()
+    for runs in partial:
+        rows, found = list(rest), overlap(list(rest.values()), runs)
+        shared = listed([table.place(rows[place]) for place in sorted(found.pairs)], most=5)
+        source = versions(runs[0])[-1].source
+        if found.is_beyond_chance or 2 * len(found.pairs) > min(len(runs), len(results)):
             raise ValueError(
-                f"{name} repeats {shared.total()} of the {size} rows that came from {source}. "
-                "Import a table of the new rows alone, or add --again if all of these are new "
-                "runs. To change earlier ones, edit the sheet from `torchal export`, and use "
-                "`torchal tell --correct`."
+                f"{table.name} repeats {len(found.pairs)} of the {len(runs)} rows that came from "
+                f"{source}: {shared}. Add `new_only=True` if those are the same runs and the rest "
+                "are new, or `again=True` if all are new. To change earlier ones, edit the sheet "
+                "from `torchal export`, and tell it with `correct=True`."
             )
-    return seen
+        if found.pairs:
+            table.remarks.append(
+                f"Taken as new, since chance explains as many equal to rows of {source}: {shared}."
+            )
+    return rest
+
+
+def _check_status(table: Table, row: int, result: Result, run: Run) -> None:
+    if result.status not in {each.status for each in versions(run)}:
+        table.fault(
+            row,
+            None,
+            f"it is {result.status} here, but came in before as {run.id}, which is {run.status}; "
+            "change that run in the sheet from `torchal export`, and tell it with `correct=True`",
+        )
 
 
 def _require_unplanned(record: Record, name: str, runs: Sequence[Run]) -> None:
     """A round that came in without its ids would stay pending, and could be told as well."""
-    offered = Rows(map(_settings_key, runs))
     for number in range(1, len(record.rounds) + 1):
-        pending = Rows(_settings_key(r) for r in record.of_round(number) if r.status == "pending")
-        shared = (offered & pending).total()
-        if shared >= max(_MOSTLY * len(runs), _BEYOND_CHANCE) and 2 * shared > pending.total():
+        pending = [run for run in record.of_round(number) if run.status == "pending"]
+        shared = same_settings(runs, pending)
+        if shared >= max(_MOSTLY * len(runs), _BEYOND_CHANCE) and 2 * shared > len(pending):
             raise ValueError(
                 f"{name} has the settings of round {number}, which awaits its results. Put them "
                 "in that round's sheet, and use `torchal tell`. If these are other runs, add "
-                "--again."
+                "`again=True`."
             )
-
-
-def _key(result: Result) -> tuple[str, ...]:
-    """Short enough that a table is recognised after a spreadsheet has saved it again."""
-    return *_settings_key(result), "" if result.value is None else f"{result.value:.6g}"
-
-
-def _settings_key(result: Result) -> tuple[str, ...]:
-    cells = (value for _, value in sorted(result.settings.items()))
-    return tuple(cell if isinstance(cell, str) else f"{cell:.3g}" for cell in cells)

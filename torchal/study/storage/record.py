@@ -8,8 +8,9 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
+from torchal.files import write_whole
 from torchal.study.sheets.numerals import spell
-from torchal.study.storage.files import read_bytes, write_whole
+from torchal.study.storage.files import read_bytes
 
 FORMAT = 1
 FILE = "record.json"

@@ -9,13 +9,14 @@ from decimal import Decimal
 from itertools import compress
 from typing import TYPE_CHECKING
 
-from torchal.prose import counted
+from torchal.prose import counted, listed
 from torchal.study.config.schema import Config
-from torchal.study.sheets.numerals import rounded_copies, spell
-from torchal.study.sheets.rows import Layout
+from torchal.study.sheets.numerals import readings, rounded_copies, spell
+from torchal.study.sheets.rows import Layout, could_mean
 from torchal.study.sheets.table import Source, Table
 from torchal.study.sheets.text import folded
 from torchal.study.storage.record import Record, Result, Run, Settings, describe, now
+from torchal.study.storage.repeats import overlap
 
 if TYPE_CHECKING:
     from torchal.study.setup.lab import Lab
@@ -48,12 +49,23 @@ class Told:
 
 
 def tell(
-    config: Config, record: Record, source: Source, lab: Callable[[], "Lab"], *, correct: bool
+    config: Config,
+    record: Record,
+    source: Source,
+    lab: Callable[[], "Lab"],
+    *,
+    correct: bool,
+    again: bool,
 ) -> Told:
     """The `lab` takes a second to load, so it is asked only what the plan has not settled."""
     layout = config.layout
     hint = " Use this study's own sheet; runs that it never suggested go in with `torchal import`."
-    table = layout.table(source, "id", layout.response, hint=hint)
+    table = Table(source, layout.request("id", layout.response, hint=hint))
+    if len(table.replicates) > 1:
+        raise ValueError(
+            f"{table.name} has {layout.response} in {listed(table.replicates)}, but a run has one "
+            "result; keep one, and add the others with `torchal import`."
+        )
     runs = _identify(table, record)
     settings, remarks = _applied(config, table, runs)
     results = {
@@ -62,24 +74,45 @@ def tell(
     }
     _restore_digits(layout, table, runs, results)
     takes_any_number = config.likelihood.family == "gaussian" and not config.likelihood.power
+    takes_any_number &= not config.model.transform
     if not takes_any_number or any(settings[row] != run.settings for row, run in runs.items()):
         lab().check(table, results)
 
     changed = []
+    arrivals: dict[int, Result] = {}
     for row, run in runs.items():
         new = results[row].model_copy(update=_kept(run, results[row]))
         if not (differences := _differences(run, new)) and new.note == run.note:
             continue
         if differences and run.status not in ("pending", "withdrawn"):
             if not correct:
-                table.fault(row, None, f"{run.id}: {differences}; to change it, add --correct")
+                table.fault(row, None, f"{run.id}: {differences}; to change it, add `correct=True`")
             remarks.append(f"{run.id} is corrected: {differences}.")
         elif new.settings != run.settings:
             planned, applied = describe(run.settings), describe(new.settings)
             remarks.append(f"{run.id} was planned at {planned}, and is recorded at {applied}.")
         changed.append(run.revised(new))
+        if run.status in ("pending", "withdrawn") and new.status == "done":
+            arrivals[row] = new
     table.raise_faults()
+    if not again:
+        _require_not_imported(table, record, arrivals)
+    remarks += table.remarks
     return Told(table.name, changed, len(table) - len(changed), remarks if changed else [])
+
+
+def _require_not_imported(table: Table, record: Record, arrivals: Mapping[int, Result]) -> None:
+    """Results that came in without their ids would count twice."""
+    batches: dict[int, list[Run]] = {}
+    for run in record.of_round(0):
+        batches.setdefault(run.batch, []).extend([run] if run.status == "done" else [])
+    for runs in batches.values():
+        found, rows = overlap(list(arrivals.values()), runs), list(arrivals)
+        if found.is_beyond_chance and 2 * len(found.pairs) > min(len(runs), len(rows)):
+            for place, run in found.pairs.items():
+                remedy = "write withdrawn as its status, or add `again=True` if it is a new run"
+                table.fault(rows[place], None, f"this result was imported as {run.id}; {remedy}")
+    table.raise_faults()
 
 
 def _identify(table: Table, record: Record) -> dict[int, Run]:
@@ -126,6 +159,9 @@ def _applied(
         ]
         if len(given) < len(runs):
             remarks.append(f"Where the sheet gives no {name}, the recorded one stands.")
+        if labels:  # a spreadsheet saves the label 1.10 as 1.1
+            texts = {row: table.text(row, columns[row]) for row in given}
+            given = [row for row in given if not _is_resaved(texts[row], str(applied[row][name]))]
         shown = {row: layout.setting(table, row, name) for row in given}
         pairs = {
             row: (cell, float(applied[row][name]))
@@ -143,6 +179,10 @@ def _applied(
     return applied, remarks
 
 
+def _is_resaved(text: str, label: str) -> bool:
+    return len(text) < len(label) and bool(readings(text)) and could_mean(text, label)
+
+
 def _check_reach(config: Config, table: Table, row: int, name: str, value: float | str) -> None:
     low, high = config.extent(name) or (0.0, 0.0)
     reach = _FAR * (high - low)
@@ -155,7 +195,7 @@ def read_result(
     layout: Layout, table: Table, row: int, settings: Settings, trials: int | None, *, strict: bool
 ) -> Result:
     """`trials` stands where the row gives no number of its own."""
-    status, value, reported = layout.outcome(table, row, strict=strict)
+    status, value, reported, *_ = layout.outcome(table, row, strict=strict)
     return Result(
         settings=settings,
         status=status,

@@ -1,0 +1,278 @@
+"""A table's shape: which cells are readings, and which settings each was made at.
+
+Whatever is not a reading is set aside with its reason, and whatever is inferred is remarked on.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import islice, pairwise, zip_longest
+from typing import Any
+
+from torchal.prose import listed
+from torchal.study.sheets.cells import (
+    Cell,
+    Column,
+    as_texts,
+    is_missing,
+    is_number,
+    limit_of,
+    other_than_numbers,
+    rough_numbers,
+)
+from torchal.study.sheets.formats import HEADER_ROWS
+from torchal.study.sheets.headers import Header, Request, column_places
+from torchal.study.sheets.numerals import are_codes, spell, style_of
+from torchal.study.sheets.summaries import summary_columns, summary_rows
+from torchal.study.sheets.workbooks import MAX_CELLS, TOO_LONG
+
+
+class Shape:
+    """The cells below a header, as a row for each reading."""
+
+    def __init__(self, file: str, header: Header, request: Request, decimal: str | None) -> None:
+        self._file, self._request, self._decimal = file, request, decimal
+        self._grid, self._top, self._headings = header
+        self.faults: list[tuple[int, str]] = []
+        """Each with the number of its row."""
+        self.left_out: dict[str, list[int]] = {}
+        self.remarks: list[str] = []
+        self._places = column_places(file, self._headings, request)
+        self._settings = [n for n in (*request.settings, *request.some_of) if n in self._places]
+        self._cells = self._read()
+        first = self._top + (1 if self._grid.unit == "well" else 2)
+        self.numbers: Sequence[int] = range(first, first + len(self._cells[0]))
+        """Each reading's row, as a spreadsheet counts."""
+        self._responses = self._response_places()
+        self._set_aside_other_rows()
+        if not self.numbers:
+            raise ValueError(f"{file} has no rows below its header.")
+        self._check_replicates()
+        for name in self._settings:
+            self._fill_down(name)
+        self.headings = {name: self._headings[each[0]] for name, each in self._places.items()}
+        self.replicates = [self._title(place) for place in self._responses]
+        """The response's columns. Readings take them in turn."""
+        self.unused = self._unused()
+        self.columns = self._stacked()
+
+    def _read(self) -> list[Column]:
+        grid, width = self._grid, len(self._headings)
+        if grid.delimiter == "," and self._headings[-1].endswith(";"):
+            raise ValueError(
+                f"{self._file} was saved by a spreadsheet that had each whole row in one cell; "
+                "put the results in the xlsx sheet, or split the rows with Text to Columns."
+            )
+        is_bulk = grid.is_long and self._settings
+        if is_bulk and (columns := grid.parsed(self._top + 1, width, self._numeric())):
+            return [grid.tidied(each) if isinstance(each, list) else each for each in columns]
+        rows = list(islice(grid.rows(), self._top + 1, None))
+        if len(rows) * max(map(len, rows), default=0) > MAX_CELLS:
+            raise ValueError(f"{self._file} is {TOO_LONG}.")
+        if grid.delimiter and set(map(len, rows)) - {0, width}:
+            rows = [row[1:] for row in rows] if self._has_row_names(rows) else rows
+            self._check_lengths(rows)
+        columns = list(zip_longest([""] * width, *rows, fillvalue=""))
+        self._headings += [""] * (len(columns) - width)
+        return [grid.tidied(column[1:]) for column in columns]
+
+    def _numeric(self) -> list[int]:
+        """The columns that begin with numbers in which a point can only be decimal."""
+        request, rows = self._request, self._grid.head[self._top + 1 :]
+        texts = {p for n in (*request.texts, *request.optional) for p in self._places.get(n, ())}
+        is_plain = self._decimal or self._grid.delimiter in (",", " ")
+        return [
+            place
+            for place, cells in enumerate(islice(zip(*rows, strict=False), len(self._headings)))
+            if place not in texts and all(map(is_number, cells)) and self._decimal != ","
+            if not are_codes(cells)
+            if is_plain or style_of(cells).marks == {"."}
+        ]
+
+    def _has_row_names(self, rows: list[list[str]]) -> bool:
+        """R writes a name before each row, and no heading over the names."""
+        grid, width = self._grid, len(self._headings)
+        rows = list(filter(None, rows))
+        names = [row[0] for row in rows]
+        if set(map(len, rows)) != {width + 1} or len(set(names)) < len(names):
+            return False
+        line = grid.line(self._top + 1)
+        ends_bare = not grid.is_aligned and not any(row[-1] for row in rows)
+        is_counted = names in ([str(n + start) for n in range(len(rows))] for start in (0, 1))
+        if line.startswith('"') and not line.endswith(grid.delimiter):
+            return True
+        if ends_bare and any(width - 1 in self._places[name] for name in self._request.required):
+            return False
+        if not (is_counted or (not ends_bare and not any(map(is_number, names)))):
+            return False
+        last_two = [[row[place] for row in rows] for place in (-2, -1)]
+        if ends_bare or grid.delimiter == "," or (is_counted and _are_alike(*last_two)):
+            raise ValueError(
+                f"{self._file}: each row has {width + 1} cells under {width} headings. If the "
+                "first holds row names, give it a heading; if not, give the last one a heading, "
+                "or save numbers that have decimal commas with semicolons between them."
+            )
+        return True
+
+    def _check_lengths(self, rows: list[list[str]]) -> None:
+        grid, width = self._grid, len(self._headings)
+        usual = max(width, min(len(row) for row in rows if row))
+        for number, row in enumerate(rows, start=self._top + 2):
+            if grid.is_aligned and len(row) != width and any(map(is_number, row[:1] + row[-1:])):
+                remedy = "write NA in an empty cell, and no space within a cell"
+            elif grid.delimiter == "," and (len(row) > usual or any(as_texts(row[width:]))):
+                remedy = "if its numbers have decimal commas, save it with semicolons or as xlsx"
+            else:
+                continue
+            self.faults.append(
+                (number, f"it has {len(row)} cells under {width} headings; {remedy}")
+            )
+
+    def _response_places(self) -> list[int]:
+        """With the columns of numbers that follow under no heading, as under a merged one."""
+        places = list(self._places.get(self._request.response or "", ()))
+        for place, heading in enumerate(self._headings):
+            if place - 1 in places and not heading and not self.faults:
+                places += [place] if any(map(is_number, self._cells[place])) else []
+        return sorted(places)
+
+    def _set_aside_other_rows(self) -> None:
+        places = self._responses or self._places[self._request.required[0]]
+        wordy = set.intersection(*(set(other_than_numbers(self._cells[p])) for p in places))
+        blank = {row for row in wordy if all(column[row] == "" for column in self._cells)}
+        reasons = dict.fromkeys(blank, "")
+        if self._settings and self._responses and self._grid.unit != "well":
+            reasons |= self._headings_and_notes(sorted(wordy - blank), blank)
+        self._drop(reasons)
+        if self._responses and self.numbers and self._grid.unit != "well":
+            settings = [self._cells[self._places[name][0]] for name in self._settings]
+            rows, claims = summary_rows(self._cells, self._cells[self._responses[0]], settings)
+            for row, label in claims.items():
+                problem = f"{label!r} looks like a summary, not a run; delete the row"
+                self.faults.append((self.numbers[row], problem))
+            self._drop(dict.fromkeys(rows if self._settings else (), "a summary"))
+
+    def _headings_and_notes(self, wordy: list[int], blank: set[int]) -> dict[int, str]:
+        """Among the rows with no number for a response, those that are no part of the data."""
+        end, skipped = len(self.numbers), {*wordy, *blank}
+        first = next((row for row in range(end) if row not in skipped), None)
+        if first is None:
+            return {}
+        settings = [self._cells[self._places[name][0]] for name in self._settings]
+        responses = [self._cells[place] for place in self._responses]
+        counting = [str(n + 1) for n in range(len(responses))]
+        found = {}
+        if counting[1:] and as_texts([each[first] for each in responses]) == counting:
+            found = {first: "a heading"} if all(each[first] == "" for each in settings) else {}
+        start = first + len(found)
+        numeric = [each for each in settings if any(map(is_number, each[start : start + 1]))]
+        last = next(row for row in reversed(range(end)) if row not in skipped)
+        for row in wordy:
+            cells = [str(each[row]) for each in responses]
+            if [spell(each[row]) for each in self._cells] == self._headings:
+                above = next((r for r in reversed(range(row)) if r not in blank), row)
+                if above in skipped and not any(is_number(each[above]) for each in numeric):
+                    raise ValueError(
+                        f"{self._file}, row {self.numbers[row]}: another table begins here. Keep "
+                        "one, or join them, with a column that says which is which."
+                    )
+                found[row] = "a heading"
+            elif (
+                not numeric or any(is_number(c[row]) for c in numeric) or any(map(limit_of, cells))
+            ):
+                continue
+            elif row < first and not cells[0][:1].isdigit():
+                found[row] = "a heading"
+            elif row - 1 in blank and all(not is_missing(c[row]) for c in (*numeric, responses[0])):
+                return found | {r: "another table" for r in range(row, end) if r not in blank}
+            elif row > last and (not any(cells) or any(c[row] != "" for c in numeric)):
+                found[row] = "a note"
+        return found
+
+    def _drop(self, reasons: dict[int, str]) -> None:
+        if not reasons:
+            return
+        for row, reason in sorted(reasons.items()):
+            if reason:
+                self.left_out.setdefault(reason, []).append(self.numbers[row])
+        kept = [row for row in range(len(self.numbers)) if row not in reasons]
+        self.numbers = [self.numbers[row] for row in kept]
+        self._cells = [[column[row] for row in kept] for column in self._cells]
+        gone = {number for numbers in self.left_out.values() for number in numbers}
+        self.faults = [(number, problem) for number, problem in self.faults if number not in gone]
+
+    def _check_replicates(self) -> None:
+        summaries = summary_columns([self._cells[place] for place in self._responses])
+        self._responses = [p for i, p in enumerate(self._responses) if i not in summaries]
+        for place in self._responses[1:]:
+            first, other = self._cells[self._responses[0]], self._cells[place]
+            if not self._headings[place] and not _are_alike(first, other):
+                raise ValueError(
+                    f"{self._file}: {self._title(place)} has no heading, and its numbers are "
+                    f"unlike those of {self._request.response!r} beside it. Give it that heading "
+                    "if they are replicates, and another if they are not."
+                )
+        if len(self._responses) > 1:
+            titles = listed([self._title(place) for place in self._responses])
+            self.remarks.append(f"Read as replicates of {self._request.response}: {titles}.")
+
+    def _fill_down(self, name: str) -> None:
+        """Blanks repeat the cell above in a column that says each value once, over its block."""
+        place = self._places[name][0]
+        column = self._cells[place]
+        if not isinstance(column, list) or "" not in column or self._grid.unit == "well":
+            return
+        pairs = list(pairwise(column))
+        blocks = sum(above != "" and cell == "" for above, cell in pairs)
+        written = [cell for cell in column if cell != ""]
+        repeats = any(above == cell for above, cell in pairwise(written))
+        if column[0] != "" and not repeats and 2 * blocks >= len(written) + (blocks == 1):
+            for row in range(1, len(column)):
+                column[row] = column[row - 1] if column[row] == "" else column[row]
+            self.remarks.append(f"Where {name} is blank, the one before it is taken.")
+
+    def _unused(self) -> list[str]:
+        used = {p[0] for name, p in self._places.items() if name != self._request.response}
+        return [
+            self._title(place)
+            for place, column in enumerate(self._cells)
+            if place not in used.union(self._responses)
+            if not isinstance(column, list) or any(map(is_number, set(column)))
+        ]
+
+    def _stacked(self) -> dict[str, Column]:
+        columns = {name: self._cells[places[0]] for name, places in self._places.items()}
+        if self._responses:
+            columns[str(self._request.response)] = self._cells[self._responses[0]]
+        if (count := len(self._responses)) > 1:
+            self.numbers = _in_turn([self.numbers] * count)
+            columns = {name: _in_turn([cells] * count) for name, cells in columns.items()}
+            columns[str(self._request.response)] = _in_turn(
+                [self._cells[p] for p in self._responses]
+            )
+        return columns
+
+    def _title(self, place: int) -> str:
+        """A column's heading if that is its own, and otherwise where it is."""
+        heading = self._headings[place]
+        if heading and self._headings.count(heading) == 1:
+            return heading[:40]
+        return f"row {place + 1}" if self._grid.unit == "column" else f"column {letters(place + 1)}"
+
+
+def letters(number: int) -> str:
+    """A spreadsheet's name for a column: A for 1, and AA for 27."""
+    return letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
+
+
+def _in_turn(columns: Sequence[Sequence[Any]]) -> list[Any]:
+    return [cell for row in zip(*columns, strict=True) for cell in row]
+
+
+def _are_alike(first: Sequence[Cell], second: Sequence[Cell]) -> bool:
+    """Whether two columns could be replicates: they differ by less than the size of either."""
+    both = zip(*(rough_numbers(each[:HEADER_ROWS]) for each in (first, second)), strict=True)
+    pairs = [(float(a), float(b)) for a, b in both if a is not None and b is not None]
+    if not pairs:
+        return False
+    ones, others = zip(*pairs, strict=True)
+    return math.dist(ones, others) <= min(math.hypot(*ones), math.hypot(*others))
