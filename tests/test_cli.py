@@ -215,7 +215,10 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
         (FIT.replace("rate ~", "log(rate - 60) ~"), "row 2, column rate: it is 51.5, but log"),
         (FIT.replace("rate ~", "rate/conc ~"), "must use one column"),
         (FIT.replace("K=0.1", "k=0.1"), "There is a starting value for ['k']"),
-        (FIT.replace("K=0.1", "K=-0.02"), "row 2, column conc"),
+        (
+            FIT.replace("K=0.1", "K=-0.02"),
+            "starting values the model is infinite in rates.csv, row 2",
+        ),
         (FIT.replace("--start", "--fix"), "Every parameter is fixed"),
         (
             f"{FIT.replace('fit rates.csv', 'init new')} --likelihood poisson --setting conc=1,2",

@@ -82,7 +82,12 @@ def check_settings(
     # A start that is too large overflows in rows that are sound.
     overflows = bound.call(bound.start, x).isinf().view(len(x), -1).any(1)
     overflows &= finite_rows(bound.call((1e-3 * bound.start).clamp(bound.lower, bound.upper), x))
-    for place in set(undefined(bound, x)) - set(overflows.nonzero()[:, 0].tolist()):
+    if overflows.any():
+        raise ValueError(
+            f"At its starting values the model is infinite in {table.name}, "
+            f"{table.place(rows[int(overflows.nonzero()[0])])}; give closer ones."
+        )
+    for place in undefined(bound, x):
         where = ", ".join(f"{n} = {v:g}" for n, v in zip(inputs, x[place].tolist(), strict=True))
         table.fault(rows[place], " or ".join(inputs), f"the model has no value at {where}")
 
