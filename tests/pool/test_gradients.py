@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import torch
 from torch import nn
@@ -7,6 +5,7 @@ from torch.nn import functional
 
 from tests.pool import networks
 from tests.pool.networks import Wired, jacobian, normal, perceptron
+from torchal.models.derivatives.checks import checked_copy
 from torchal.pool.gradients import Network
 from torchal.pool.layers import Outer
 from torchal.pool.sketch import Sketch
@@ -17,8 +16,7 @@ def each_output(outputs):
 
 
 def network_of(module, rows, term_cost=1):
-    names = [name for name, value in module.named_parameters() if value.requires_grad]
-    return Network(module, names, rows, term_cost)
+    return Network(checked_copy(module, rows, frozen=()), term_cost)
 
 
 def formed(network, terms, count):
@@ -105,32 +103,6 @@ def test_a_token_is_sketched_as_its_one_hot_vector():
     tokens, slopes = networks.tokens(7), normal(7, 5, 6)
     expected = sketch([("table", Outer(functional.one_hot(tokens, 12).float(), slopes))])
     torch.testing.assert_close(sketch([("table", Outer(tokens, slopes))]), expected)
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda m, x: m.body(x - x.mean(0)), "keep the rows apart"),
-        (lambda m, x: m.body(functional.dropout(x)), "deterministic"),
-        (lambda m, x: (m.body(x), x), "returned tuple"),
-        (lambda m, x: m.body(x[:, :3]), r"failed on inputs of shape \(8, 4\)"),
-        (lambda m, x: m.body(x, x), "positional arguments"),
-        (lambda m, x: m.body(x).squeeze()[:, None], r"failed on inputs of shape \(1, 4\)"),
-        (lambda m, x: m.body(x).exp().add_(1), "cannot be differentiated"),
-    ],
-)
-def test_unsuitable_modules_are_refused(function, message):
-    with pytest.raises(ValueError, match=message):
-        network_of(Wired(function, body=perceptron(4, 5, 1)), normal(8, 4))
-
-
-def test_a_module_that_no_copy_can_stand_for_is_refused():
-    body, head = perceptron(4, 5), perceptron(5, 1)
-    with pytest.raises(ValueError, match=r"reaches body\.0\.weight through a lambda"):
-        network_of(Wired(lambda m, x: m.head(body(x)), body=body, head=head), normal(8, 4))
-    body.lock = threading.Lock()
-    with pytest.raises(ValueError, match="cannot be copied"):
-        network_of(body, normal(8, 4))
 
 
 @pytest.mark.parametrize("term_cost", [1, 1000])

@@ -61,7 +61,7 @@ def test_every_kind_of_pool_gives_the_same_picks_in_small_chunks(
     kind, width, tmp_path, monkeypatch
 ):
     expected = select(MODEL, POOL, 10, given=POOL, target=POOL, width=width)
-    monkeypatch.setattr(factors, "tile_size", lambda device: 300)
+    monkeypatch.setattr(factors, "tile_size", lambda device: 75)
     source, state = KINDS[kind](tmp_path), torch.get_rng_state()
     picked = select(MODEL, source, 10, given=source, target=source, width=width)
     assert picked.indices.equal(expected.indices)

@@ -1,5 +1,4 @@
 import copy
-from functools import partial
 
 import pytest
 import scipy.stats
@@ -256,16 +255,29 @@ def test_a_request_past_the_free_memory_is_refused_before_the_pool_is_run(monkey
     assert len(seen) < 30
 
 
-def test_reduced_precision_is_suspended_and_put_back(request):
-    kinds, seen = (torch.backends.cudnn.conv, torch.backends.mkldnn.matmul), set()
-    for kind, setting in zip(kinds, ("tf32", "bf16"), strict=True):
-        request.addfinalizer(partial(setattr, kind, "fp32_precision", kind.fp32_precision))
-        kind.fp32_precision = setting
-    module = perceptron(4, 6, 1)
-    module.register_forward_pre_hook(lambda *_: seen.update(k.fp32_precision for k in kinds))
+def test_torchs_precision_settings_are_never_touched():
+    def forward(module, x):
+        with torch.backends.cudnn.flags(enabled=False):  # raises if the two interfaces are mixed
+            return module.body(x)
+
+    kinds = torch.backends.cudnn.conv, torch.backends.mkldnn.matmul
+    module, seen = perceptron(4, 6, 1), set()
+    module.register_forward_pre_hook(lambda *_: seen.add(tuple(k.fp32_precision for k in kinds)))
+    module(normal(1, 4))
     select(tal.Model(module, tal.Gaussian()), normal(20, 4), 2, width=8)
-    assert seen == {"ieee"}
-    assert [kind.fp32_precision for kind in kinds] == ["tf32", "bf16"]
+    assert len(seen) == 1
+    select(tal.Model(Wired(forward, body=module), tal.Gaussian()), normal(20, 4), 2, width=8)
+
+
+@pytest.mark.parametrize(
+    ("degree", "low", "span"), [(1, 1.7e9, 3e6), (2, 293, 20), (2, 1990, 35), (3, 1990, 35)]
+)
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_curves_picks_do_not_depend_on_the_inputs_offset(degree, low, span, count):
+    model, unit = tal.Model(tal.Polynomial(degree), tal.Gaussian()), normal(500).double().sigmoid()
+    plain, shifted = (select(model, x, count) for x in (unit, low + span * unit))
+    assert shifted.indices.equal(plain.indices)
+    torch.testing.assert_close(shifted.gains, plain.gains, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("hidden", [4, 400])

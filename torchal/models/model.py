@@ -107,8 +107,8 @@ class BoundModel(ModuleFunction):
     `theta` is (R, P), and `x` is (R, n, ...) or (1, n, ...).
     """
 
-    def __init__(self, model: Model, rows: Tensor, columns: Sequence[str] | None = None) -> None:
-        self._model = model = model.named_by(dict.fromkeys(columns or ()))
+    def __init__(self, model: Model, rows: Tensor) -> None:
+        self._model = model
         self.columns = dataclasses.replace(model.columns, shape=tuple(rows.shape[1:]))
         super().__init__(model.module, rows, model.frozen)
         self.likelihood = model.likelihood

@@ -1,17 +1,6 @@
 """How much work to take at a time on a device."""
 
-import ctypes
-import platform
-
 import torch
-
-# By default glibc gives each tile's arrays back to the system, and the next tile faults them in
-# again: a third of the time in a plain process, and three quarters in a Dask worker. These are the
-# limits that glibc itself moves up to once a process has freed a large block.
-if platform.libc_ver()[0] == "glibc":
-    _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
-    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 def slices(total: int, size: int) -> list[slice]:
@@ -34,5 +23,6 @@ def tile_size(device: torch.device) -> int:
     """How many numbers one intermediate array should hold.
 
     A CPU is fastest on tiles that stay in its cache, a GPU on tiles that dwarf a kernel launch.
+    glibc also gives larger tiles back to the system, and the next one must fault them in again.
     """
-    return 2**19 if device.type == "cpu" else memory_budget(device) // 16
+    return 2**17 if device.type == "cpu" else memory_budget(device) // 16

@@ -3,14 +3,20 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from torchal.errors import ModuleError
 from torchal.models.arrays import as_tensor, require_row_shape
+from torchal.models.derivatives.backends import Derivatives
+from torchal.models.derivatives.checks import checked_copy
+from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
 from torchal.models.likelihoods import Categorical
 from torchal.models.model import BoundModel, Model
 from torchal.numerics.chunks import memory_budget, slices, tile_size
+from torchal.numerics.linalg import gram_root, join_roots
 from torchal.pool.gradients import Network
 from torchal.pool.outputs import leading_factors
 from torchal.pool.rows import Rows
@@ -23,7 +29,10 @@ _SMALL = 2**26
 _LARGE = 2**29
 """The default rank falls, as far as 1, to keep a pool's factors below this many numbers."""
 
-_WHOLE_RIDGE, _SKETCH_RIDGE = 1e-4, 1e-2
+_FEW = 32
+"""A linear layer with so few parameters is a curve, as is any module with no matrix of them."""
+
+_CURVE_RIDGE, _WHOLE_RIDGE, _SKETCH_RIDGE = 1e-3, 1e-4, 1e-2
 """Default prior precisions, relative to the trace of one row's information. With less, a sketch
 would take the gradient that it has folded onto its few columns for something that it had learnt."""
 
@@ -58,26 +67,29 @@ class Factors(ABC):
             first += len(chunk)
         return stored
 
-    def information(self, chunks: Iterable[Tensor]) -> Tensor:
-        """The sum of F'F, in float64. Blocks below the diagonal are copied, not computed."""
+    def root(self, chunks: Iterable[Tensor]) -> Tensor:
+        """U, (1, width, width), in float64, with U'U the sum of F'F."""
         total = torch.zeros(self.width, self.width, dtype=torch.float64, device=self.device)
+        if self.dtype == torch.float64:  # forming F'F would lose half of their digits
+            roots = (gram_root(chunk.flatten(0, 1)[None]) for chunk in chunks)
+            return reduce(join_roots, roots, total[None])
+        # Blocks below the diagonal are copied, not computed.
         bands = slices(self.width, max(self.width // 8, 64))
         for chunk in chunks:
             rows = chunk.flatten(0, 1).double()
             for band in bands:
                 total[band, band.start :].addmm_(rows[:, band].T, rows[:, band.start :])
-        return total.triu() + total.triu(1).T
+        return root_of(total.triu() + total.triu(1).T)
 
     def tiles(self, factors: Tensor) -> tuple[Tensor, ...]:
         """A pool's factors in parts that are small enough to convert to float64."""
-        return factors.split(max(tile_size(self.device) // (self.rank * self.width), 1))
+        return factors.split(max(4 * tile_size(self.device) // (self.rank * self.width), 1))
 
     def _of_chunk(self, chunk: Tensor, rows: Rows, first: int) -> Tensor:
         try:
             factors = self._compute(chunk).to(self.dtype)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, IndexError) as error:
+            raise_if_out_of_memory(error)
             low, high = rows.numbers(torch.tensor([first, first + len(chunk) - 1], device="cpu"))
             raise ValueError(
                 f"The module failed on one of rows {low} to {high} of {rows.name}: "
@@ -95,7 +107,7 @@ class Factors(ABC):
             if shape != usual:
                 try:
                     self._prepare(rows[:8])
-                except ValueError:
+                except ModuleError:
                     require_row_shape(shape, name, usual, "the pool's first row")
             self._sizes[shape] = min(max(self._chunk_rows(rows), 1), 2**16)
         return self._sizes[shape]
@@ -113,9 +125,16 @@ class Factors(ABC):
     @abstractmethod
     def _compute(self, rows: Tensor) -> Tensor: ...
 
+    @property
     @abstractmethod
-    def default_ridge(self, factors: Tensor) -> Tensor:
-        """A weak prior precision, (width,), on the scale of a pool's `factors`."""
+    def derivatives(self) -> Derivatives: ...
+
+    @abstractmethod
+    def default_prior(self, factors: Tensor, target: Tensor | None) -> Tensor:
+        """The root, (m, width), of a weak prior precision on the scale of a pool's `factors`.
+
+        `target` is the root, (1, width, width), of the mean information of other rows that matter.
+        """
 
 
 class Whole(Factors):
@@ -130,11 +149,17 @@ class Whole(Factors):
             small = pool.count * outputs * max(width, outputs**2) <= _SMALL
             rank = outputs if small else _default_rank(model, pool.count * width)
         super().__init__(model, pool, width, outputs, rank, seed)
-        if pool.count * self.rank * width <= _SMALL:
+        has_matrices = any(len(shape) > 1 for shape in self.bound.shapes.values())
+        self._is_curve = not has_matrices or (width <= _FEW and self.bound.is_linear)
+        if self._is_curve or pool.count * self.rank * width <= _SMALL:
             self.dtype = torch.float64
 
+    @property
+    def derivatives(self) -> Derivatives:
+        return self.bound.derivatives
+
     def _chunk_rows(self, rows: Tensor) -> int:
-        return tile_size(self.device) // max(self.width * self.outputs, rows[0].numel())
+        return 4 * tile_size(self.device) // max(self.width * self.outputs, rows[0].numel())
 
     def _prepare(self, probe: Tensor) -> None:
         self._functions[probe.shape[1:]] = BoundModel(self._model, probe.double())
@@ -145,7 +170,13 @@ class Whole(Factors):
             outputs, jacobian = function.jacobian(function.start[None], rows[None].double())
         return self._weigh(outputs[0]) @ jacobian[0]
 
-    def default_ridge(self, factors: Tensor) -> Tensor:
+    def default_prior(self, factors: Tensor, target: Tensor | None) -> Tensor:
+        if self._is_curve:
+            # A share of the mean row's information, which no change of parameters can alter, and
+            # so no offset or unit of the inputs. It would make a network's many faint directions
+            # look as uncertain as its strong ones.
+            mean = self.root(self.tiles(factors)) / len(factors) ** 0.5
+            return (mean if target is None else join_roots(mean, target))[0] * _CURVE_RIDGE**0.5
         # Each parameter has its own unit. Its scale is taken from the rows where it matters, or a
         # unit that seldom fires would look far more uncertain than the rest.
         second, fourth = factors.new_zeros(2, self.width, dtype=torch.float64)
@@ -154,31 +185,35 @@ class Whole(Factors):
             second += squares.sum(0)
             fourth += squares.square_().sum(0)
         scales = fourth / second
-        return _WHOLE_RIDGE * self.width * torch.where(scales > 0, scales, scales.nanmean())
+        ridge = _WHOLE_RIDGE * self.width * torch.where(scales > 0, scales, scales.nanmean())
+        return ridge.sqrt().diag()
 
 
 class Sketched(Factors):
     """A fixed number of random mixtures of the parameters, from the network in its own dtype."""
 
-    def __init__(
-        self, model: Model, pool: Rows, names: list[str], width: int, rank: int | None, seed: int
-    ) -> None:
-        self._network = Network(model.module, names, pool.probe.to(model.device), 4 * width)
-        model.likelihood.check_last_step(self._network.last_step)
+    def __init__(self, model: Model, pool: Rows, width: int, rank: int | None, seed: int) -> None:
+        probe = checked_copy(model.module, pool.probe.to(model.device), model.frozen)
+        model.likelihood.check_last_step(probe.last_step)
+        self._network = Network(probe, 4 * width)
         self._sketch = Sketch(self._network.parameters, width, seed)
         rank = rank or _default_rank(model, pool.count * width)
-        super().__init__(model, pool, width, self._network.output_count, rank, seed)
+        super().__init__(model, pool, width, probe.snapshot.output_count, rank, seed)
+
+    @property
+    def derivatives(self) -> Derivatives:
+        return self._network.derivatives
 
     def _chunk_rows(self, rows: Tensor) -> int:
         # A row's numbers are spread over the layers, so no one array is much larger than a tile.
         numbers = self._network.numbers_per_row(rows)
         numbers += 8 * self.rank * max(self.width, self.outputs)
         # A large network's weights must serve several rows each time that they are read.
-        wanted = max(16 * tile_size(self.device) // numbers, 32)
+        wanted = max(64 * tile_size(self.device) // numbers, 32)
         return min(wanted, memory_budget(self.device) // 2 // numbers)
 
     def _prepare(self, probe: Tensor) -> None:
-        self._network.try_out(probe)
+        self._network.snapshot.adapt(probe)
 
     def _compute(self, rows: Tensor) -> Tensor:
         scales = []
@@ -193,11 +228,11 @@ class Sketched(Factors):
         sketches = torch.stack([*map(self._sketch, self._network.gradients(rows, weigh))], 1)
         return sketches.mul_(torch.cat(scales).float())
 
-    def default_ridge(self, factors: Tensor) -> Tensor:
+    def default_prior(self, factors: Tensor, target: Tensor | None) -> Tensor:
         total = factors.new_zeros((), dtype=torch.float64)
         for tile in self.tiles(factors):
             total += tile.double().norm() ** 2
-        return _SKETCH_RIDGE * total.expand(self.width) / len(factors)
+        return (_SKETCH_RIDGE * total.expand(self.width) / len(factors)).sqrt().diag()
 
 
 def choose_factors(
@@ -216,10 +251,23 @@ def choose_factors(
         width = _WIDTH
         if sum(unknowns.values()) <= 2 * width and pool.count * width <= _SMALL // 8:
             width *= 2
-    if sum(unknowns.values()) > width:
-        return Sketched(model, pool, list(unknowns), width, rank, seed)
     frozen = [name for name, _ in model.module.named_parameters() if name not in unknowns]
-    return Whole(dataclasses.replace(model, frozen=frozen), pool, rank, seed)
+    model = dataclasses.replace(model, frozen=frozen)
+    if sum(unknowns.values()) > width:
+        return Sketched(model, pool, width, rank, seed)
+    return Whole(model, pool, rank, seed)
+
+
+def root_of(information: Tensor) -> Tensor:
+    """U, (1, P, P), with U'U the matrix to within rounding, even if it is singular."""
+    diagonal = information.diagonal()
+    # The sums of many repeated rows all round the same way, and so can need a larger lift.
+    for share in (1e-14, 1e-12, 1e-10, 1e-8):
+        lifted = information + (share * len(diagonal) * diagonal + (diagonal == 0)).diag()
+        root, failed = torch.linalg.cholesky_ex(lifted, upper=True)
+        if not failed and root.diagonal().isfinite().all():
+            return (root * (diagonal > 0))[None]
+    return torch.full_like(information, torch.nan)[None]  # which leaves no gain to report
 
 
 def _default_rank(model: Model, numbers_per_rank: int) -> int:

@@ -5,21 +5,18 @@ of outer products. A short sum is handed over as its factors, and a long one is 
 parameter is repeated once per row, as a view, so that one backward pass keeps the rows apart.
 """
 
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchal.models.derivatives.backends import UNBATCHED_KERNEL
-from torchal.models.derivatives.copies import deep_copy, shallow_copy
+from torchal.models.derivatives.backends import Derivatives, reason_for
+from torchal.models.derivatives.probe import Probe, close, require_agreement
+from torchal.models.derivatives.torch_compat import write_count
 from torchal.pool.layers import Outer, Taps
-from torchal.pool.replica import Replica, close
 
 Gradients: TypeAlias = list[tuple[str, Tensor | Outer]]
 """Terms that add up to each named parameter's gradients. A tensor is (n, *parameter.shape)."""
@@ -28,27 +25,30 @@ Weigh: TypeAlias = Callable[[Tensor], Tensor]
 """Maps outputs, (n, c), to the r combinations of them to differentiate, (n, r, c)."""
 
 
-class Network(Replica):
-    """A replica that gives each row's gradients.
+class Network:
+    """Each row's gradients, from the checked copy that `probe` was taken of.
 
     `term_cost` is how many entries of a gradient cost as much to use as one outer product.
     """
 
-    def __init__(
-        self, module: nn.Module, names: Collection[str], probe: Tensor, term_cost: int
-    ) -> None:
-        super().__init__(module, names, probe)
-        self._term_cost = term_cost
+    def __init__(self, probe: Probe, term_cost: int) -> None:
+        self.snapshot, self._term_cost = probe.snapshot, term_cost
+        self.parameters = self.snapshot.trainable
         self._tapped: dict[int, str] = {}
         self._factored: set[str] = set()
         self._trials: dict[torch.Size, Taps] = {}
-        self._batched = self._prepare_vmap(self.as_input(probe[:2]))
-        if not self._batched:
+        self.derivatives = Derivatives("vmap")
+        try:
+            self._choose_taps(probe.rows[:1])
+            self._require_agreement(probe.rows[:2])
+        except Exception as error:  # whatever it is, the module ran without taps and vmap
+            reason = f"vmap cannot run the module: {reason_for(error)}"
+            self.derivatives = Derivatives("loop", reason)
             self._tapped, self._factored, self._trials = {}, set(), {}
 
     def numbers_per_row(self, rows: Tensor) -> int:
         """About how many numbers each row of this shape keeps alive."""
-        taps = self._trial(self.as_input(rows[:1]))
+        taps = self._trial(rows[:1])
         return taps.activations + sum(
             self._term_cost * taps.terms[name] // 4 if name in self._factored else value.numel()
             for name, value in self.parameters.items()
@@ -56,8 +56,8 @@ class Network(Replica):
 
     def gradients(self, rows: Tensor, weigh: Weigh) -> Iterator[Gradients]:
         """The gradients of each combination of the outputs in turn."""
-        rows = self.as_input(rows)
-        if self._batched:
+        rows = self.snapshot.checked(rows)
+        if self.derivatives.way == "vmap":
             return self._mapped(rows, weigh)
         by_row = zip(*(self._single(row, weigh) for row in rows.split(1)), strict=True)
         return (list(zip(self.parameters, map(_stack, *each), strict=True)) for each in by_row)
@@ -70,15 +70,11 @@ class Network(Replica):
         shifts = [_repeat(use.zero, count) for use in uses]
 
         def call(dense: dict[str, Tensor], shifts: list[Tensor], row: Tensor) -> Any:
-            replacements = {id(self.parameters[name]): value for name, value in dense.items()}
-            module = self._copy(self.module, replacements)
-            with Taps(self._tapped, shifts) as taps:
-                outputs = module(row[None])
-            return outputs.reshape(-1), [use.argument for use in taps.uses]
+            taps = Taps(self._tapped, shifts)
+            outputs = self._run(taps, row[None], dense)
+            return outputs[0], [use.argument for use in taps.uses]
 
-        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", UNBATCHED_KERNEL)
-            outputs, arguments = vmap(call)(dense, shifts, rows)
+        outputs, arguments = vmap(call)(dense, shifts, rows)
         for slopes in _backward(outputs, [*dense.values(), *shifts], weigh):
             # A weight's uses of one kind, such as the steps of a recurrence, make one sum.
             sums: dict[tuple[str, torch.dtype], list[Outer]] = defaultdict(list)
@@ -88,6 +84,11 @@ class Network(Replica):
                 *zip(dense, slopes, strict=False),
                 *((name, self._term(name, parts)) for (name, _), parts in sums.items()),
             ]
+
+    def _run(self, taps: Taps, rows: Tensor, values: dict[str, Tensor]) -> Tensor:
+        module = self.snapshot.holding(values)
+        with taps, self.snapshot.batchable():
+            return self.snapshot.run(module, rows)
 
     def _term(self, name: str, parts: list[Outer]) -> Tensor | Outer:
         outer = (
@@ -99,36 +100,25 @@ class Network(Replica):
 
     def _single(self, row: Tensor, weigh: Weigh) -> list[Sequence[Tensor]]:
         """One row's gradients by plain autograd, which handles whatever `vmap` cannot."""
-        outputs = self.module(row.clone()).reshape(1, -1)
+        outputs = self.snapshot.run(self.snapshot.module, row)
         return list(_backward(outputs, list(self.parameters.values()), weigh))
 
     @torch.no_grad()
     def _trial(self, row: Tensor) -> Taps:
         if row.shape not in self._trials:
-            with Taps(self._tapped) as taps:
-                self.module(row.clone())
+            self._run(taps := Taps(self._tapped), row, {})
             self._trials[row.shape] = taps
         return self._trials[row.shape]
-
-    def _prepare_vmap(self, rows: Tensor) -> bool:
-        """Find the cheapest kind of copy with which `vmap` is right, if there is one."""
-        for self._copy in (shallow_copy, deep_copy):
-            with suppress(Exception):  # whatever it is, the module ran without taps and vmap
-                self._choose_taps(rows[:1])
-                if self._vmap_agrees(rows):
-                    return True
-        return False
 
     def _choose_taps(self, row: Tensor) -> None:
         """Find the weights that have no other use, and those that are cheaper left in factors."""
         leaves = list(self.parameters.values())
         names = {id(value): name for name, value in self.parameters.items()}
-        with Taps(names) as taps:
-            total = self.module(row.clone()).sum()
+        total = self._run(taps := Taps(names), row, {}).sum()
         leaks: Sequence[Tensor | None] = [None] * len(leaves)
         if total.requires_grad:
             leaks = torch.autograd.grad(total, leaves, allow_unused=True)
-        overwritten = {use.name for use in taps.uses if use.argument._version != use.version}
+        overwritten = {use.name for use in taps.uses if write_count(use.argument) != use.version}
         self._tapped = {
             key: name
             for (key, name), leak in zip(names.items(), leaks, strict=True)
@@ -140,23 +130,24 @@ class Network(Replica):
             if (taps.terms[name] - 1) * self._term_cost < self.parameters[name].numel()
         }
 
-    def _vmap_agrees(self, rows: Tensor) -> bool:
-        """Whether `vmap` finds every gradient that plain autograd finds."""
+    def _require_agreement(self, rows: Tensor) -> None:
+        """Raise unless `vmap` finds every gradient that plain autograd finds."""
 
         def weigh(outputs: Tensor) -> Tensor:
             weights = torch.arange(1, outputs.shape[1] + 1, device=outputs.device)
             return weights.expand(len(outputs), 1, -1)
 
-        (terms,) = self._mapped(rows.clone(), weigh)
+        (terms,) = self._mapped(rows, weigh)
         found = {name: torch.zeros_like(value) for name, value in self.parameters.items()}
         for name, term in terms:
             if isinstance(term, Outer):
                 term = Outer(term.left[-1:], term.right[-1:]).formed(found[name].shape)
             found[name] += term[-1]
         (expected,) = self._single(rows[-1:], weigh)
-        return close(
-            *(torch.cat([s.flatten() for s in each]) for each in (found.values(), expected))
-        )
+        ours, theirs = (torch.cat([s.flatten() for s in e]) for e in (found.values(), expected))
+        # A GPU may multiply float32 as TF32, which has the digits of float16.
+        coarsest = max(torch.finfo(each.dtype).eps for each in (*expected, ours.half()))
+        require_agreement(close(ours, theirs, axis=0, tolerance=8 * coarsest))
 
 
 def _backward(outputs: Tensor, leaves: list[Tensor], weigh: Weigh) -> Iterator[Sequence[Tensor]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torchal.pool.recurrence import is_recurrence, step_through
+from torchal.models.derivatives.torch_compat import write_count
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 
@@ -65,9 +65,6 @@ class Taps(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
-        if is_recurrence(func, args):
-            with self:
-                return step_through(func, *args, **options)
         is_watched = len(args) > 1 and id(args[1]) in self._weights
         if is_watched and (reader := _reader(func, *args[1:], **options)):
             result = self._tap(func, reader, *args, **options)
@@ -91,7 +88,7 @@ class Taps(TorchFunctionMode):
             result = result + self._shifts[len(self.uses)]
         name = self._weights[id(weight)]
         zero = result.new_zeros(()).expand_as(result)
-        self.uses.append(Use(name, argument, argument._version, zero, reader))
+        self.uses.append(Use(name, argument, write_count(argument), zero, reader))
         terms = result.numel() // weight.shape[1 if func is functional.embedding else 0]
         self.terms[name] += terms
         if func in _CONVOLUTIONS:

@@ -1,5 +1,6 @@
 """Pools of any kind, read in order, a chunk at a time."""
 
+import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -13,7 +14,6 @@ from torch import Tensor
 from torch.utils import data
 
 from torchal.models.arrays import Array, as_tensor, require_finite
-from torchal.models.columns import as_inputs
 from torchal.models.model import Model
 from torchal.models.population import Population, as_population
 from torchal.numerics.chunks import slices, tile_size
@@ -150,11 +150,8 @@ class _StreamedRows(_LoadedRows):
             yield rows
 
 
-def read_rows(source: Any, name: str, model: Model, columns: list[str] | None = None) -> Rows:
-    """`source`, which may be empty, as rows. Arrays, memory maps and data sets are not copied.
-
-    A table's columns are put in the order of `columns`, if any.
-    """
+def read_rows(source: Any, name: str, model: Model) -> Rows:
+    """`source`, which may be empty, as rows. Arrays, memory maps and data sets are not copied."""
     if hasattr(source, "tocsr") or (isinstance(source, Tensor) and source.layout != torch.strided):
         raise TypeError(f"{name} is sparse; make it dense, or pass a Dataset of dense rows.")
     if type(source) is data.TensorDataset:  # a subclass may transform its items
@@ -172,18 +169,18 @@ def read_rows(source: Any, name: str, model: Model, columns: list[str] | None = 
         return _ArrayRows(name, np.empty((0, 1)))
     numeric = type(source) in (np.ndarray, np.memmap) and source.dtype.kind in "biuf"
     direct = numeric or (isinstance(source, Tensor) and not source.is_complex())
-    if not direct or source.ndim == 0 or hasattr(model.module, "input_names"):
-        source = as_inputs(model.module, source, name, inputs=columns)
+    if not direct or source.ndim == 0 or model.columns.names:
+        source = model.columns.rows(source, name)
     return _ArrayRows(name, source)
 
 
-def read_population(source: Any, name: str, model: Model, columns: list[str] | None = None) -> Rows:
+def read_population(source: Any, name: str, model: Model) -> Rows:
     """As `read_rows`, but never empty, and a distribution stands for its quadrature."""
     parts = source if isinstance(source, list | tuple) else [source]
     weights = None
     if any(isinstance(p, Population) or hasattr(p, "icdf") or hasattr(p, "rvs") for p in parts[:1]):
         source, weights = as_population(source).quadrature(model.device)
-    rows = read_rows(source, name, model, columns)
+    rows = read_rows(source, name, model)
     rows.weights = None if weights is None else weights * rows.count
     if rows.count == 0:
         raise ValueError(f"{name} is empty; pass at least one row, or leave it out.")
@@ -193,6 +190,8 @@ def read_population(source: Any, name: str, model: Model, columns: list[str] | N
 def _read_loader(loader: data.DataLoader[Any], name: str) -> Rows:
     """A loader's rows, numbered as in its data set, whatever order it would shuffle them into."""
     if isinstance(loader.dataset, data.IterableDataset):
+        loader = copy.copy(loader)
+        loader.generator = torch.Generator("cpu")  # or each reading would draw from torch's own
         return _StreamedRows(name, loader)
     if loader.batch_sampler is None:
         raise ValueError(f"{name} is a DataLoader with batch_size=None; give it a batch size.")
@@ -218,6 +217,8 @@ def _reachable(batches: Iterable[list[int]], extent: int) -> list[int] | None:
     indices: Iterable[int]
     if isinstance(sampler, data.SequentialSampler | data.RandomSampler):
         indices = range(len(sampler.data_source))
+    elif isinstance(sampler, data.SubsetRandomSampler):
+        indices = sampler.indices
     elif isinstance(sampler, data.WeightedRandomSampler):
         indices = sampler.weights.nonzero()[:, 0].tolist()
     else:

@@ -1,9 +1,8 @@
 """Choose the rows of a pool whose labels would teach a model the most."""
 
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -15,11 +14,13 @@ from torchal.design.criteria import Criterion, DOptimal, IOptimal, require_crite
 from torchal.design.greedy.picks import greedy
 from torchal.design.layouts import equally_weighted
 from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCriterion
+from torchal.errors import ModuleError
 from torchal.models.arrays import Array, as_names, require_count
-from torchal.models.columns import column_names
+from torchal.models.derivatives.backends import Derivatives
 from torchal.models.derivatives.snapshot import recording, require_supported
 from torchal.models.model import Model
 from torchal.models.population import Quadrature
+from torchal.numerics.linalg import join_roots, whiten
 from torchal.pool.factors import Factors, Whole, choose_factors
 from torchal.pool.memory import require_memory
 from torchal.pool.rows import Rows, read_population, read_rows
@@ -42,7 +43,9 @@ class Selection:
     rank: int
     """How many outputs, or combinations of them, stood for a row's response."""
     ridge: Tensor = field(repr=False)
-    """(width,): the prior precision that was added to the information."""
+    """(width,): the diagonal of the prior precision that was added to the information."""
+    derivatives: Derivatives
+    """The `way` by which the gradients came, and the `reason` why no faster one served."""
 
 
 def select(
@@ -84,14 +87,14 @@ def select(
     width = None if width is None else require_count(width, "width")
     rank = None if rank is None else require_count(rank, "rank")
     criterion, target = _read_goal(criterion, target)
+    model = model.named_by(pool, given, target)
     unknowns = _unknowns(model, parameters)
     bar = partial(tqdm, disable=None if progress is None else not progress, leave=False)
     with _undisturbed(model.device):
-        columns = column_names(pool)
         candidates = read_rows(pool, "pool", model)
         available = _available(candidates, exclude, n).to(model.device)
-        earlier = read_rows([] if given is None else given, "given", model, columns)
-        population = None if target is None else read_population(target, "target", model, columns)
+        earlier = read_rows([] if given is None else given, "given", model)
+        population = None if target is None else read_population(target, "target", model)
         factors = choose_factors(model, candidates, unknowns, width, rank, seed)
         goal = (
             None
@@ -108,19 +111,27 @@ def select(
                     counter.update(len(chunk))
                     yield chunk
 
-            information = factors.information(stream(earlier))
+            known = factors.root(stream(earlier))
             if population is not None:
-                goal = _trace(factors.information(stream(population)), population)
+                goal = _trace(factors.root(stream(population)), population)
             stored = factors.store(stream(candidates), candidates.count)
     if goal is None:
-        goal = _trace(factors.information(factors.tiles(stored)), candidates)
-    ridge = _ridge(model, factors, stored)
+        goal = _trace(factors.root(factors.tiles(stored)), candidates)
+    prior = _prior(model, factors, stored, None if population is None else goal.target)
+    fixed = join_roots(known, prior[None])
+    if stored.dtype == torch.float64:
+        # Inputs far from 0 make columns so alike that greedy's updates would lose their digits.
+        basis = whiten(fixed).basis
+        for tile in factors.tiles(stored):
+            tile.copy_(tile @ basis[0])
+        fixed = fixed @ basis
+        goal = goal if goal.target is None else replace(goal, target=goal.target @ basis)
     with _undisturbed(model.device), bar(total=n, desc="Picks", unit="pick") as counter:
         picks = greedy(
             stored[None],
             goal,
             n,
-            fixed=_root(information + ridge.diag()),
+            fixed=fixed,
             repeats=False,
             available=available[None],
             progress=counter.update,
@@ -139,27 +150,15 @@ def select(
         sum(unknowns.values()),
         factors.width,
         factors.rank,
-        ridge.cpu(),
+        prior.square().sum(0).cpu(),
+        factors.derivatives,
     )
 
 
 @contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
-    """Plain eager autograd in full precision, whatever the caller has set, which is put back."""
-    backends: Any = torch.backends
-    with ExitStack() as stack:
-        # TF32, which cuDNN uses by default, would leave the gradients 10 bits.
-        cudnn, mkldnn = backends.cudnn, backends.mkldnn
-        for kind in backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv:
-            if kind.fp32_precision in ("tf32", "bf16"):
-                stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
-                kind.fp32_precision = "ieee"
-        stack.enter_context(recording())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        # Samplers and data sets may draw random numbers.
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and it is slow to load
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    """Autograd on and autocast off, on this thread, whatever the caller has set."""
+    with recording(), torch.autocast(device.type, enabled=False):
         yield
 
 
@@ -194,7 +193,7 @@ def _unknowns(model: Model, chosen: str | Iterable[str] | None) -> dict[str, int
             wanted |= found
         trainable = {name: value for name, value in trainable.items() if id(value) in wanted}
     if not trainable:
-        raise ValueError(
+        raise ModuleError(
             f"{type(model.module).__name__} has no trainable parameters to learn about; leave "
             "requires_grad on for at least one, and do not freeze it or leave it out."
         )
@@ -229,25 +228,11 @@ def _on_parameters(criterion: Criterion, factors: Factors, pool: Rows) -> Matrix
     return criterion.matrix(factors.bound, factors.bound.start[None], population)
 
 
-def _trace(information: Tensor, rows: Rows) -> TraceCriterion:
-    return TraceCriterion(_root(information / rows.count))
+def _trace(root: Tensor, rows: Rows) -> TraceCriterion:
+    return TraceCriterion(root / rows.count**0.5)
 
 
-def _root(information: Tensor) -> Tensor:
-    """U, (1, P, P), with U'U the matrix to within rounding, even if it is singular."""
-    diagonal = information.diagonal()
-    # The sums of many repeated rows all round the same way, and so can need a larger lift.
-    for share in (1e-14, 1e-12, 1e-10, 1e-8):
-        lifted = information + (share * len(diagonal) * diagonal + (diagonal == 0)).diag()
-        root, failed = torch.linalg.cholesky_ex(lifted, upper=True)
-        if not failed and root.diagonal().isfinite().all():
-            return (root * (diagonal > 0))[None]
-    return torch.full_like(information, torch.nan)[None]  # which leaves no gain to report
-
-
-def _ridge(model: Model, factors: Factors, stored: Tensor) -> Tensor:
+def _prior(model: Model, factors: Factors, stored: Tensor, target: Tensor | None) -> Tensor:
     if model.stated_prior_sd is None:
-        return factors.default_ridge(stored)
-    return stored.new_full(
-        (factors.width,), float(model.stated_prior_sd) ** -2, dtype=torch.float64
-    )
+        return factors.default_prior(stored, target)
+    return stored.new_full((factors.width,), 1 / model.stated_prior_sd, dtype=torch.float64).diag()

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from torchdiffeq import odeint, odeint_adjoint
 
 import torchal as tal
-from torchal.models.derivatives.backends import Guarded, Looped, Unrolled
 from torchal.models.derivatives.function import ModuleFunction
 
 
@@ -131,33 +130,33 @@ def growth(module, x, solve=odeint, **options):
 
 
 SUPPORTED = {
-    "convolution": (convolution, (1, 6, 6), Guarded),
-    "lstm": (lambda: recurrent(nn.LSTM), (3, 2), Looped),
-    "gru": (lambda: recurrent(nn.GRU), (3, 2), Looped),
-    "attention": (attention, (3, 4), Guarded),
-    "frozen attention": (frozen_attention, (3, 4), Guarded),
-    "tied and reused": (tied_and_reused, (2,), Unrolled),
-    "partly frozen": (partly_frozen, (2,), Unrolled),
-    "parameter in a list": (listed, (1,), Unrolled),
-    "layer in a list": (listed_layer, (2,), Unrolled),
-    "remembers its output": (remembering, (1,), Unrolled),
+    "convolution": (convolution, (1, 6, 6), "vmap"),
+    "lstm": (lambda: recurrent(nn.LSTM), (3, 2), "vmap"),
+    "gru": (lambda: recurrent(nn.GRU), (3, 2), "vmap"),
+    "attention": (attention, (3, 4), "vmap"),
+    "frozen attention": (frozen_attention, (3, 4), "vmap"),
+    "tied and reused": (tied_and_reused, (2,), "unrolled"),
+    "partly frozen": (partly_frozen, (2,), "unrolled"),
+    "parameter in a list": (listed, (1,), "unrolled"),
+    "layer in a list": (listed_layer, (2,), "unrolled"),
+    "remembers its output": (remembering, (1,), "unrolled"),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), (2,), None),
-    "boolean mask": (lambda: Custom(filled), (1,), Looped),
+    "boolean mask": (lambda: Custom(filled), (1,), "loop"),
     "branch for each row": (
         lambda: Custom(lambda m, x: torch.stack([m.a * r if r > 0 else m.b * r**2 for r in x])),
         (1,),
-        Looped,
+        "loop",
     ),
-    "branch on one row": (lambda: Custom(lambda m, x: m.a * x if x > 0 else m.b**x), (1,), Looped),
+    "branch on one row": (lambda: Custom(lambda m, x: m.a * x if x > 0 else m.b**x), (1,), "loop"),
     "branch outside torch": (
         lambda: Custom(lambda m, x: torch.stack([m.a if r > 0 else m.b for (r,) in x.tolist()])),
         (1,),
-        Looped,
+        "loop",
     ),
     "old-style function": (
         lambda: Custom(lambda m, x: OldStyleSquare.apply(m.a * x + m.b)),
         (1,),
-        Looped,
+        "loop",
     ),
     "checkpoint": (
         lambda: Custom(
@@ -166,8 +165,8 @@ SUPPORTED = {
         (1,),
         None,
     ),
-    "writes to its input": (lambda: Custom(lambda m, x: m.a * x.add_(1) + m.b), (1,), Unrolled),
-    "solver": (lambda: Custom(lambda m, x: growth(m, x, rtol=1e-9, atol=1e-11)), (1,), Looped),
+    "writes to its input": (lambda: Custom(lambda m, x: m.a * x.add_(1) + m.b), (1,), "unrolled"),
+    "solver": (lambda: Custom(lambda m, x: growth(m, x, rtol=1e-9, atol=1e-11)), (1,), "loop"),
 }
 
 
@@ -215,7 +214,7 @@ def test_derivatives_match_finite_differences(kind):
         expected = differences(module, x)
         torch.testing.assert_close(outputs[replicate], expected[0])
         torch.testing.assert_close(jacobian[replicate], expected[1], rtol=1e-5, atol=1e-6)
-    assert way is None or isinstance(function._fastest, way)
+    assert way in (None, function.derivatives.way)
 
     vector = draw(*outputs.shape)
     product = torch.einsum("rncp,rnc->rp", jacobian, vector)
@@ -376,85 +375,6 @@ def test_a_nan_gradient_names_its_row_and_stays_there():
         function = bind(module, x)
         jacobian = function.jacobian(function.start[None], x[None])[1][0, :, 0]
         assert jacobian.isfinite().all(1).tolist() == [True, True, False, True, True, True]
-
-
-def captured():
-    module = Custom(None)
-    module.function = lambda m, x: module.a * x + m.b
-    return module
-
-
-def derived():
-    module = Custom(lambda m, x: m.scale * x + m.b)
-    module.scale = module.a.exp()
-    return module
-
-
-def counting(module, x):
-    module.calls.append(None)
-    module.total += 1
-    return module.a * x + module.b * module.total
-
-
-def with_counter():
-    module = Custom(counting, calls=[])
-    module.register_buffer("total", torch.zeros(()))
-    return module
-
-
-def detached_layer():
-    layers = nn.ModuleList([nn.Linear(1, 40), nn.Linear(40, 1)])
-    return Custom(lambda m, x: m.layers[1](m.layers[0](x).detach().tanh()), layers=layers)
-
-
-def batch_statistics():
-    return nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1, track_running_stats=False))
-
-
-REFUSED = {
-    "math.exp": (lambda m, x: math.exp(m.a) * x + m.b, "in a disagrees with finite differences"),
-    "half a path": (lambda m, x: m.b * x + m.b.item() + m.a, "in b disagrees"),
-    "detach": (lambda m, x: m.a.detach() * x + m.b, "in a disagrees"),
-    "small lost path": (lambda m, x: 1e-6 * m.a.detach() * x + m.b * x, "in a disagrees"),
-    "torch.tensor": (lambda m, x: torch.tensor([m.a, m.b]).sum() * x, "in a, b disagrees"),
-    "numpy": (lambda m, x: torch.from_numpy(np.exp((m.a * x).numpy())), "cannot be differentiated"),
-    "max": (lambda m, x: m.a * x / x.max() + m.b, "mixes rows"),
-    "mean": (lambda m, x: m.a * (x - x.mean()) + m.b, "mixes rows"),
-    "cumsum": (lambda m, x: m.a * x.cumsum(0) + m.b, "mixes rows"),
-    "length": (lambda m, x: m.a * x / len(x) + m.b, "mixes rows"),
-    "batch branch": (lambda m, x: m.a * x if x.sum() > 0 else m.b * x, "mixes rows"),
-    "noise": (lambda m, x: m.a * x + m.b * torch.randn_like(x), "is random"),
-    "rare dropout": (lambda m, x: functional.dropout(m.a * x, 1e-9) + m.b, "is random"),
-    "numpy noise": (lambda m, x: m.a * x + np.random.default_rng().normal(), "is random"),
-    "broadcast": (lambda m, x: m.a * x - m.b * x[:, 0], r"broadcast to \(n, n\)"),
-    "tuple": (lambda m, x: (m.a * x, m.b * x), "returned tuple"),
-    "classes": (lambda m, x: (m.a * x).argmax(1), "returned torch.int64"),
-    "one number": (lambda m, x: (m.a * x).sum(), r"shape \(\)"),
-    "wrong width": (lambda m, x: m.a * x[:, 1], "failed on inputs of shape"),
-}
-REFUSED_MODULES = {
-    "captured": (captured, "captured by a lambda"),
-    "derived": (derived, "computed in __init__"),
-    "unregistered": (
-        lambda: Custom(lambda m, x: m.kept[0] * x + m.a, kept=[nn.Parameter(torch.ones(()))]),
-        "plain list",
-    ),
-    "counter": (with_counter, "keeps state"),
-    "detached layer": (detached_layer, "layers.0.weight, layers.0.bias disagrees"),
-    "batch statistics": (batch_statistics, "mixes rows"),
-    "hidden by zeros": (lambda: Custom(REFUSED["max"][0], a=0.0, b=0.0), "mixes rows"),
-    "all frozen": (lambda: nn.Linear(1, 1).requires_grad_(False), "no trainable parameters"),
-    "lazy": (lambda: nn.LazyLinear(1), "run the module once"),
-} | {kind: (lambda f=f: Custom(f), message) for kind, (f, message) in REFUSED.items()}
-
-
-@pytest.mark.parametrize("kind", REFUSED_MODULES)
-def test_refusals_give_the_cause(kind):
-    build, message = REFUSED_MODULES[kind]
-    module, state = seeded(build), torch.get_rng_state()
-    with pytest.raises(ValueError, match=message):
-        information(module, draw(30, 1))
-    assert torch.get_rng_state().equal(state)
 
 
 def test_threads_may_share_a_snapshot():

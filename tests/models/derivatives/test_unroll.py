@@ -1,9 +1,15 @@
 import pytest
 import torch
 
-from torchal.models.derivatives.unroll import unroll
+from torchal.models.derivatives import unroll as tracer
 
 MATRIX = torch.tensor([[1.0, 0.0, 2.0], [0.5, -1.0, 0.0]], dtype=torch.float64)
+
+
+def unroll(function, example, derivative=lambda v: v):
+    return tracer.unroll(
+        function, example, differentiate=lambda f: lambda v: (f(v), derivative(v))[::-1]
+    )
 
 
 def in_place(v):
@@ -41,7 +47,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_a_program_agrees_with_its_function_on_new_inputs(function):
     # Zeros and ones in the example must not be mistaken for constants.
-    (program,) = unroll(lambda v: [function(v)], torch.tensor([0.0, 1.0, 1.0], dtype=torch.float64))
+    program, _ = unroll(function, torch.tensor([0.0, 1.0, 1.0], dtype=torch.float64))
     inputs = torch.randn(9, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     results = torch.stack([result.expand(9) for result in program(inputs.T.unbind())], 1)
     torch.testing.assert_close(results, torch.stack([function(row).flatten() for row in inputs]))
@@ -49,7 +55,7 @@ def test_a_program_agrees_with_its_function_on_new_inputs(function):
 
 def test_unused_and_trivial_work_is_dropped():
     first, both = unroll(
-        lambda v: [v[0].exp() * 1 + 0 * v[1].log(), v[0].exp().sin()], torch.ones(2)
+        lambda v: v[0].exp() * 1, torch.ones(2), lambda v: v[0].exp().sin() + 0 * v[1].log()
     )
     assert (len(first.steps), len(both.steps)) == (1, 2)
 
@@ -65,4 +71,10 @@ def test_unused_and_trivial_work_is_dropped():
     ],
 )
 def test_what_cannot_be_unrolled_is_declined(function):
-    assert unroll(lambda v: [function(v)], torch.ones(3)) is None
+    with pytest.raises(NotImplementedError):
+        unroll(function, torch.ones(3))
+
+
+def test_a_value_keeps_the_nan_of_zero_times_nan():
+    program, _ = unroll(lambda v: 0 * v.log(), torch.ones(1))
+    assert program([torch.tensor([1.0, -1.0])])[0].isnan().tolist() == [False, True]

@@ -4,17 +4,15 @@ Shapes: `theta` is (R, P) and `x` is (R, n, ...) or (1, n, ...). Outputs are (R,
 Jacobians (R, n, c, P).
 """
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Protocol, Self, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch.func import jacrev, vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.func import grad, jacrev, vmap
 
-from torchal.models.derivatives.snapshot import GLOBAL_STATE, Snapshot, gradient, recording
+from torchal.models.derivatives.snapshot import Snapshot, gradient, recording
+from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
 from torchal.models.derivatives.unroll import MAX_SCALARS, Program, unroll
 
 Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -23,11 +21,24 @@ Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Pullback: TypeAlias = tuple[Tensor, Callable[[Tensor], Tensor]]
 """The outputs, and the map from v, (R, n, c), to J'v, (R, P)."""
 
-UNBATCHED_KERNEL = "There is a performance drop"
-"""How vmap's warning begins where it has to loop."""
-
 _MAX_COLUMN_PASSES = 64
 _Result = TypeVar("_Result")
+
+
+class Derivatives(NamedTuple):
+    """Which way a module's derivatives come, and why no faster way serves."""
+
+    way: Literal["unrolled", "layers", "vmap", "loop"]
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.way}: {self.reason}" if self.reason else self.way
+
+
+def reason_for(error: Exception) -> str:
+    """Why a faster way is given up, in a line. Running out of memory is no reason, and raises."""
+    raise_if_out_of_memory(error)
+    return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
 
 
 class Evaluator(Protocol):
@@ -43,17 +54,18 @@ class Unrolled:
         self._values, self._derivatives, self._count = values, derivatives, output_count
 
     @classmethod
-    def record(cls, snapshot: Snapshot, row: Tensor) -> Self | None:
+    def record(cls, snapshot: Snapshot, row: Tensor) -> Self:
         if len(snapshot.start) * snapshot.output_count > MAX_SCALARS:
-            return None
-
-        # Plain autograd, since torch.func's gradients take a second to import the compiler.
-        def both(theta: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-            outputs = snapshot(theta, row[None])[0]
-            return outputs, torch.stack([gradient(output, theta) for output in outputs])
-
-        programs = unroll(both, _leaf(snapshot.start), row)
-        return None if programs is None else cls(programs[0], programs[1], snapshot.output_count)
+            raise NotImplementedError("it is too large")
+        # torch.func takes a second to import the compiler, which a typed command should not pay.
+        is_typed = getattr(snapshot.module, "is_typed_formula", False)
+        programs = unroll(
+            snapshot,
+            _leaf(snapshot.start) if is_typed else snapshot.start,
+            row[None],
+            differentiate=_by_autograd if is_typed else _by_jacrev,
+        )
+        return cls(*programs, snapshot.output_count)
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
         return _run(self._values, theta, x).mT
@@ -71,28 +83,35 @@ class Unrolled:
 class Mapped:
     """torch.func's `vmap`, over the replicates and, for a Jacobian, over the rows."""
 
-    def __init__(self, function: Function, *, steer_kernels: bool = False) -> None:
-        self._function = function
-        self._kernels = _batchable_kernels if steer_kernels else nullcontext
+    def __init__(self, snapshot: Snapshot, weights: Tensor | None = None) -> None:
+        """With `weights`, (c, 1), the outputs are summed into one."""
+        self._snapshot, self._weights = snapshot, weights
+        is_single = weights is not None or snapshot.output_count == 1
+        # `grad` spares the third vmap that `jacrev` makes over the outputs.
+        of_row = grad(self._only_output, has_aux=True) if is_single else _by_jacrev(snapshot)
+        self._values, self._derivatives = vmap(self._of_rows), vmap(vmap(of_row, (None, 0)))
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
-        with self._kernels():
-            return vmap(self._function)(theta, _for_each(theta, x))
+        with self._snapshot.batchable():
+            return self._values(theta, _for_each(theta, x))
 
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        def twice(theta: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-            outputs = self._function(theta, row[None])[0]
-            return outputs, outputs
-
-        over_rows = vmap(jacrev(twice, has_aux=True), in_dims=(None, 0))
         # Under inference_mode, torch 2.11's jacrev silently returns zeros.
-        with self._kernels(), torch.inference_mode(False):
+        with self._snapshot.batchable(), torch.inference_mode(False):
             theta, x = (part.clone() if part.is_inference() else part for part in (theta, x))
-            jacobian, outputs = vmap(over_rows)(theta, _for_each(theta, x))
-        return outputs, jacobian
+            slopes, outputs = self._derivatives(theta, _for_each(theta, x).unsqueeze(2))
+        return outputs.flatten(2), slopes.reshape(*outputs.shape[:2], -1, theta.shape[1])
 
     def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
         return _pullback(self.outputs, theta, x)
+
+    def _of_rows(self, theta: Tensor, rows: Tensor) -> Tensor:
+        outputs = self._snapshot(theta, rows)
+        return outputs if self._weights is None else outputs @ self._weights
+
+    def _only_output(self, theta: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self._of_rows(theta, row)
+        return outputs.view(()), outputs
 
 
 class Looped:
@@ -116,7 +135,8 @@ class Looped:
     def _values(self, theta: Tensor, rows: Tensor) -> Tensor:
         try:
             return self._snapshot(theta, rows)
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             # A solver may give up at parameters that a search merely tries: that is a NaN. If the
             # fault lies with the rows, it is raised here.
             return torch.full_like(self._snapshot(self._snapshot.start, rows), torch.nan)
@@ -145,6 +165,8 @@ class Guarded:
 
     def __init__(self, mapped: Mapped, looped: Looped) -> None:
         self._mapped, self._looped = mapped, looped
+        self.rejection = ""
+        """What the forward last raised."""
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
         return self._either(lambda way: way.outputs(theta, x))
@@ -158,15 +180,32 @@ class Guarded:
     def _either(self, evaluate: Callable[[Evaluator], _Result]) -> _Result:
         try:
             return evaluate(self._mapped)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # a user's forward may raise anything
+        except Exception as error:  # a user's forward may raise anything
+            self.rejection = reason_for(error)
             return evaluate(self._looped)
 
 
 def transposed_product(jacobian: Tensor, vector: Tensor) -> Tensor:
     """J'v, (R, P), for J, (R, n, c, P), and v, (R, n, c)."""
     return vector.flatten(1).unsqueeze(1).bmm(jacobian.flatten(1, 2)).squeeze(1)
+
+
+def _by_jacrev(function: Function) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """The Jacobian, and then the outputs."""
+
+    def twice(theta: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = function(theta, row)
+        return outputs, outputs
+
+    return jacrev(twice, has_aux=True)
+
+
+def _by_autograd(function: Function) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    def both(theta: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = function(theta, row)
+        return torch.stack([gradient(output, theta) for output in outputs[0]]), outputs
+
+    return both
 
 
 def _by_columns(outputs: Tensor, theta: Tensor) -> Tensor | None:
@@ -176,7 +215,8 @@ def _by_columns(outputs: Tensor, theta: Tensor) -> Tensor | None:
     try:
         product = gradient((outputs * vector).sum(), theta, create_graph=True)
         jacobian = torch.stack([gradient(entry, vector) for entry in product], dim=-1)
-    except Exception:  # not every backward pass can be differentiated
+    except Exception as error:  # not every backward pass can be differentiated
+        raise_if_out_of_memory(error)
         return None
     terms = jacobian.flatten(0, 1) * vector.detach().view(-1, 1)
     return jacobian if ((terms.sum(0) - product).abs() <= 1e-9 * terms.abs().sum(0)).all() else None
@@ -208,16 +248,3 @@ def _run(program: Program, theta: Tensor, x: Tensor) -> Tensor:
     parameters = theta.T.unsqueeze(2).unbind()
     results = program(parameters + columns)
     return torch.stack(torch.broadcast_tensors(parameters[0], columns[0], *results)[2:], dim=1)
-
-
-@contextmanager
-def _batchable_kernels() -> Iterator[None]:
-    """Attention's fused kernels have no batching rule. For other such kernels, vmap loops."""
-    with GLOBAL_STATE, sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", UNBATCHED_KERNEL)
-        fused = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fused)

@@ -2,25 +2,31 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchal.errors import ModuleError
+from torchal.models.derivatives.torch_compat import raise_if_out_of_memory, uncompile, with_parts
+
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NARROWING = (Tensor.float, Tensor.half, Tensor.bfloat16)
 
 
-def float64_copy(module: nn.Module, device: torch.device) -> tuple[nn.Module, list[Tensor]]:
-    """An independent eval-mode copy, and every tensor in it, registered or not.
+def private_copy(
+    module: nn.Module, device: torch.device, dtype: torch.dtype | None = None
+) -> tuple[nn.Module, list[Tensor]]:
+    """An independent, uncompiled, eval-mode copy, and every tensor in it, registered or not.
 
-    `module.double()` and `module.eval()` miss whatever is kept in a plain attribute or list.
+    `module.to(dtype)` and `module.eval()` miss whatever is kept in a plain attribute or list.
     """
 
     def convert(tensor: Tensor) -> Tensor:
-        dtype = torch.float64 if tensor.is_floating_point() else None
-        return tensor.detach().to(device, dtype, copy=True).requires_grad_(tensor.requires_grad)
+        kind = dtype if tensor.is_floating_point() else None
+        return tensor.detach().to(device, kind, copy=True).requires_grad_(tensor.requires_grad)
 
     memo: dict[int, Any] = {
         id(parameter): nn.Parameter(convert(parameter), parameter.requires_grad)
@@ -29,9 +35,44 @@ def float64_copy(module: nn.Module, device: torch.device) -> tuple[nn.Module, li
     duplicate = _copy(module, memo, convert)
     parts = list(memo.values())
     for part in parts:
-        if isinstance(part, nn.Module) and part.training:
-            part.eval()
+        if isinstance(part, nn.Module):
+            uncompile(part)
+            if isinstance(vars(part).get("forward"), AnyPrecision):
+                del part.forward
+            if part.training:
+                part.eval()
     return duplicate, [part for part in parts if isinstance(part, Tensor)]
+
+
+def float64_copy(module: nn.Module, device: torch.device) -> tuple[nn.Module, list[Tensor]]:
+    return private_copy(module, device, torch.float64)
+
+
+class AnyPrecision:
+    """The forward of a float64 copy that is handed out: it answers in the dtype of its input.
+
+    `widens` says that the module makes float32 tensors of its own.
+    """
+
+    def __init__(self, module: nn.Module, widens: bool) -> None:
+        self._module, self._widens = module, widens
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = next(p.dtype for p in self._module.parameters() if p.is_floating_point())
+        given = next((item.dtype for item in (*args, *kwargs.values()) if _is_real(item)), own)
+        args = tuple(_as(item, own) for item in args)
+        kwargs = {key: _as(item, own) for key, item in kwargs.items()}
+        with Float64() if self._widens and own == torch.float64 else nullcontext():
+            outputs = type(self._module).forward(self._module, *args, **kwargs)
+        return _as(outputs, given)
+
+
+def _is_real(item: object) -> bool:
+    return isinstance(item, Tensor) and item.is_floating_point()
+
+
+def _as(item: Any, dtype: torch.dtype) -> Any:
+    return item.to(dtype) if _is_real(item) else item
 
 
 def shallow_copy(module: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Module:
@@ -46,12 +87,7 @@ def shallow_copy(module: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Mo
     def visit(part: nn.Module) -> nn.Module:
         if id(part) not in made:
             made[id(part)] = new = object.__new__(type(part))
-            vars(new).update(
-                vars(part),
-                _parameters={k: replacements.get(id(p), p) for k, p in part._parameters.items()},
-                _buffers=dict(part._buffers),
-                _modules={k: m if m is None else visit(m) for k, m in part._modules.items()},
-            )
+            vars(new).update(with_parts(part, replacements, visit))
         return made[id(part)]
 
     return visit(module)
@@ -69,10 +105,9 @@ def _copy(
     try:
         with _CopyTensorsBy(convert):
             return copy.deepcopy(module, memo)
-    except torch.OutOfMemoryError:
-        raise
     except (TypeError, RuntimeError, copy.Error) as error:
-        raise ValueError(
+        raise_if_out_of_memory(error)
+        raise ModuleError(
             f"{type(module).__name__} cannot be copied ({error}); keep files, locks and "
             "connections outside the module."
         ) from error

@@ -5,19 +5,27 @@ Shapes: R replicates, n rows, c outputs, P parameters. `theta` is (R, P); `x` is
 """
 
 from collections.abc import Collection
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from torchal.models.derivatives.backends import Evaluator, Guarded, Looped, Pullback, Unrolled
-from torchal.models.derivatives.checks import Probe, probe_rows, trial
-from torchal.models.derivatives.copies import float64_copy
-from torchal.models.derivatives.snapshot import Snapshot
+from torchal.models.derivatives.backends import (
+    Derivatives,
+    Evaluator,
+    Guarded,
+    Looped,
+    Pullback,
+    Unrolled,
+    reason_for,
+)
+from torchal.models.derivatives.checks import require_independent_rows, require_true_gradient
+from torchal.models.derivatives.copies import AnyPrecision, float64_copy
+from torchal.models.derivatives.probe import LARGE, Probe, probe_rows, trial
+from torchal.models.derivatives.snapshot import Snapshot, gradient
+from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
 
 _FEW, _FEW_LINEAR = 32, 8
-_LARGE = 10_000
-"""With more parameters, one replicate is already enough work for a call."""
 
 
 class ModuleFunction:
@@ -29,7 +37,7 @@ class ModuleFunction:
 
     def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str] = ()) -> None:
         self.row_shape = tuple(rows.shape[1:])
-        with trial(type(module).__name__, rows.device):
+        with trial():
             rows = probe_rows(rows)
             self._snapshot = Snapshot(module, rows, frozen)
             self.start = self._snapshot.start
@@ -38,10 +46,10 @@ class ModuleFunction:
             self._probe = Probe(self._snapshot, rows)
             self.last_step = self._probe.last_step
             self._looped = Looped(self._snapshot)
-            with torch.no_grad():
-                if self._unrolled is None:  # agreeing with its unrolled form has proved it
-                    self._probe.require_independent_rows()
-                self._probe.require_true_gradient(self._unrolled or self._looped)
+            self._reasons: dict[str, str] = {}
+            if self._unrolled is None:  # agreeing with its unrolled form has proved it
+                require_independent_rows(self._probe)
+            require_true_gradient(self._probe, self._unrolled or self._looped)
 
     def __getstate__(self) -> dict[str, object]:
         """Recorded operations cannot be pickled, so a copy records them again."""
@@ -57,12 +65,13 @@ class ModuleFunction:
         return self._snapshot.unflatten(theta)
 
     def module_at(self, theta: Tensor) -> nn.Module:
-        """A new copy of the module that holds `theta`, (P,)."""
+        """A new copy of the module that holds `theta`, (P,), and takes floats of any precision."""
         module, _ = float64_copy(self.module, theta.device)
         parameters = dict(module.named_parameters())
         with torch.no_grad():
             for name, value in self.unflatten(self._snapshot.hold_padding(theta)).items():
                 parameters[name].copy_(value)
+        vars(module).setdefault("forward", AnyPrecision(module, self._snapshot.widens))
         return module
 
     def scatter(self, normal: Tensor) -> Tensor:
@@ -71,55 +80,79 @@ class ModuleFunction:
 
     def call(self, theta: Tensor, rows: Tensor) -> Tensor:
         """One replicate's outputs, (n, c), differentiable in `theta`, (P,)."""
-        return self._snapshot(theta, self._checked(rows))
+        return self._snapshot(theta, self._snapshot.checked(rows))
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
         """(R, n, c)."""
-        return self._over_replicates(theta).outputs(theta, self._checked(x))
+        return self._over_replicates(theta).outputs(theta, self._snapshot.checked(x))
 
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, (R, n, c), and each row's derivatives of them, (R, n, c, P)."""
-        return self._fastest.jacobian(theta, self._checked(x))
+        return self._fastest.jacobian(theta, self._snapshot.checked(x))
 
     def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
         """The outputs, and the map from v, (R, n, c), to J'v, (R, P), by the cheapest way."""
-        return self._over_replicates(theta).pullback(theta, self._checked(x))
+        return self._over_replicates(theta).pullback(theta, self._snapshot.checked(x))
 
     @cached_property
     def is_linear(self) -> bool:
-        """Whether far-apart parameters give one gradient. Fits verify what they assume."""
-        probe, way = self._probe, self._unrolled or self._looped
-
-        def gradients(theta: Tensor) -> Tensor:
-            backward = way.pullback(theta, probe.rows[None])[1]
-            return backward(probe.vector.expand(len(theta), -1, -1))
-
-        # The nearest pair settles most modules, and spares a solver the far parameters.
-        first, near = gradients(torch.stack([self.start, probe.theta]))
-        same = partial(torch.allclose, other=first, rtol=1e-12, atol=0)
-        return same(near) and same(gradients(self._far_parameters))
+        """Whether the gradient is free of the parameters. Fits verify what they assume."""
+        probe = self._probe
+        # A saturated or dead network has one gradient far and wide, but still computes it from
+        # its parameters. A branch on them, which autograd does not record, shows in the values.
+        with trial():
+            theta = probe.theta.clone().requires_grad_()
+            total = (self._snapshot(theta, probe.rows) * probe.vector).sum()
+            try:
+                if gradient(total, theta, create_graph=True).requires_grad:
+                    return False
+            except Exception as error:  # not every backward pass can be differentiated
+                raise_if_out_of_memory(error)
+                return False
+        theta = torch.cat([self.start[None], self._far_parameters])
+        backward = (self._unrolled or self._looped).pullback(theta, probe.rows[None])[1]
+        gradients = backward(probe.vector.expand(len(theta), -1, -1))
+        return torch.allclose(gradients[1:], gradients[:1], rtol=1e-12, atol=0)
 
     @property
     def is_looped(self) -> bool:
         """Whether each replicate costs a run of its own, as with a solver inside the module."""
         return self._fastest is self._looped
 
+    @property
+    def derivatives(self) -> Derivatives:
+        """Which way the Jacobians come, and why no faster way serves."""
+        way = self._fastest
+        if isinstance(way, Unrolled):
+            return Derivatives("unrolled")
+        if not isinstance(way, Guarded):
+            return Derivatives("loop", f"vmap cannot run the module: {self._reasons['vmap']}")
+        reason = f"the module cannot be unrolled: {self._reasons['unrolled']}"
+        if way.rejection:
+            reason += f"; a loop took over where the forward raised: {way.rejection}"
+        return Derivatives("vmap", reason)
+
     @cached_property
     def _unrolled(self) -> Unrolled | None:
-        with trial(self._snapshot.name, self.start.device):
-            return self._probe.unrolled(self._far_parameters)
+        try:
+            with trial():
+                return self._probe.unrolled(self._far_parameters)
+        except Exception as error:  # whatever it is, the module ran without it
+            self._reasons["unrolled"] = reason_for(error)
+            return None
 
     @cached_property
     def _fastest(self) -> Evaluator:
-        if self._unrolled is not None:
-            return self._unrolled
-        with trial(self._snapshot.name, self.start.device):
-            mapped = self._probe.mapped()
-        return self._looped if mapped is None else Guarded(mapped, self._looped)
+        try:
+            with trial():
+                return self._unrolled or Guarded(self._probe.mapped(), self._looped)
+        except Exception as error:  # whatever it is, the module ran without it
+            self._reasons["vmap"] = reason_for(error)
+            return self._looped
 
     def _over_replicates(self, theta: Tensor) -> Evaluator:
         count, alone = len(self.start), len(theta) == 1
-        if count > _LARGE or (alone and self._unrolled is None):
+        if count > LARGE or (alone and self._unrolled is None):
             return self._looped
         # On one replicate, the module's own matrix products beat all but a short unrolled form.
         if alone and count > (_FEW_LINEAR if self.is_linear else _FEW):
@@ -136,11 +169,3 @@ class ModuleFunction:
     def _far_parameters(self) -> Tensor:
         direction = self._probe.direction
         return self.scatter(torch.stack([3 * direction, -3 * direction]))
-
-    def _checked(self, x: Tensor) -> Tensor:
-        if self._snapshot.takes_integers and (fractional := x.frac().abs() > 0).any():
-            raise ValueError(
-                f"{self._snapshot.name} takes whole numbers, but an input is "
-                f"{x[fractional][0]:g}; choose its inputs from Points."
-            )
-        return x

@@ -1,61 +1,67 @@
 """A module as a pure function of a flat parameter vector and a batch of rows."""
 
-import re
-import threading
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchal.models.derivatives.copies import Float64, deep_copy, float64_copy, shallow_copy
-
-GLOBAL_STATE = threading.RLock()
-"""Held while a process-wide setting is borrowed, so that threads put back what they found."""
-
-_REARRANGES = re.compile(
-    "(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Select|Slice|Cat|Clone|ToCopy|Alias)Backward"
+from torchal.errors import ModuleError
+from torchal.models.derivatives.copies import Float64, deep_copy, private_copy, shallow_copy
+from torchal.models.derivatives.kernels import Differentiable, Unfused
+from torchal.models.derivatives.torch_compat import (
+    UNBATCHED_KERNEL,
+    quietly,
+    raise_if_out_of_memory,
 )
+from torchal.models.derivatives.watch import NoDraws
 
 
 class Snapshot:
-    """A float64, eval-mode copy of a module, and the way to call it on inputs like `rows`."""
+    """An eval-mode copy of a module, and the way to call it on inputs like `rows`.
 
-    def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str]) -> None:
-        self.name = type(module).__name__
+    A `precise` one computes in float64. Otherwise the module keeps its own dtypes.
+    """
+
+    def __init__(
+        self, module: nn.Module, rows: Tensor, frozen: Collection[str], *, precise: bool = True
+    ) -> None:
+        self.name, self.is_precise = type(module).__name__, precise
         require_supported(module)
-        self.module, tensors = float64_copy(module, rows.device)
+        self.module, tensors = private_copy(module, rows.device, torch.float64 if precise else None)
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in frozen)
         self.trainable = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
         if not self.trainable:
-            raise ValueError(
+            raise ModuleError(
                 f"{self.name} has no trainable parameters; wrap the unknowns in nn.Parameter, "
                 "assign them to the module (or to an nn.ParameterList) and leave one unfrozen."
             )
-        self.start = torch.cat([p.detach().flatten() for p in self.trainable.values()])
+        self._sizes = [parameter.numel() for parameter in self.trainable.values()]
+        start = torch.cat([p.detach().flatten() for p in self.trainable.values()])
+        self.start = start.to(torch.promote_types(start.dtype, torch.float32))
         if self.start.isnan().any():
             name = next(name for name, p in self.trainable.items() if p.isnan().any())
-            raise ValueError(f"The parameter {name} starts at NaN; start it at a number.")
+            raise ModuleError(f"The parameter {name} starts at NaN; start it at a number.")
         self._padding = self._prepare_embeddings()
+        for part in self.module.modules():
+            if isinstance(part, nn.TransformerEncoder):
+                part.use_nested_tensor = False  # it would branch on the mask, which vmap cannot
+        self._on_cudnn = rows.is_cuda and self._prepare_recurrences()
         self.outsiders = [t for t in (*tensors, *module.parameters()) if t.requires_grad]
         """Tensors that want a gradient but cannot get one through `theta`."""
 
         self.has_aliases = False
         """Whether parameters are also reached by another route, such as a plain list."""
-        self.takes_integers = False
-        self._one_at_a_time = self._needs_two_rows = False
-        self._widening: Float64 | None = Float64()
-        # cuDNN cannot differentiate a recurrent layer in eval mode.
-        self._avoids_cudnn = rows.is_cuda and any(
-            isinstance(part, nn.RNNBase) for part in self.module.modules()
-        )
-        self.output_count = self._find_convention(rows)
+        self.widens = False
+        """Whether the forward makes float32 for itself, which a precise copy must widen."""
+        self._is_fused = self._one_at_a_time = self._needs_two_rows = False
+        self._input_dtypes: dict[torch.dtype, torch.dtype] = {}
+        self.output_count = self.adapt(rows)
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
-        parts = theta.split_with_sizes([parameter.numel() for parameter in self.trainable.values()])
-        named = zip(self.trainable.items(), parts, strict=True)
+        named = zip(self.trainable.items(), theta.split_with_sizes(self._sizes), strict=True)
         return {name: part.view(parameter.shape) for (name, parameter), part in named}
 
     def hold_padding(self, theta: Tensor) -> Tensor:
@@ -64,12 +70,95 @@ class Snapshot:
 
     def __call__(self, theta: Tensor, rows: Tensor) -> Tensor:
         """The outputs, (n, c), differentiable in `theta`, (P,)."""
-        module = self._holding(theta)
+        return self.run(self._at(theta), rows)
+
+    def holding(self, values: Mapping[str, Tensor]) -> nn.Module:
+        """A throwaway module, with these values in place of the parameters that they name."""
+        replacements = {id(self.trainable[name]): value for name, value in values.items()}
+        if not self.has_aliases:
+            return shallow_copy(self.module, replacements)
+        return deep_copy(self.module, {id(t): t for t in self.outsiders} | replacements)
+
+    def run(self, module: nn.Module, rows: Tensor) -> Tensor:
+        """The outputs, (n, c), of a module from `holding`."""
         if self._one_at_a_time:
-            return torch.cat([self._run(module, row).reshape(1, -1) for row in rows.split(1)])
+            return torch.cat([self._forward(module, row).reshape(1, -1) for row in rows.split(1)])
         if self._needs_two_rows and len(rows) == 1:
-            return self._run(module, torch.cat([rows, rows])).reshape(2, -1)[:1]
-        return self._run(module, rows).reshape(len(rows), -1)
+            return self._forward(module, torch.cat([rows, rows])).reshape(2, -1)[:1]
+        return self._forward(module, rows).reshape(len(rows), -1)
+
+    @contextmanager
+    def batchable(self) -> Iterator[None]:
+        """Prepare for `vmap`, which loops over any other kernel that it cannot batch."""
+        with quietly(UNBATCHED_KERNEL), Unfused() if self._is_fused else nullcontext():
+            yield
+
+    def checked(self, rows: Tensor) -> Tensor:
+        """`rows`, unless the module takes whole numbers and they hold a fraction."""
+        if _kind(rows) not in self._input_dtypes:
+            self.adapt(rows[:2])
+        is_cut = rows.is_floating_point() and not self._input_dtypes[_kind(rows)].is_floating_point
+        if is_cut and (fractional := rows.frac().abs() > 0).any():
+            raise ValueError(
+                f"{self.name} takes whole numbers, but an input is {rows[fractional][0]:g}; "
+                "correct it, or choose the inputs from Points."
+            )
+        return rows
+
+    @torch.no_grad()
+    def adapt(self, rows: Tensor) -> int:
+        """Find the dtype and the number of such rows that the forward takes; count its outputs."""
+        rows = rows if len(rows) > 1 else torch.cat([rows, rows])
+        errors: list[Exception] = []
+        widening, unfused = Float64(), Unfused()
+
+        def count(*batches: Tensor) -> int | None:
+            try:
+                module = self._at(self.start)
+                with unfused, widening if self.is_precise else nullcontext():
+                    outputs = [self._forward(module, batch) for batch in batches]
+            except ModuleError:
+                raise
+            except Exception as error:  # a user's forward may raise anything
+                raise_if_out_of_memory(error)
+                errors.append(error)
+                return None
+            return count_outputs(self.name, outputs[0], batches[0])
+
+        before = self._input_dtypes
+        for dtype in self._dtypes_for(rows):
+            self._input_dtypes = before | {_kind(rows): dtype}
+            with NoDraws(self.name):
+                together = count(rows)
+                alone = None if together else count(*rows.split(1))
+            alone = count(rows[:1]) if together else alone
+            if found := together or alone:
+                break
+        else:
+            self._input_dtypes = before
+            reasons = "; then, in another dtype: ".join(dict.fromkeys(map(str, errors[::2])))
+            raise ModuleError(
+                f"{self.name} failed on inputs of shape {tuple(rows.shape)}: {reasons.rstrip('.')}"
+                ". Check its forward, and give one column for each input that it takes."
+            ) from errors[0]
+        if alone not in (found, None):
+            raise ModuleError(
+                f"{self.name} returned {together} outputs a row for {len(rows)} rows, but {alone} "
+                "for one. Shapes (n, 1) and (n,) broadcast to (n, n); use x[:, 0]."
+            )
+        self._one_at_a_time, self._needs_two_rows = together is None, alone is None
+        self.widens |= widening.was_needed
+        self._is_fused |= unfused.was_needed
+        return found
+
+    def _dtypes_for(self, rows: Tensor) -> list[torch.dtype]:
+        own = {value.dtype for value in self.module.parameters() if value.is_floating_point()}
+        # Half precision comes last: it would round a column of category numbers.
+        own |= {torch.promote_types(dtype, torch.float32) for dtype in own}
+        floats = sorted(own, key=lambda dtype: (-dtype.itemsize, str(dtype)))
+        if not rows.is_floating_point():
+            return [rows.dtype, *floats, torch.long]
+        return [*floats, torch.long] if rows.equal(rows.round()) else floats
 
     def _prepare_embeddings(self) -> Tensor | None:
         """Ask for dense, unscaled gradients, and mark the padding, (P,), which is never trained."""
@@ -82,61 +171,31 @@ class Snapshot:
                     marks[id(part.weight)][part.padding_idx] = True
         return padding if padding.any() else None
 
-    def _holding(self, theta: Tensor) -> nn.Module:
+    def _prepare_recurrences(self) -> bool:
+        """Keep any recurrent layers from packing their weights, which fails on those of `vmap`."""
+        layers = [part for part in self.module.modules() if isinstance(part, nn.RNNBase)]
+        for layer in layers:
+            vars(layer)["flatten_parameters"] = tuple  # does nothing, and can be pickled
+        return bool(layers)
+
+    def _at(self, theta: Tensor) -> nn.Module:
         named = self.unflatten(self.hold_padding(theta))
         # Copies, since a forward may clip its parameters in place.
-        replacements = {id(self.trainable[name]): value.clone() for name, value in named.items()}
-        if not self.has_aliases:
-            return shallow_copy(self.module, replacements)
-        return deep_copy(self.module, {id(t): t for t in self.outsiders} | replacements)
+        return self.holding({k: v.to(self.trainable[k].dtype, copy=True) for k, v in named.items()})
 
-    def _run(self, module: nn.Module, rows: Tensor) -> Any:
-        with ExitStack() as stack:
-            if self._avoids_cudnn:
-                # `cudnn.flags` raises once the user has set a precision of their own.
-                cudnn = torch.backends.cudnn
-                stack.enter_context(GLOBAL_STATE)
-                stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
-                cudnn.enabled = False
-            if self._widening is not None:
-                stack.enter_context(self._widening)
-            # A copy, since a forward may write to its argument.
-            return module(rows.long() if self.takes_integers else rows.clone())
+    def _forward(self, module: nn.Module, rows: Tensor) -> Any:
+        # A copy, since a forward may write to its argument.
+        rows = rows.to(self._input_dtypes[_kind(rows)], copy=True)
+        with Float64() if self.widens else nullcontext():
+            if not self._on_cudnn:
+                return module(rows)
+            with Differentiable(), quietly("RNN module weights are not part of single"):
+                return module(rows)
 
-    @torch.no_grad()
-    def _find_convention(self, rows: Tensor) -> int:
-        """Find the dtype and the number of rows that the forward takes, and count its outputs."""
-        rows = rows if len(rows) > 1 else torch.cat([rows, rows])
-        errors: list[Exception] = []
 
-        def count(*batches: Tensor) -> int | None:
-            try:
-                outputs = [self._run(self._holding(self.start), batch) for batch in batches]
-            except Exception as error:  # a user's forward may raise anything
-                errors.append(error)
-                return None
-            return count_outputs(self.name, outputs[0], batches[0])
-
-        for self.takes_integers in (False, True) if rows.equal(rows.round()) else (False,):
-            together = count(rows)
-            alone = count(rows[:1]) if together else count(*rows.split(1))
-            if found := together or alone:
-                break
-        else:
-            reasons = "; then, on integers: ".join(dict.fromkeys(map(str, errors[::2])))
-            raise ValueError(
-                f"{self.name} failed on inputs of shape {tuple(rows.shape)}: {reasons.rstrip('.')}"
-                ". Check its forward, and give one column for each input that it takes."
-            ) from errors[0]
-        if alone not in (found, None):
-            raise ValueError(
-                f"{self.name} returned {together} outputs a row for {len(rows)} rows, but {alone} "
-                "for one. Shapes (n, 1) and (n,) broadcast to (n, n); use x[:, 0]."
-            )
-        self._one_at_a_time, self._needs_two_rows = together is None, alone is None
-        if self._widening is not None and not self._widening.was_needed:
-            self._widening = None
-        return found
+def _kind(rows: Tensor) -> torch.dtype:
+    """Floats of every precision are passed alike."""
+    return torch.float64 if rows.is_floating_point() else rows.dtype
 
 
 def count_outputs(name: str, outputs: object, rows: Tensor) -> int:
@@ -148,22 +207,14 @@ def count_outputs(name: str, outputs: object, rows: Tensor) -> int:
     found = type(outputs).__name__
     if isinstance(outputs, Tensor):
         found = f"{outputs.dtype} of shape {tuple(outputs.shape)}"
-    raise ValueError(
+    raise ModuleError(
         f"{name} returned {found} for inputs of shape {tuple(rows.shape)}; it must "
         "return one floating-point tensor of shape (n,) or (n, outputs)."
     )
 
 
-def last_step(outputs: Tensor) -> str:
-    """The last operation that computed `outputs`, such as "softmax", as autograd recorded it."""
-    node = outputs.grad_fn
-    while node is not None and _REARRANGES.match(node.name()):
-        node = next((source for source, _ in node.next_functions if source is not None), None)
-    return "" if node is None else node.name().partition("Backward")[0].lower()
-
-
-def not_differentiable(name: str, error: Exception) -> ValueError:
-    return ValueError(
+def not_differentiable(name: str, error: Exception) -> ModuleError:
+    return ModuleError(
         f"{name} cannot be differentiated: {str(error).rstrip('.')}. Write its forward in torch "
         "operations that have gradients."
     )
@@ -187,9 +238,9 @@ def gradient(scalar: Tensor, leaf: Tensor, *, create_graph: bool = False) -> Ten
 
 def require_supported(module: nn.Module) -> None:
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise ValueError("The module holds TorchScript; pass it as it was before scripting.")
+        raise ModuleError("The module holds TorchScript; pass it as it was before scripting.")
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"The parameter {name} has no shape yet; run the module once first.")
+            raise ModuleError(f"The parameter {name} has no shape yet; run the module once first.")
         if parameter.is_complex() and parameter.requires_grad:
-            raise ValueError(f"The parameter {name} is complex; make its parts real parameters.")
+            raise ModuleError(f"The parameter {name} is complex; make its parts real parameters.")

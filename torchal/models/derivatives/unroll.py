@@ -2,7 +2,7 @@
 
 Under `vmap`, a small model spends its time in 1x3 matrix products and in loops over an innermost
 axis of length 3. Unrolled, each scalar of the function becomes one long contiguous array, and
-reshapes, indexing and products with 0 or 1 vanish. No compiler is needed.
+reshapes, indexing and products with 1 vanish. No compiler is needed.
 
 The function runs once while a dispatch mode shadows each tensor with a tensor of register numbers.
 An operation that only moves data is applied to those numbers; arithmetic emits instructions.
@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchal.models.derivatives.torch_compat import DispatchMode, out_of_place
 
 aten = torch.ops.aten
 
@@ -80,26 +81,32 @@ class Program:
         return list(map(read, self.results))
 
 
-def unroll(function: Callable[..., Sequence[Tensor]], *examples: Tensor) -> list[Program] | None:
-    """Programs for the first result of `function`, for the first two, and so on.
+def unroll(
+    function: Callable[..., Tensor],
+    *examples: Tensor,
+    differentiate: Callable[[Callable[..., Tensor]], Callable[..., Sequence[Tensor]]],
+) -> tuple[Program, Program]:
+    """Programs for the values of `function`, and for those followed by their derivatives.
 
-    Inputs and results are flattened and joined in order. Gives None for a function that is too
-    large or uses an operation that is neither elementwise, a sum, a product nor a move.
+    `differentiate(function)` returns the derivatives and the values, as `jacrev` does with
+    `has_aux`. Inputs and results are flattened and joined in order.
+    A function that is too large, or uses an operation that is neither elementwise, a sum, a
+    product nor a move, raises NotImplementedError.
     """
-    try:
-        recorder = _Recorder(examples)
-        with recorder:
-            results = function(*examples)
-        registers = [recorder.shadow(result).flatten().tolist() for result in results]
-    except (NotImplementedError, RuntimeError):
-        return None
-    return [
-        recorder.program([register for part in registers[: count + 1] for register in part])
-        for count in range(len(results))
-    ]
+    recorder = _Recorder(examples)
+
+    def forward(*inputs: Tensor) -> Tensor:
+        outputs = function(*inputs)
+        recorder.is_differentiating = True
+        return outputs
+
+    with recorder:
+        results = differentiate(forward)(*examples)
+    slopes, values = (recorder.shadow(result).flatten().tolist() for result in results)
+    return recorder.program(values), recorder.program(values + slopes)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.values: list[Tensor] = []  # a constant's value; for other registers, their dtype
@@ -107,13 +114,11 @@ class _Recorder(TorchDispatchMode):
         self.instructions: dict[int, _Instruction] = {}
         self.known: dict[object, int] = {}
         self.shadows: dict[int, tuple[Tensor, Tensor]] = {}  # holding a tensor keeps its id unique
+        self.is_differentiating = False
+        """A value's 0 * NaN is NaN, but a derivative's 0 marks a path that is not there."""
         self.constant(inputs[0].new_zeros(()))  # register 0, which moves pad with
         for tensor in inputs:
             self.attach(tensor, [self.allocate(value) for value in self.scalars(tensor)])
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes a second
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -128,7 +133,7 @@ class _Recorder(TorchDispatchMode):
         if name in _MOVES or name == "sum":  # these convert first: True + True is 2 in a sum
             shadows = [self.cast(item, result.dtype) for item in shadows]
         if operation is aten.view.dtype:
-            raise NotImplementedError("bits are reinterpreted")
+            raise NotImplementedError("it reinterprets bits")
         if operation.is_view or name in _MOVES:
             moved = operation(*shadows, **options)
             pairs = (
@@ -139,7 +144,7 @@ class _Recorder(TorchDispatchMode):
             if any(
                 set(item.flatten().tolist()) - self.constants.keys() for item in _tensors(shadows)
             ):
-                raise NotImplementedError(name)
+                raise NotImplementedError(f"it uses {name}")
             if name.endswith("_"):
                 shadows[0].copy_(self.attach(result.clone()))
         elif name.endswith("_"):
@@ -164,8 +169,7 @@ class _Recorder(TorchDispatchMode):
                 return self.elementwise(aten.add.Tensor, [product, args[0]], {})
             return product
         if name.endswith("_"):
-            out_of_place = getattr(aten, name.removesuffix("_"), None)
-            operation = getattr(out_of_place, operation._overloadname, operation)
+            operation = out_of_place(operation)
         if torch.Tag.pointwise in operation.tags or name == "_to_copy":
             return self.elementwise(operation, args, options)
         return None
@@ -216,7 +220,7 @@ class _Recorder(TorchDispatchMode):
         return register
 
     def simplify(self, instruction: _Instruction) -> int | None:
-        """The register that already holds x * 1, x * 0 or x + 0."""
+        """The register that already holds x * 1, x + 0 or, in a derivative, x * 0."""
         operation, arguments, options = instruction
         if operation not in (torch.mul, torch.add) or options:
             return None
@@ -224,7 +228,7 @@ class _Recorder(TorchDispatchMode):
             value = self.constants.get(one.number) if type(one) is _Register else one
             if value == (1 if operation is torch.mul else 0):
                 return other.number
-            if value == 0:
+            if value == 0 and self.is_differentiating:
                 return 0
         return None
 
@@ -259,7 +263,7 @@ class _Recorder(TorchDispatchMode):
 
     def allocate(self, value: Tensor) -> int:
         if len(self.instructions) > MAX_SCALARS:
-            raise NotImplementedError("the function is too long")
+            raise NotImplementedError("it is too long")
         self.values.append(value)
         return len(self.values) - 1
 
@@ -283,7 +287,7 @@ class _Recorder(TorchDispatchMode):
 
 def _require_small(tensor: Tensor) -> None:
     if tensor.numel() > MAX_SCALARS:
-        raise NotImplementedError("the tensor is too large")
+        raise NotImplementedError("it is too large")
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:

@@ -1,11 +1,19 @@
-"""Recurrent layers written out as linear ones, since `vmap` cannot run torch's fused kernels."""
+"""Attention and recurrent layers written out, since `vmap` cannot run torch's fused kernels.
 
+torch's own switches for those kernels hold for the whole process. A mode holds for one thread.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+from torchal.models.derivatives.torch_compat import recurrence_settings
 
 State: TypeAlias = tuple[Tensor, ...]
 """The hidden state and, for an LSTM, the cell state."""
@@ -32,12 +40,58 @@ _CELLS: dict[Any, Callable[[Tensor, Tensor, State], State]] = {
 """Each maps what the input and the hidden state add to the gates, and the state, to the next."""
 
 
-def is_recurrence(func: Any, args: Sequence[Any]) -> bool:
-    """Whether this is the call of an `nn.LSTM`, `nn.GRU` or `nn.RNN` on sequences, not packed."""
-    return func in _CELLS and len(args) == 9 and isinstance(args[3], bool)
+class Unfused(TorchFunctionMode):
+    """Runs those layers in plain operations. Any mode also keeps `nn.Transformer` off its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.was_needed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            func, self.was_needed = _attend, True
+        elif func is functional.multi_head_attention_forward:
+            options, self.was_needed = options | {"need_weights": True}, True
+        elif func in _CELLS and recurrence_settings(args) == 5:
+            func, args, self.was_needed = _step_through, (func, *args), True
+        return func(*args, **options)
 
 
-def step_through(
+class Differentiable(TorchFunctionMode):
+    """cuDNN differentiates a recurrence only in training mode, so that is used without dropout."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CELLS and (place := recurrence_settings(args)):
+            args = (*args[:place], 0.0, True, *args[place + 2 :])
+        return func(*args, **(kwargs or {}))
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """What `scaled_dot_product_attention` returns without dropout."""
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    is_boolean = attn_mask.dtype == torch.bool
+    scores = scores.where(attn_mask, -math.inf) if is_boolean else scores + attn_mask
+    unseen = (scores == -math.inf).all(-1, keepdim=True)  # a query that is masked from every key
+    return scores.masked_fill(unseen, 0).softmax(-1).masked_fill(unseen, 0) @ value
+
+
+def _step_through(
     func: Any,
     sequence: Tensor,
     start: Tensor | State,
