@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from torchal.errors import UndefinedError
 from torchal.models.arrays import (
     Array,
     as_names,
@@ -228,7 +229,8 @@ def require_defined(outputs: Tensor, jacobian: Tensor, rows: Tensor, first_row: 
         if len(bad):
             row = int(bad[0])
             kind = "NaN" if values[row].isnan().any() else "infinite"
-            raise ValueError(
+            raise UndefinedError(
                 f"The model's {part} is {kind} in row {first_row + row}, whose inputs begin "
-                f"{rows[row].flatten()[:6].tolist()}; {remedy}."
+                f"{rows[row].flatten()[:6].tolist()}; {remedy}.",
+                first_row + row,
             )

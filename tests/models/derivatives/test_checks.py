@@ -157,3 +157,8 @@ def test_a_saturated_network_is_neither_refused_nor_taken_for_linear(activation,
 def test_a_network_that_is_dead_far_and_wide_is_not_linear():
     module = Custom(lambda m, x: m.a * torch.relu(x + m.b - 1e6))
     assert not bind(module, draw(9, 1)).is_linear
+
+
+def test_a_curve_on_a_flat_start_is_not_linear():
+    peak = tal.Formula("c*x + a*exp(-(x - m)^2)", {"c": 1, "a": 1, "m": 1})
+    assert not bind(peak, 500 + draw(9, 1)).is_linear
