@@ -10,7 +10,8 @@ import torchal as tal
 from experiments.nist import Regression
 from torchal.estimation.diagnostics.lack_of_fit import lack_of_fit
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import draw_starts, estimate
+from torchal.estimation.solve.pipeline import estimate
+from torchal.estimation.solve.starts import starting_points
 from torchal.estimation.uncertainty.covariance import covariance
 from torchal.learning.simulation.divergence import Divergence
 from torchal.models.model import BoundModel
@@ -25,7 +26,7 @@ def uniform(*shape, seed=0):
 
 def fit_all(model, data, ridge=None):
     bound = BoundModel(model, data.x[0])
-    starts = draw_starts(bound, Streams(0, range(len(data.y)), bound.device), 0, "starts")
+    starts = starting_points(bound, data, Streams(0, range(len(data.y)), bound.device), 0, "starts")
     return bound, data, estimate(bound, data, starts, ridge)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy
+import torch
 
 import torchal as tal
 from torchal.errors import ConvergenceWarning, UndefinedError
@@ -99,6 +100,14 @@ def test_data_with_no_signal_are_not_slandered(text, seed):
     assert fit.converged
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_optimum_of_a_wrong_model_is_not_blamed_on_its_start(sign):
+    y = 100 + sign * WAVE / 10 + noise(len(WAVE), 1)
+    fit = fit_formula("y ~ exp(a)*x", {"a": 1}, WAVE, y)
+    assert fit.converged
+    assert float(fit.parameters["a"].exp()) == pytest.approx(WAVE @ y / (WAVE @ WAVE))
+
+
 def test_a_rate_that_falls_to_its_bound_is_undetermined():
     x, y = np.arange(36.0, 78, 6), [5, 20, 55, 170, 500, 1200, 2600]
     fit = quiet_fit(tal.Model(tal.ExponentialDecay(), tal.Gaussian()), x, y)
@@ -163,6 +172,17 @@ def test_a_curve_that_a_shift_would_change_is_not_told_to_shift():
     x = np.linspace(1000, 1020, 12)
     y = 5 * (x - 1000) / (2 + x - 1000) + noise(12, 0.02)
     assert not quiet_fit(tal.Model(tal.MichaelisMenten(), tal.Gaussian()), x, y).identified
+
+
+def test_many_outputs_are_tested_for_lack_of_fit_in_a_few_mixtures():
+    x = np.random.default_rng(0).uniform(-1, 1, 100)
+    y = noise((100, 20), 1) * np.logspace(-3, 3, 20)
+    model = tal.Model(torch.nn.Linear(1, 20), tal.Gaussian())
+    sound = tal.fit(model, x, y).lack_of_fit()
+    assert sound.freedom == 3 * 8
+    assert sound.p_value > 0.01
+    y[:, ::4] += 3 * x[:, None] ** 2 * np.logspace(-3, 3, 20)[::4]
+    assert tal.fit(model, x, y).lack_of_fit().p_value < 1e-4
 
 
 def test_indexes_that_disagree_are_not_paired_by_position():

@@ -29,9 +29,15 @@ def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> No
 
 def overflows(model: BoundModel, rows: Tensor, theta: Tensor) -> bool:
     """Whether it is the size of `theta`, (1, P), that leaves outputs infinite, and not the rows."""
-    smaller = (theta * 1e-3).clamp(model.lower, model.upper)
-    there, nearer = (fitted_outputs(model, rows[None], at) for at in (theta, smaller))
-    return bool(there.isinf().any() & nearer.isfinite().all())
+    there = fitted_outputs(model, rows[None], theta).isinf()
+    if not there.any():
+        return False
+    # A pole, unlike an overflow, is gone a step away.
+    beside, nearer = (
+        fitted_outputs(model, rows[None], (theta * factor).clamp(model.lower, model.upper))
+        for factor in (0.999, 1e-3)
+    )
+    return bool((there & beside.isinf()).any() & nearer.isfinite().all())
 
 
 def require_finite_loss(model: BoundModel, data: Observations, theta: Tensor) -> None:

@@ -30,7 +30,7 @@ class Doubts(NamedTuple):
     misses: Tensor
     """Whether such a fit misses something that the data plainly show, (R,)."""
     adrift: Tensor
-    """Whether it is trivial and misses something, and no bound that the user set is why, (R,)."""
+    """Whether it is both, and neither a bound nor the model's shape is the reason, (R,)."""
 
 
 def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
@@ -42,7 +42,7 @@ def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
     idle = effects * theta.square().clamp(min=1) <= 1e-20 * _information(model, data, outputs)
 
     errors = data.y - model.likelihood.mean(outputs)
-    centred = data.y - (weights * data.y).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+    centred = _centred(data.y, weights)
     shares = (weights * errors.square()).sum(1) / (weights * centred.square()).sum(1)
     left = shares.nan_to_num(torch.nan, torch.nan).nanmean(1)
     # Each parameter explains about one response's worth of pure noise.
@@ -55,9 +55,22 @@ def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
         own = data[suspects]
         misses[suspects] = lack_of_fit(model, own, fits.select(suspects)).p_value < _CHANCE
         misses[suspects] |= _in_runs(own.x, errors[suspects] * weights[suspects].sqrt())
-    gaps = torch.minimum(theta - model.lower, model.upper - theta)
-    held = (gaps <= 1e-8 * (theta - model.start).abs()) & ~model.positive
-    return Doubts(left, trivial, idle, misses, trivial & misses & ~held.any(1))
+    adrift = trivial & misses
+    if adrift.any():
+        gaps = torch.minimum(theta - model.lower, model.upper - theta)
+        held = (gaps <= 1e-8 * (theta - model.start).abs()) & ~model.positive
+        adrift &= ~held.any(1) & ~_follows(centred, _centred(data.y - errors, weights), weights)
+    return Doubts(left, trivial, idle, misses, adrift)
+
+
+def _centred(values: Tensor, weights: Tensor) -> Tensor:
+    return values - (weights * values).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+
+
+def _follows(y: Tensor, means: Tensor, weights: Tensor) -> Tensor:
+    """Whether the centred fit moves with centred y, as does a line forced through the origin."""
+    both, own, total = ((weights * terms).sum(1) for terms in (y * means, means**2, y**2))
+    return ((both.square() > 0.25 * own * total) & (own > 0.01 * total)).any(1)
 
 
 def _information(model: BoundModel, data: Observations, outputs: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchal.estimation.diagnostics.doubts import doubts, on_saddle
+from torchal.estimation.diagnostics.doubts import Doubts, doubts, on_saddle
 from torchal.estimation.diagnostics.separation import separated
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import ADRIFT, Estimate
@@ -31,6 +31,7 @@ from torchal.numerics.streams import Streams
 
 __all__ = ["DEFAULT_RESTARTS", "Estimate", "estimate"]
 
+_GLANCE = 20
 _REWEIGHTING_ROUNDS = 100
 _ROUNDS_WITHOUT_CONVERGENCE = 2
 
@@ -69,27 +70,44 @@ def estimate(
     if ridge is not None or model.is_linear or not plan.affords_fisher:
         return fits
     found = doubts(model, sample_rows(model, data), fits)
-    adrift, failed = found.adrift, fits.status == Status.NOT_FINITE
+    adrift = found.adrift
     if starts.shape[1] > 1 and plan.affords_probes:
-        # A caller who pays for many starts also gets the search that mere noise would not earn.
-        earned = found.misses | (found.trivial & (starts.shape[1] > 2 * DEFAULT_RESTARTS))
-        (lost,) = torch.where(failed | earned)
-        if len(lost):
-            own, everything = data[lost], (failed | found.trivial)[lost, None]
-            wider = scouted_starts(model, own, fits.theta[lost], found.idle[lost] | everything)
-            rivals = _from_starts(model, own, wider, None, solver)
-            judged = doubts(model, sample_rows(model, own), rivals)
-            better = ~judged.trivial & (judged.unexplained < 0.99 * found.unexplained[lost])
-            if model.has_prior:
-                better &= rivals.objective < fits.objective[lost]
-            better = (better | failed[lost]) & (rivals.status != Status.NOT_FINITE)
-            fits = fits.replace(lost[better], rivals.select(better))
-            adrift[lost[better]] = judged.adrift[better]
+        lost = found.misses | (fits.status == Status.NOT_FINITE)
+        if starts.shape[1] > 2 * DEFAULT_RESTARTS and not plan.model_starts_itself:
+            lost |= found.trivial  # who pays for many starts is served even where nothing shows
+        if lost.any():
+            fits = _searched_wider(model, data, fits, found, lost.nonzero()[:, 0], solver)
+            adrift = doubts(model, sample_rows(model, data), fits).adrift
     if model.has_prior:  # which may rightly hold a fit flat
         return fits
-    return fits._replace(
-        status=fits.status.masked_fill(adrift & (fits.status == Status.CONVERGED), ADRIFT)
+    adrift &= fits.status == Status.CONVERGED
+    return fits._replace(status=fits.status.masked_fill(adrift, ADRIFT))
+
+
+def _searched_wider(
+    model: BoundModel,
+    data: Observations,
+    fits: Estimate,
+    found: Doubts,
+    lost: Tensor,
+    solver: LBFGS,
+) -> Estimate:
+    """Those of the `lost` fits are replaced for which a far start finds more than noise."""
+    data, failed = data[lost], fits.status[lost] == Status.NOT_FINITE
+    free = found.idle[lost] | (failed | found.trivial[lost])[:, None]
+    glance = replace(solver, max_iterations=min(solver.max_iterations, _GLANCE))
+    seen = _from_starts(
+        model, data, scouted_starts(model, data, fits.theta[lost], free), None, glance
     )
+    judged = doubts(model, sample_rows(model, data), seen)
+    better = ~judged.trivial & (judged.unexplained < 0.99 * found.unexplained[lost])
+    if model.has_prior:
+        better &= seen.objective < fits.objective[lost]
+    (kept,) = torch.where((better | failed) & (seen.status != Status.NOT_FINITE))
+    if len(kept) == 0:
+        return fits
+    starts = torch.cat([seen.theta[kept, None], seen.starts[kept]], dim=1)
+    return fits.replace(lost[kept], _from_starts(model, data[kept], starts, None, solver))
 
 
 def _from_starts(
