@@ -53,12 +53,12 @@ PEAK = "a*exp(-(x-m)^2/(2*s^2))"
         ("sin(a*x)", WAVE, {"a": 1.759}, {"a": 1.5}),
         ("c + b*cos(w*x)", WAVE, {"c": 5, "b": 2, "w": 0.9}, {"c": 1, "b": 1, "w": 0.01}),
         ("exp(-0.002*A*exp(-E/(8.314*x)))", HEAT, {"A": 9e8, "E": 1.7e5}, {"A": 1, "E": 1}),
-        (PEAK, PLACES, {"a": 3, "m": 520, "s": 4}, {"a": 1, "m": 1, "s": 20}),
+        (PEAK, PLACES, {"a": 3, "m": 520, "s": 4}, {"a": 1, "m": 1, "s": 1}),
         (
             f"c*x + {PEAK}",
             PLACES,
             {"c": 0.1, "a": 3, "m": 520, "s": 4},
-            dict.fromkeys("cam", 1) | {"s": 8},
+            dict.fromkeys("cams", 1),
         ),
         ("a*exp(b*x)", 20 * WAVE, {"a": 2, "b": 1e-3}, {"a": 1, "b": 1}),
         ("a*exp(-k*x)", 1e4 * (1 + WAVE), {"a": 2, "k": 1e-5}, {"a": 1, "k": 1}),
@@ -86,7 +86,7 @@ def test_a_fit_that_is_left_there_blames_its_start(text, start, x, y):
 
 
 def test_the_loop_searches_further_too():
-    model = tal.Model(tal.Formula(f"y ~ {PEAK}", {"a": 1, "m": 1, "s": 20}), tal.Gaussian(0.05))
+    model = tal.Model(tal.Formula(f"y ~ {PEAK}", {"a": 1, "m": 1, "s": 1}), tal.Gaussian(0.05))
     trainer = tal.Trainer(model, tal.Passive(), PLACES, budget=60)
     risk = tal.risk(trainer, truth=lambda x: 3 * (-((x - 520) ** 2) / 128).exp(), replicates=8)
     assert risk.failures == 0
@@ -114,7 +114,7 @@ def test_a_rate_that_falls_to_its_bound_is_undetermined():
     assert "rate" in fit.undetermined
 
 
-@pytest.mark.parametrize("width", [0.3, 3, 150.625, -40])
+@pytest.mark.parametrize("width", [0.01, 3, 150.625, -40])
 def test_a_width_keeps_the_sign_of_its_start(width):
     x = np.arange(10.0)
     y = 4.6 * np.exp(-((x - 5) ** 2) / (2 * 2.2**2)) + noise(10, 0.02)

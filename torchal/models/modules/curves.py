@@ -55,7 +55,7 @@ class Curve(Formula):
 
     def check_inputs(self, rows: Tensor, name: str) -> None:
         """Raise an UndefinedError for the first of the `rows` that is outside the domain."""
-        values = rows.reshape(len(rows), -1)[:, 0]
+        values = rows.flatten(1)[:, 0]
         if self.domain is not None and (values < 0).any():
             row = int((values < 0).nonzero()[0])
             column = self.input_names[0] if self.input_names else name
