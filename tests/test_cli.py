@@ -215,10 +215,6 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
         (FIT.replace("rate ~", "log(rate - 60) ~"), "row 2, column rate: it is 51.5, but log"),
         (FIT.replace("rate ~", "rate/conc ~"), "must use one column"),
         (FIT.replace("K=0.1", "k=0.1"), "There is a starting value for ['k']"),
-        (
-            FIT.replace("K=0.1", "K=-0.02"),
-            "starting values the model is infinite in rates.csv, row 2",
-        ),
         (FIT.replace("--start", "--fix"), "Every parameter is fixed"),
         (
             f"{FIT.replace('fit rates.csv', 'init new')} --likelihood poisson --setting conc=1,2",
@@ -271,7 +267,7 @@ def test_a_large_log_rate_or_logit_is_taken_as_one(torchal, options, heading):
     [
         ("--curve ic50 --setting dose=1,10", "Add settings"),
         ("--curve ic50 --setting dose=-9,-8,-7,-6,-5", "no value at dose -9"),
-        ("--control dose=-1", "no value at dose -1; change [round] controls"),
+        ("--control dose=-1", "dose holds -1, but"),
         ('--goal "Einf within 10%"', "within a number"),
     ],
 )

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -268,6 +269,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The process is ours. Searching torch's objects for cycles would take a quarter of it.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        # These are about a workbook's styles and extensions, on which no cell depends.
+        warnings.filterwarnings("ignore", module="openpyxl")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

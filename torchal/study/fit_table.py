@@ -16,7 +16,12 @@ from torchal.models import Model, ResponseSurface
 from torchal.prose import listed
 from torchal.study.config.schema import Parameter, Recipe, plain, validated
 from torchal.study.output.fit import fit_json, picture, summary
-from torchal.study.setup.checks import check_responses, check_settings, require_link_scale
+from torchal.study.setup.checks import (
+    check_domain,
+    check_responses,
+    check_settings,
+    require_link_scale,
+)
 from torchal.study.setup.model import build_model, formula_names, responses
 from torchal.study.setup.own_code import UserModule
 from torchal.study.sheets.cells import is_missing, other_than_numbers
@@ -163,6 +168,7 @@ def _fit_rows(
     trials = (
         [layout.trial_count(table, row, required=True) for row in used] if layout.trials else None
     )
+    check_domain(model, table, wanted, settings)
     check_responses(model, recipe, table, used, values, trials)
     table.raise_faults()
     if not len(used):

@@ -124,7 +124,7 @@ def test_every_bad_cell_is_reported_and_the_good_rows_are_not_recorded(study, tm
         ("response", "12..5", "not a number"),
         ("response", "#DIV/0!", "not a number"),
         ("dose", "ten", "not a number"),
-        ("dose", "-1", "no value at dose = -1"),
+        ("dose", "-1", "it is -1, but this curve takes doses"),
         ("dose", "390625", "far outside"),
         ("id", "other-R1-06", "not a run of this study"),
         ("id", rows[0]["id"], "also in row 2"),

@@ -1,14 +1,18 @@
 """What a model or its likelihood rules out."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchal.estimation.diagnostics.convergence import overflows
 from torchal.models import Binomial, Formula, Model
 from torchal.models.arrays import Array, finite_rows
 from torchal.models.model import BoundModel
+from torchal.models.modules.curves import Curve
 from torchal.study.config.schema import Recipe
 from torchal.study.setup.model import responses
 from torchal.study.sheets.table import Table
@@ -74,19 +78,22 @@ def check_responses(
             table.fault(rows[place], recipe.model.response_name, problem)
 
 
+def check_domain(model: Model, table: Table, rows: Array, settings: Mapping[str, Any]) -> None:
+    """Note each row at which a named curve has no meaning. `settings` are the rows' columns."""
+    if isinstance(curve := model.module, Curve) and curve.domain:
+        name, values = next(iter(settings.items()))
+        for place in np.flatnonzero(np.asarray(values) < 0):
+            problem = f"it is {values[place]:g}, but this curve takes {curve.domain}"
+            table.fault(rows[place], name, problem)
+
+
 def check_settings(
     model: Model, x: Tensor, table: Table, rows: Array, inputs: Sequence[str]
 ) -> None:
-    """Note each row at which the model has no value, as a Hill curve has none at dose -1."""
+    """Note each row at which the model has no value, as log(dose) has none at dose -1."""
     bound = BoundModel(model, x)
-    # A start that is too large overflows in rows that are sound.
-    overflows = bound.call(bound.start, x).isinf().view(len(x), -1).any(1)
-    overflows &= finite_rows(bound.call((1e-3 * bound.start).clamp(bound.lower, bound.upper), x))
-    if overflows.any():
-        raise ValueError(
-            f"At its starting values the model is infinite in {table.name}, "
-            f"{table.place(rows[int(overflows.nonzero()[0])])}; give closer ones."
-        )
+    if overflows(bound, x, bound.start[None]):  # the start is at fault, and not the rows
+        return
     for place in undefined(bound, x):
         where = ", ".join(f"{n} = {v:g}" for n, v in zip(inputs, x[place].tolist(), strict=True))
         table.fault(rows[place], " or ".join(inputs), f"the model has no value at {where}")

@@ -17,6 +17,7 @@ from torchal.models.modules.parser import names, parse
 from torchal.study.config.schema import FILE, Config
 from torchal.study.config.syntax import Span
 from torchal.study.setup.checks import (
+    check_domain,
     check_responses,
     check_settings,
     require_link_scale,
@@ -129,7 +130,9 @@ class Lab:
             for row, result in results.items()
             if result.status in ("done", "pending") and result.settings.keys() >= set(self.inputs)
         ]
-        if rows:
+        columns = {name: [results[row].settings[name] for row in rows] for name in self.inputs}
+        check_domain(self.model, table, rows, columns)
+        if rows := [row for row in rows if row not in table.faulty_rows]:
             x = self.rows([results[row].settings for row in rows])
             check_settings(self.model, x, table, rows, self.inputs)
 

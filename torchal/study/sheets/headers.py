@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchal.study.sheets.cells import as_texts, is_number
 from torchal.study.sheets.formats import Grid
 from torchal.study.sheets.plates import wells
-from torchal.study.sheets.text import folded, matches, without_unit
+from torchal.study.sheets.text import clean, folded, matches, without_unit
 
 _UNNAMED = re.compile(r"Unnamed: \d+|\.\.\.\d+|_duplicated_\d+")
 """What pandas, readr and polars call a column that has no heading."""
@@ -56,19 +56,12 @@ class Header(NamedTuple):
 
 def find_header(file: str, grids: list[Grid], request: Request) -> Header:
     """The first row that names every required column, in the reading that suits it best."""
-    nearest: tuple[int, list[str], list[str]] = (0, list(request.required), [])
     for rivals in _readings(grids, request):
-        found = []
-        for grid in rivals:
-            for header in _headers(grid, request):
-                if not (missing := request.missing_from(header.headings)):
-                    found.append(header)
-                    break
-                named = [text for text in header.headings if text and not is_number(text)]
-                known = sum(bool(request.places(n, header.headings)) for n in request.names)
-                closeness = 1000 * (known + (grid.unit == "well")) + len(named)
-                if closeness > nearest[0] and (known or not grid.is_aligned):
-                    nearest = (closeness, missing, header.headings if known else named)
+        complete = (
+            next((h for h in _headers(grid, request) if not request.missing_from(h.headings)), None)
+            for grid in rivals
+        )
+        found = list(filter(None, complete))
         if len(titles := [each.grid.worksheet for each in found if each.grid.worksheet]) > 1:
             raise ValueError(
                 f"{file} has these columns on several worksheets, {titles}; "
@@ -76,20 +69,7 @@ def find_header(file: str, grids: list[Grid], request: Request) -> Header:
             )
         if found:
             return max(found, key=lambda header: len(header.headings))
-    _, missing, named = nearest
-    hint = request.hint
-    if not any(as_texts(row) != [""] * len(row) for grid in grids for row in grid.head):
-        raise ValueError(f"{file} is empty.")
-    if not named:
-        raise ValueError(f"{file} has no headings; add a row that names {missing}.")
-    if any(wells(grid, (), "") for grid in grids):
-        hint = " Give each setting a block of the plate's shape, with its name in the corner."
-    elif grids[0].delimiter and not ("".join(missing).isascii() or "".join(named).isascii()):
-        hint = " If their letters look wrong, save it as UTF-8, or add `encoding=NAME`."
-    raise ValueError(
-        f"{file} has no column named {' or '.join(map(repr, missing))}; its columns seem "
-        f"to be {[text[:40] for text in named[:30] if text]}.{hint}"
-    )
+    raise ValueError(f"{file} {_lack(grids, request)}")
 
 
 def column_places(file: str, headings: list[str], request: Request) -> dict[str, list[int]]:
@@ -105,6 +85,31 @@ def column_places(file: str, headings: list[str], request: Request) -> dict[str,
             )
         places |= {name: found} if found else {}
     return places
+
+
+def _lack(grids: list[Grid], request: Request) -> str:
+    """Why there is no header, judged by the row that comes nearest to being one."""
+
+    def nearness(row: list[str]) -> tuple[int, int]:
+        known = sum(bool(request.places(name, row)) for name in request.required)
+        return known, sum(not is_number(text) for text in row)
+
+    plates = list(filter(None, (wells(g, request.names, request.response or "") for g in grids)))
+    rows = [grid.head[0] for grid in plates]
+    rows = rows or [row for grid in grids if not grid.is_aligned for row in grid.head]
+    rows += [h.headings for grid in grids if grid.is_aligned for h in _headers(grid, request)]
+    named = max((list(filter(None, as_texts(row))) for row in rows), key=nearness, default=[])
+    missing, hint = request.missing_from(named), request.hint
+    if not named:
+        return "is empty."
+    if plates:
+        hint = " Give each setting a block of the plate's shape, with its name in the corner."
+    elif grids[0].delimiter and not ("".join(missing).isascii() or "".join(named).isascii()):
+        hint = " If their letters look wrong, save it as UTF-8, or add `encoding=NAME`."
+    return (
+        f"has no column named {' or '.join(map(repr, missing or request.required))}; its columns "
+        f"seem to be {[text[:40] for text in named[:30]]}.{hint}"
+    )
 
 
 def _readings(grids: list[Grid], request: Request) -> Iterator[list[Grid]]:
@@ -131,20 +136,25 @@ def _has_series_in_rows(grid: Grid, request: Request) -> bool:
 
 def _headers(grid: Grid, request: Request) -> Iterator[Header]:
     """Each row, and then each row beneath headings that span its columns."""
-    rows = [
-        ["" if _UNNAMED.fullmatch(text) else text.removeprefix("# ") for text in as_texts(row)]
-        for row in grid.head
-    ]
-    for top, row in enumerate(rows):
-        below = next(filter(any, rows[top + 1 :]), [])
+    names = [*request.required, *request.some_of]
+    stems = [folded(name) for name in names]
+    lines = (folded(clean(" ".join(map(str, row)))) for row in grid.head)
+    tops = [top for top, line in enumerate(lines) if any(stem in line for stem in stems)]
+    for top in tops:
+        row, below = _headings(grid.head[top]), next(filter(any, grid.head[top + 1 :]), [])
         # A sentence that happens to name the columns is not followed by a row of its length.
         if not grid.is_aligned or len(below) - len(row) in (0, 1):
             yield Header(grid, top, row)
-    for top, row in enumerate(rows[1:] if request.response and not grid.is_aligned else (), 1):
-        own = {place for name in request.names for place in matches(name, row)}
-        pairs = enumerate(zip_longest(rows[top - 1], row, fillvalue=""))
-        if own and not any(text for place, text in enumerate(rows[top - 1]) if place in own):
+    for top in filter(None, tops if request.response and not grid.is_aligned else ()):
+        upper, row = map(_headings, grid.head[top - 1 : top + 1])
+        own = {place for name in names for place in matches(name, row)}
+        if own and not any(text for place, text in enumerate(upper) if place in own):
+            pairs = enumerate(zip_longest(upper, row, fillvalue=""))
             yield Header(grid, top, [low if i in own else high for i, (high, low) in pairs])
+
+
+def _headings(row: list[Any]) -> list[str]:
+    return ["" if _UNNAMED.fullmatch(text) else text.removeprefix("# ") for text in as_texts(row)]
 
 
 def _numbered(name: str, headings: list[str], plain: int) -> list[int]:
