@@ -72,7 +72,7 @@ def estimate(
     found = doubts(model, sample_rows(model, data), fits)
     adrift = found.adrift
     if starts.shape[1] > 1 and plan.affords_probes:
-        lost = found.misses | (fits.status == Status.NOT_FINITE)
+        lost = found.misses & (fits.status != Status.UNBOUNDED) | (fits.status == Status.NOT_FINITE)
         if starts.shape[1] > 2 * DEFAULT_RESTARTS and not plan.model_starts_itself:
             lost |= found.trivial  # who pays for many starts is served even where nothing shows
         if lost.any():
