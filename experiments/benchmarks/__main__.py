@@ -11,6 +11,7 @@ BENCHMARKS = (
     "fitting",
     "approximate_designs",
     "exact_designs",
+    "many_factors",
     "pool_selection",
 )
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from torchal.design.continuous.cloud import cloud_support, has_many_factors
 from torchal.design.continuous.support import free_support, is_large
 from torchal.design.continuous.thinning import thin
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.design import Design
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
-from torchal.design.spaces import Bins, Region, Space
+from torchal.design.spaces import Bins, Grid, Region, Space
 from torchal.design.weights.allocation import Optimum, Resources, allocate
 from torchal.models.arrays import Array, require_positive
 from torchal.models.model import Model
@@ -31,7 +32,7 @@ def optimal_design(
     cost: Cost | None = None,
     budget: float | None = None,
     over: Any = None,
-    tolerance: float = 1e-9,
+    tolerance: float | None = None,
 ) -> OptimalDesign:
     """The best points and weights for `criterion` (D by default), with a proved efficiency.
 
@@ -42,13 +43,17 @@ def optimal_design(
     log-uniform if both ends have one sign; of SciPy distributions; a list of dicts of values; or a
     fit. The log of the criterion is averaged over these.
 
-    The search stops once the efficiency is proved to be 1 - `tolerance`.
+    The search stops once the efficiency is proved to be 1 - `tolerance`: by default 1e-9, or 1e-4
+    for over 60 parameters in nine or more factors.
     """
     problem = Problem(model, space, criterion or DOptimal(), given=given, cost=cost, over=over)
+    is_wide = has_many_factors(problem)
+    if tolerance is None:
+        tolerance = 1e-4 if is_wide else 1e-9
     if not 1e-12 <= require_positive(tolerance, "tolerance") < 1:
         raise ValueError(f"tolerance={tolerance!r} is not valid; use 1e-12 or more, and below 1.")
     optimum = find_optimum(problem, resources_of(problem, n, budget), tolerance)
-    if not isinstance(problem.space, Bins):
+    if not is_wide and not isinstance(problem.space, Bins):
         optimum = thin(problem, optimum, tolerance)
     support, allocation = optimum.support, optimum.allocation
     order = in_order(support.points)
@@ -62,10 +67,10 @@ def optimal_design(
     )
     if isinstance(problem.space, Bins):
         design.space = problem.space
-    if design.efficiency < 1 - max(tolerance, 1e-4):
+    if design.efficiency < 1 - max(tolerance, 1e-3 if is_wide else 1e-4):
         warnings.warn(
             f"The design is proved to be only {design.efficiency:.4%} efficient; the model may be "
-            "rough in its inputs, or its parameters almost redundant.",
+            "rough or strongly curved in its inputs, or its parameters almost redundant.",
             stacklevel=2,
         )
     return design
@@ -126,13 +131,15 @@ def resources_of(
 def find_yardstick(problem: Problem, resources: Resources, tolerance: float) -> Optimum:
     """The optimum that a plan is held against. Where digits are dear, three are enough."""
     is_continuous = isinstance(problem.space, Region) and not problem.space.is_listed
-    is_dear = is_continuous and is_large(problem)
+    is_dear = has_many_factors(problem) or (is_continuous and is_large(problem))
     return find_optimum(problem, resources, 1e-3 if is_dear else tolerance)
 
 
 def find_optimum(problem: Problem, resources: Resources, tolerance: float) -> Optimum:
     space, grid = problem.space, problem.candidates()
     count = len(grid.points)
+    if isinstance(space, Grid) and has_many_factors(problem):
+        return cloud_support(problem, space, grid, resources, tolerance)
     if isinstance(space, Region) and not space.is_listed:
         return free_support(problem, space, grid, resources, tolerance)
     allocation = allocate(problem, grid, resources, tolerance)

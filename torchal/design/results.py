@@ -1,6 +1,8 @@
 """Designs that know how good they are, and what precision they would give."""
 
 import copy
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,11 +10,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torchal.design.aliasing import Aliasing, worst_aliasing
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid, Space
-from torchal.design.weights.allocation import Optimum, Sensitivity
+from torchal.design.weights.allocation import Allocation, Optimum, Sensitivity
 from torchal.design.weights.problem import Frame
 from torchal.models.arrays import Array
 from torchal.models.quantities import Quantity
@@ -22,6 +25,10 @@ from torchal.numerics.matching import row_ranks
 from torchal.prose import listed
 
 _SHOWN = 40
+_UNPICKLED = {
+    *("_problem", "_cells", "criterion"),
+    *("_find_optimum", "_yardstick", "_sensitivity"),
+}
 
 
 class ScoredDesign(Design):
@@ -32,7 +39,7 @@ class ScoredDesign(Design):
         problem: Problem,
         cells: Cells,
         runs: Tensor,
-        optimum: Optimum,
+        optimum: Optimum | Callable[[], Optimum],
         *,
         sensitivity: Sensitivity | None = None,
         is_sized: bool = True,
@@ -40,20 +47,20 @@ class ScoredDesign(Design):
         super().__init__(cells.points, runs)
         self._problem, self._runs = problem, runs
         self.names = problem.model.columns.names
-        information = problem.information(cells, runs)
-        losses = problem.losses(information)
-        best = optimum.allocation
-        self._sensitivity = sensitivity or _sensitivity_of(
-            problem, information, cells, runs, best.sensitivity
-        )
+        if sensitivity is None:
+            self._cells = cells
+        else:
+            self._sensitivity = sensitivity
+        losses = problem.losses(problem.information(cells, runs))
+        self._loss = float(losses.mean())
+        if callable(optimum):
+            self._find_optimum = optimum
+        else:
+            self._yardstick = optimum.allocation, optimum.checked_on
         self.criterion = problem.criterion
         """What the design was judged by."""
         self.value = problem.value(losses, float(runs.sum()))
         """log det M for D, and tr(L M^-1) otherwise. M is the information per observation."""
-        self.efficiency = float((best.bound - losses.mean()).exp().clamp(max=1))
-        """A lower bound on the information, as a share of the best approximate design's."""
-        self.checked_on = optimum.checked_on
-        """The inputs for which that bound is proved."""
         self.n = round(float(runs.sum()), 9) if is_sized else None
         """The number of new runs, if a count or a budget set it."""
         self.cost = None if problem.cost is None else float(runs @ cells.costs)
@@ -62,6 +69,23 @@ class ScoredDesign(Design):
         """Parameters with a direction that changes no prediction, and was projected out."""
         self.columns = _columns(problem, self.points)
         """The points as a dict of named columns, with labels in place of their codes."""
+
+    @cached_property
+    def efficiency(self) -> float:
+        """A lower bound on the information, as a share of the best approximate design's."""
+        return math.exp(min(self._yardstick[0].bound - self._loss, 0.0))
+
+    @cached_property
+    def checked_on(self) -> str:
+        """The inputs for which that bound is proved."""
+        return self._yardstick[1]
+
+    @cached_property
+    def aliasing(self) -> Aliasing | None:
+        """The largest correlation of a factor with another, or with a two-factor interaction, and
+        their names: 0 if all are clear, and 1 if two cannot be told apart. None for one factor.
+        """
+        return worst_aliasing(self.columns, self.weights)
 
     @property
     def region(self) -> Space:
@@ -104,6 +128,18 @@ class ScoredDesign(Design):
         return self._sensitivity(cells)
 
     @cached_property
+    def _yardstick(self) -> tuple[Allocation, str]:
+        """With many factors, the optimum costs as much as a plan, so it waits to be asked for."""
+        optimum = self._find_optimum()
+        return optimum.allocation, optimum.checked_on
+
+    @cached_property
+    def _sensitivity(self) -> Sensitivity:
+        return _sensitivity_of(
+            self._problem, self._cells, self._runs, self._yardstick[0].sensitivity
+        )
+
+    @cached_property
     def _information(self) -> Information:
         problem, theta = self._problem, self._problem.model.start[None]
         nodes, weights = self.space.cells(theta.device)
@@ -126,9 +162,9 @@ class ScoredDesign(Design):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The problem holds a user's functions, which may not pickle; the numbers always do.
-        left_out = ("_problem", "_sensitivity", "criterion")
-        state = {name: value for name, value in vars(self).items() if name not in left_out}
-        return object.__new__, (type(self),), state | {"stderr": self.stderr}
+        state = {name: value for name, value in vars(self).items() if name not in _UNPICKLED}
+        state |= {"stderr": self.stderr, "efficiency": self.efficiency}
+        return object.__new__, (type(self),), state | {"checked_on": self.checked_on}
 
     @cached_property
     def _problem(self) -> Problem:
@@ -161,9 +197,10 @@ class ScoredDesign(Design):
 
 
 def _sensitivity_of(
-    problem: Problem, information: Information, cells: Cells, runs: Tensor, pricing: Sensitivity
+    problem: Problem, cells: Cells, runs: Tensor, pricing: Sensitivity
 ) -> Sensitivity:
     """The sensitivity function of any design, at the optimum's prices."""
+    information = problem.information(cells, runs)
     lens = Frame.of(information, cells.factors[:, :0], problem.fixed, problem.target).lens(
         problem.matrix
     )

@@ -1,13 +1,11 @@
 """Support points that move off a region's grid, to the peaks of the sensitivity function."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from torchal.design.continuous.boundary import rim
 from torchal.design.continuous.merging import align, merge_neighbours, same_levels, tidy
-from torchal.design.continuous.peaks import peaks_anywhere, peaks_from
+from torchal.design.continuous.peaks import Bounds, peaks_anywhere, peaks_from
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Allocation, Optimum, Resources, allocate
@@ -35,7 +33,7 @@ def free_support(
     edge = rim(region, grid.points)
     seeds = grid.join(problem.cells(edge)) if len(edge) else grid
     cells, start, gap, stalls, searches = seeds, None, 1.0, 0, _SEARCHES
-    bounds = _Bounds(problem)
+    bounds = Bounds(problem)
     searched = torch.zeros_like(seeds.costs, dtype=torch.bool)
     searches_widely = bool(region.continuous.sum() > 2) and not problem.model.is_looped
     is_unexplored = True
@@ -86,30 +84,6 @@ def free_support(
     )
     proof = bounds.best()._replace(runs=allocation.runs, loss=allocation.loss)
     return Optimum(grid, support, proof, checked_on)
-
-
-class _Bounds:
-    """Each round's bound on the loss. A search can miss a peak, so all are held to later ones."""
-
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self._rounds: list[tuple[Allocation, float]] = []
-
-    def add(self, allocation: Allocation) -> None:
-        self._rounds.append((allocation, 1.0))
-
-    def gap_after(self, peaks: Tensor) -> float:
-        """How far the latest round may be from the optimum, once these peaks are known."""
-        if len(peaks):
-            found = self._problem.cells(peaks, strict=False)
-            self._rounds = [
-                (each, max(top, float(each.sensitivity(found).max()))) for each, top in self._rounds
-            ]
-        return max(self._rounds[-1][0].loss - self.best().bound, 0.0)
-
-    def best(self) -> Allocation:
-        held = (each._replace(bound=each.bound - math.log(top)) for each, top in self._rounds)
-        return max(held, key=lambda each: each.bound)
 
 
 def _between(region: Region, centres: Tensor, own_peaks: Tensor, peaks: Tensor) -> Tensor:

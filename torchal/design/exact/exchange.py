@@ -17,6 +17,9 @@ from torchal.numerics.linalg import identity_like
 COST_ROUNDING = 1e-12
 """The share by which a plan may pass its budget, so that 0.3 buys three runs at 0.1."""
 
+RIDGE = 1e-7
+"""What a singular plan is lent during the search, in runs spread over the whole space."""
+
 _LEAST_PIVOT = 1e-8
 """What is left of a run that a plan cannot do without, so that the rest can still be inverted."""
 

@@ -1,5 +1,7 @@
 """The call that makes an exact plan, and what it returns."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,11 +10,14 @@ import torch
 from torch import Tensor
 
 from torchal.design.approximate import find_yardstick, resources_of
+from torchal.design.continuous.cloud import has_many_factors
 from torchal.design.criteria import Criterion, DOptimal
+from torchal.design.exact.coordinates import coordinate_exchange, exchanges_coordinates
 from torchal.design.exact.search import Search
-from torchal.design.problem import Cost, Problem
+from torchal.design.problem import Cells, Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
-from torchal.design.spaces import Bins, Box, Centres, Points, Space
+from torchal.design.spaces import Bins, Box, Centres, Grid, Points, Space
+from torchal.design.weights.allocation import Optimum
 from torchal.errors import InestimableError
 from torchal.models.arrays import Array, require_count, require_positive
 from torchal.models.model import Model
@@ -58,6 +63,13 @@ def exact_design(
     pose = partial(Problem, model, criterion=criterion or DOptimal(), given=given, over=over)
     problem = pose(Centres(space) if isinstance(space, Bins) else space, cost=cost)
     resources = resources_of(problem, n, budget)
+    is_free = repeats and not distinct and exchanges_coordinates(problem)
+    if n and is_free and isinstance(problem.space, Grid) and has_many_factors(problem):
+        problem.candidates()
+        rows = coordinate_exchange(problem, problem.space, n, generator, effort)
+        cells = problem.cells(rows[in_order(rows)])
+        if problem.loss(cells, torch.ones_like(cells.costs)) < math.inf:
+            return _plan(problem, cells, partial(find_yardstick, problem, resources, 1e-7))
     try:
         optimum = find_yardstick(problem, resources, 1e-7)
     except InestimableError:
@@ -69,8 +81,13 @@ def exact_design(
     search = Search(problem, optimum, resources, repeats, distinct, generator, effort)
     cells, runs = search.best_plan()
     runs = runs[in_order(cells.points[runs])]
-    plan = ExactDesign(problem, cells.take(runs), torch.ones_like(cells.costs[runs]), optimum)
-    plan.n = len(runs)
+    plan = _plan(problem, cells.take(runs), optimum)
     if isinstance(problem.space, Points):
         plan.indices = search.origins[runs]
+    return plan
+
+
+def _plan(problem: Problem, cells: Cells, optimum: Optimum | Callable[[], Optimum]) -> ExactDesign:
+    plan = ExactDesign(problem, cells, torch.ones_like(cells.costs), optimum)
+    plan.n = len(cells.points)
     return plan

@@ -10,7 +10,8 @@ from torch.nn.functional import pad
 
 from torchal.design.continuous.merging import distinguishable
 from torchal.design.exact.annealing import anneal, chain_count, descend
-from torchal.design.exact.exchange import COST_ROUNDING, Chains, Rules, Terms, log_volume
+from torchal.design.exact.exchange import COST_ROUNDING, RIDGE, Chains, Rules, Terms, log_volume
+from torchal.design.exact.orthogonal import orthogonal_array
 from torchal.design.exact.polish import polish
 from torchal.design.exact.starts import backbone, roundings
 from torchal.design.identifiability import undetermined
@@ -27,8 +28,6 @@ MAX_RUNS = 100_000
 _SHORTLIST = 8192
 _POLISH_GAIN = 0.1
 """A plan that is so far behind on the grid will not catch up by leaving it."""
-_RIDGE = 1e-7
-"""What a singular plan is lent during the search, in runs spread over the whole space."""
 
 
 class Search:
@@ -73,16 +72,18 @@ class Search:
     def best_plan(self) -> tuple[Cells, Tensor]:
         """Cells, and the index of each run among them."""
         problem = self.problem
+        if (screen := self._screen()) is not None:
+            return screen
         plan, kept = backbone(problem, self.cells.factors, self.rules, self.slots)
         self._require_allowed(plan)
         if not self._is_regular(plan):
-            volume = Terms.of(problem, _RIDGE, determinant=True)
+            volume = Terms.of(problem, RIDGE, determinant=True)
             spanning = self._improve(volume, plan, kept, 0.1)[0]
             plan, kept = (spanning, self.slots) if self._is_regular(spanning) else (plan, kept)
         is_regular = self._is_regular(plan)
         if not is_regular and problem.matrix.target is None:
             raise self._too_few(plan)
-        terms = Terms.of(problem, 0.0 if is_regular else _RIDGE)
+        terms = Terms.of(problem, 0.0 if is_regular else RIDGE)
         if is_regular and problem.matrix.target is not None:
             self.rules = replace(self.rules, least_volume=self._least_volume(terms, plan))
         plans = self._perfect() or self._improve(terms, plan, kept, self.effort)
@@ -103,6 +104,32 @@ class Search:
         ]
         cells, counts = min(finished, key=lambda each: problem.loss(*each))
         return cells, torch.repeat_interleave(counts.long())
+
+    def _screen(self) -> tuple[Cells, Tensor] | None:
+        """An orthogonal array on the inputs' ends, if it is allowed and as good as the optimum."""
+        problem, rules, points = self.problem, self.rules, self.cells.points
+        if points.ndim != 2 or rules.budget is not None or not rules.repeats or rules.missing > 0:
+            return None
+        low, high = points.aminmax(dim=0)
+        varies = high > low
+        if problem.reference.rank.max() > varies.sum() + 1 or varies.sum() < 2:
+            return None
+        signs = orthogonal_array(self.slots, int(varies.sum()), self.generator)
+        if signs is None:
+            return None
+        rows = low.repeat(self.slots, 1)
+        rows[:, varies] = high[varies].where(signs.to(low.device) > 0, low[varies])
+        if self.region is None:
+            cells, runs = self.cells, same_rows(rows, points)
+            is_allowed = (runs >= 0).all()
+        else:
+            cells, runs = (
+                problem.cells(rows, strict=False),
+                torch.arange(len(rows), device=low.device),
+            )
+            is_allowed = ((self.region.snap(rows) == rows).all(1) & self.region.allows(rows)).all()
+        loss = problem.loss(cells.take(runs), rows.new_ones(len(rows))) if is_allowed else math.inf
+        return (cells, runs) if loss < self.optimum.allocation.loss + 1e-9 else None
 
     def _perfect(self) -> list[Tensor]:
         """The approximate optimum itself, if its runs are whole and the rules allow them."""

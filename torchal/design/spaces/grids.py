@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -117,6 +117,15 @@ class Grid(Region):
             rows[..., column] = levels.to(rows.device)[_place(rows[..., column], levels)]
         return rows
 
+    def landmarks(self) -> list[Tensor]:
+        # Each factor's ends and middle or, if it has levels, up to nine of those.
+        return [
+            levels[layouts.evenly(0, len(levels) - 1, 9).round().long().unique()]
+            if (levels := self._discrete.get(column)) is not None
+            else ends[0].lerp(ends[1], layouts.evenly(0, 1, 3))
+            for column, ends in enumerate(self._levels)
+        ]
+
     def jumps(self, rows: Tensor) -> Tensor:
         changed = [super().jumps(rows)]
         for column, levels in self._discrete.items() if self._is_sampled else ():
@@ -214,7 +223,7 @@ def _codes(name: str, factor: Continuous | list[Any]) -> Tensor:
     return codes
 
 
-def _recode(name: str, factor: Continuous | list[Any], labels: list[Any]) -> list[float]:
+def _recode(name: str, factor: Continuous | list[Any], labels: Sequence[Any]) -> list[float]:
     codes = level_codes(labels)
     lookup = dict(zip([*codes, *labels], codes * 2, strict=True))
     if isinstance(factor, Continuous) or any(level not in lookup for level in factor):

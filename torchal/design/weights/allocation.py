@@ -1,5 +1,6 @@
 """The best fractional numbers of runs on given cells, within a count and a budget."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torchal.design.losses import (
     transform,
 )
 from torchal.design.problem import Cells, Problem
-from torchal.design.weights.solver import optimal_weights
+from torchal.design.weights.solver import OptimalWeights, optimal_weights
 
 
 class Resources(NamedTuple):
@@ -64,6 +65,7 @@ def allocate(
     resources: Resources,
     tolerance: float,
     start: Tensor | None = None,
+    solve: Callable[..., OptimalWeights] = optimal_weights,
 ) -> Allocation:
     """`start` holds the runs of a similar allocation."""
     kind = TraceCriterion if isinstance(problem.matrix, TraceCriterion) else DeterminantCriterion
@@ -76,7 +78,7 @@ def allocate(
         factors = (
             cells.factors * (prices[0] / prices).sqrt()[:, None, None] if blend else cells.factors
         )
-        solution = optimal_weights(
+        solution = solve(
             factors[None],
             matrix,
             fixed=problem.fixed[None] * prices[0].sqrt(),

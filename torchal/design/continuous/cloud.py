@@ -1,0 +1,101 @@
+"""Designs for many factors, whose optimum is spread over thousands of points.
+
+A cloud of points is weighted by a first-order method. It grows by points that take each factor
+from one of two others, so no grid has to hold them.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from torchal.design.continuous.peaks import Bounds, peaks_by_factor
+from torchal.design.losses import squared_lengths, transform
+from torchal.design.problem import Cells, Problem
+from torchal.design.spaces import Grid
+from torchal.design.weights.allocation import Allocation, Optimum, Resources, allocate
+from torchal.design.weights.first_order import first_order_weights
+from torchal.design.weights.solver import best_of_blocks
+from torchal.numerics.matching import first_rows
+from torchal.numerics.samplers import choose, golden
+
+_FACTORS, _PARAMETERS = 9, 60
+_MOST_NUMBERS = 2**25
+"""In a cloud's Fisher factors."""
+_GROWING_ROUNDS, _MAX_ROUNDS, _PATIENCE = 6, 60, 6
+_SHORT_LIST = 8192
+_GROWING_STEPS, _SETTLING_STEPS = 6, 120
+_SEARCHES = 192
+
+
+def has_many_factors(problem: Problem) -> bool:
+    """A criterion for part of the parameters is left out, since its optimum has few points."""
+    space, size = problem.space, problem.theta.shape[1]
+    if not isinstance(space, Grid) or space.constraint is not None or size <= _PARAMETERS:
+        return False
+    is_whole = problem.matrix.target is None or problem.target.shape[1] >= size
+    is_short = space.is_listed and len(space.cells()[0]) <= _SHORT_LIST
+    return is_whole and len(space.low) >= _FACTORS and not is_short
+
+
+def cloud_support(
+    problem: Problem, region: Grid, grid: Cells, resources: Resources, tolerance: float
+) -> Optimum:
+    generator = np.random.default_rng(0)
+    size = problem.theta.shape[1]
+    # A full quadratic has up to P^2 / 5 moments to match, and positive weights need room.
+    most = max(min(3 * size**2 // 4, _MOST_NUMBERS // grid.factors[:, 0].numel()), 4 * size)
+    cloud, start = _first_cloud(problem, grid), None
+    bounds, gaps = Bounds(problem), [tolerance]
+    for number in range(_MAX_ROUNDS):
+        is_grown = len(cloud.points) > 0.7 * most or number >= _GROWING_ROUNDS
+        steps = _SETTLING_STEPS if is_grown else _GROWING_STEPS
+        solve = partial(first_order_weights, reference=problem.reference, steps=steps)
+        precision = max(tolerance / 4, gaps[-1] / 8)
+        allocation = allocate(problem, cloud, resources, precision, start, solve)
+        runs, sensitivity = allocation.runs, allocation.sensitivity
+        (kept,) = torch.where((runs > 0.05 * runs.mean()) | (sensitivity(cloud) > 1 - precision))
+        room = max(min(2 * len(cloud.points), most) - len(kept), _SEARCHES)
+        new = _offspring(problem, cloud, allocation, room, generator)
+        if is_grown or allocation.loss - allocation.bound < tolerance:
+            parents = cloud.points[choose(runs, golden(_SEARCHES, runs.device, number))]
+            origins = torch.cat([new.points[:_SEARCHES], parents])
+            peaks = peaks_by_factor(problem, region, origins, sensitivity, precision / 10)
+            new = problem.cells(peaks).join(new)
+            bounds.add(allocation, max(float(sensitivity(each).max()) for each in (new, grid)))
+            gaps.append(bounds.gap_after(peaks))
+            has_stalled = len(gaps) > _PATIENCE + 1 and gaps[-1] > 0.7 * gaps[-1 - _PATIENCE]
+            if gaps[-1] < tolerance or has_stalled or number == _MAX_ROUNDS - 1:
+                break
+        start = torch.cat([runs[kept], (runs[kept].mean() / 2).expand(len(new.points))])
+        cloud = cloud.take(kept).join(new)
+        distinct = first_rows(cloud.points)
+        cloud, start = cloud.take(distinct), start[distinct]
+    checked_on = (
+        f"a grid of {len(grid.points):,} points, and the peaks found by local searches from the "
+        "support and from mixtures of its points; a peak elsewhere could have been missed"
+    )
+    return Optimum(grid, cloud, bounds.best()._replace(runs=runs, loss=allocation.loss), checked_on)
+
+
+def _first_cloud(problem: Problem, grid: Cells) -> Cells:
+    """The grid's most telling points, and enough others to see every parameter."""
+    size = problem.theta.shape[1]
+    merit = squared_lengths(transform(grid.factors, problem.reference.basis)).mean(0) / grid.costs
+    scattered = (golden(2 * size, merit.device) * len(merit)).long()
+    return grid.take(torch.cat([best_of_blocks(merit[None], 8 * size)[0], scattered]).unique())
+
+
+def _offspring(
+    problem: Problem,
+    cloud: Cells,
+    allocation: Allocation,
+    count: int,
+    generator: np.random.Generator,
+) -> Cells:
+    """The better half of twice `count` mixtures of two points, the best first."""
+    device, inputs = cloud.points.device, cloud.points.shape[1]
+    draws = torch.from_numpy(generator.random((2 * count, 2 + inputs))).to(device)
+    first, second = cloud.points[choose(allocation.runs, draws[:, :2])].unbind(1)
+    cells = problem.cells(first.where(draws[:, 2:] < 0.5, second))
+    return cells.take(allocation.sensitivity(cells).topk(count).indices)
