@@ -120,8 +120,8 @@ def main(options: argparse.Namespace) -> None:
             *replayed(points, "Diamonds", quadratic, diamonds()),
             *replayed(points, "Chwirut1", decay, chwirut.load()),
         ]
-    common.print_table(rows)
-    common.save(options.output, "auto_trials", rows, draw(rows))
+        common.print_table(rows)
+        common.save(options.output, "auto_trials", rows, draw(rows))
 
 
 if __name__ == "__main__":

@@ -66,10 +66,10 @@ def main(options: argparse.Namespace) -> None:
             for budget in BUDGETS
             for name, strategy in strategies.items()
         ]
-    common.print_table(rows)
-    common.save(
-        options.output, "chwirut", rows, draw(rows, replay, tal.fit(model, replay.x, replay.y))
-    )
+        common.print_table(rows)
+        common.save(
+            options.output, "chwirut", rows, draw(rows, replay, tal.fit(model, replay.x, replay.y))
+        )
 
 
 if __name__ == "__main__":

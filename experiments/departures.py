@@ -110,8 +110,8 @@ def main(options: argparse.Namespace) -> None:
             for name, case in cases().items()
             for strategy in (tal.Passive(), tal.Auto(case.space))
         ]
-    common.print_table(rows)
-    common.save(options.output, "departures", rows, draw(rows))
+        common.print_table(rows)
+        common.save(options.output, "departures", rows, draw(rows))
 
 
 if __name__ == "__main__":

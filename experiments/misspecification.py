@@ -71,8 +71,8 @@ def main(options: argparse.Namespace) -> None:
             for departure in DEPARTURES
             for name, (strategy, _, _) in STRATEGIES.items()
         ]
-    common.print_table(rows)
-    common.save(options.output, "misspecification", rows, draw(rows))
+        common.print_table(rows)
+        common.save(options.output, "misspecification", rows, draw(rows))
 
 
 if __name__ == "__main__":
