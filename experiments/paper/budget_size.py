@@ -3,12 +3,12 @@
 import argparse
 import re
 
-import scipy.stats
 from matplotlib.figure import Figure
 
 import torchal as tal
 from experiments import common, sweep
-from experiments.paper.problems import CUBIC, D_OPTIMAL, UNIT_BINS, cubic
+from experiments.paper import examples, flags
+from experiments.paper.problems import D_OPTIMAL, UNIT_BINS
 
 REPLICATES = 10_000
 BUDGETS = (100, 150, 200, 300, 400, 600)
@@ -35,8 +35,7 @@ def strategies(budget: int, middle_power: float) -> dict[str, tal.Strategy]:
     }
 
 
-def draw(rows: list[common.Row], shape: tuple[int, int]) -> Figure:
-    limits = tal.Asymptotics(CUBIC, UNIT_BINS, scipy.stats.beta(*shape))
+def draw(rows: list[common.Row], example: examples.Example) -> Figure:
     figure = Figure(figsize=(6.2, 3.5))
     axes = figure.subplots()
     names = dict.fromkeys(row["strategy"] for row in rows)
@@ -46,29 +45,35 @@ def draw(rows: list[common.Row], shape: tuple[int, int]) -> Figure:
         common.draw_band(
             axes, curve, "budget", "risk", "stderr", label=label, color=colour, marker=marker
         )
-    axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
-    common.draw_limit(axes, limits.trace, "Active limit (3.5)")
+    if limits := example.limits:
+        axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
+        common.draw_limit(axes, limits.trace, "Active limit (3.5)")
+        axes.set_ylim(bottom=min(limits.trace, *(row["risk"] for row in rows)) - 0.1)
     axes.set(xlabel="Labels $T$", ylabel="$2T \\times$ risk")
-    axes.set_ylim(bottom=limits.trace - 0.1)
-    axes.set_title(f"Beta{shape}, $w^* = {limits.share:.3g}$")
+    axes.set_title(example.title)
     figure.legend(loc="outside right center")
+    example.caption(figure)
     return figure
 
 
 def main(options: argparse.Namespace) -> None:
+    options, changes = flags.completed(options, REPLICATES), flags.Changes.of(options)
+    figures = {"budget_size": (None, 0.5)} if changes.population else FIGURES
+    cases = {name: examples.cubic(changes, shape) for name, (shape, _) in figures.items()}
     with sweep.sweep(options, "budget_size") as points:
-        for name, (shape, middle_power) in FIGURES.items():
+        for name, (_, middle_power) in figures.items():
+            example = cases[name]
             rows = [
                 points.point(
-                    {"population": f"Beta{shape}", "strategy": label},
-                    tal.Trainer(CUBIC, strategy, scipy.stats.beta(*shape), budget),
-                    truth=cubic,
+                    {"population": example.population_name, "strategy": label},
+                    tal.Trainer(example.model, strategy, example.population, budget),
+                    truth=example.truth,
                 )
                 for budget in BUDGETS
                 for label, strategy in strategies(budget, middle_power).items()
             ]
-            common.save(options.output, name, rows, draw(rows, shape))
+            common.save(options.output, name, rows, draw(rows, example))
 
 
 if __name__ == "__main__":
-    main(sweep.parser(__doc__, REPLICATES).parse_args())
+    main(flags.parser(__doc__, perceptron=False).parse_args())

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import torchal as tal
 from experiments import common, sweep
-from experiments.paper import problems
+from experiments.paper import examples, flags, problems
 
 REPLICATES = 1000
 BUDGETS = (100, 150, 200, 250, 300)
@@ -21,22 +21,22 @@ LEGEND = {
 }
 
 
-def measure(points: sweep.Sweep) -> Iterator[common.Row]:
+def measure(points: sweep.Sweep, example: examples.Example) -> Iterator[common.Row]:
     for fit, prior_sd in PRIORS.items():
-        model = problems.perceptron_model(prior_sd)
+        model = tal.Model(example.model.module, example.model.likelihood, prior_sd)
         for budget in BUDGETS:
             strategies: dict[str, tal.Strategy] = {"passive": tal.Passive()}
             for power in (0.5, 0.6):
                 pilot = round(4 * budget**power)
                 strategies[f"ALA r={power}"] = tal.ALA(problems.PERCEPTRON_BINS, pilot)
             for name, strategy in strategies.items():
-                trainer = tal.Trainer(model, strategy, problems.PERCEPTRON_POPULATION, budget)
-                yield points.point(
-                    {"fit": fit, "strategy": name}, trainer, truth=problems.perceptron
-                )
+                trainer = tal.Trainer(model, strategy, example.population, budget)
+                yield points.point({"fit": fit, "strategy": name}, trainer, truth=example.truth)
 
 
-def draw(axes: Axes, rows: list[common.Row], median: bool, limits: tal.Asymptotics) -> None:
+def draw_panel(
+    axes: Axes, rows: list[common.Row], median: bool, limits: tal.Asymptotics | None
+) -> None:
     for strategy, (label, colour, marker) in LEGEND.items():
         curve = [row for row in rows if row["strategy"] == strategy]
         style: dict[str, Any] = {"label": label, "color": colour, "marker": marker}
@@ -44,28 +44,37 @@ def draw(axes: Axes, rows: list[common.Row], median: bool, limits: tal.Asymptoti
             axes.plot(BUDGETS, [row["median"] for row in curve], **style)
         else:
             common.draw_band(axes, curve, "budget", "risk", "stderr", **style)
-    axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
-    common.draw_limit(axes, limits.trace, "Active limit")
+    if limits:
+        axes.axhline(limits.passive_trace, color=common.GREY, ls=":", label="Passive limit")
+        common.draw_limit(axes, limits.trace, "Active limit")
     axes.set(xlabel="Labels $T$", xticks=BUDGETS)
 
 
-def main(options: argparse.Namespace) -> None:
-    with sweep.sweep(options, "figure2") as points:
-        rows = list(measure(points))
-    limits = problems.perceptron_limits(options.device)
+def draw(rows: list[common.Row], example: examples.Example) -> Figure:
+    limits = example.limits
     plain, with_prior = ([row for row in rows if row["fit"] == fit] for fit in PRIORS)
     figure = Figure(figsize=(8, 3.2))
     left, middle, right = figure.subplots(1, 3)
-    draw(left, plain, False, limits)
+    draw_panel(left, plain, False, limits)
     left.set(title="(a) Plain fit: mean", ylabel="$2T \\times$ risk", yscale="log")
-    left.set_ylim(bottom=5)
-    draw(middle, plain, True, limits)
+    lowest = min(row["risk"] for row in plain)
+    left.set_ylim(bottom=0.77 * min(lowest, limits.trace if limits else lowest))
+    draw_panel(middle, plain, True, limits)
     middle.set(title="(b) Plain fit: median")
-    draw(right, with_prior, False, limits)
+    draw_panel(right, with_prior, False, limits)
     right.set(title="(c) Prior sd 10: mean")
     figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    common.save(options.output, "figure2", rows, figure)
+    example.caption(figure)
+    return figure
+
+
+def main(options: argparse.Namespace) -> None:
+    options = flags.completed(options, REPLICATES)
+    example = examples.perceptron(flags.Changes.of(options), options.device)
+    with sweep.sweep(options, "figure2") as points:
+        rows = list(measure(points, example))
+        common.save(options.output, "figure2", rows, draw(rows, example))
 
 
 if __name__ == "__main__":
-    main(sweep.parser(__doc__, REPLICATES).parse_args())
+    main(flags.parser(__doc__, perceptron=True).parse_args())

@@ -1,20 +1,27 @@
 """The two examples of the paper's section 4."""
 
+from collections.abc import Callable
+
 import scipy.stats
 import torch
 from torch import Tensor
 
 import torchal as tal
 
+Truth = Callable[[Tensor], Tensor]
 
-def cubic_model(device: str = "cpu") -> tal.Model:
-    return tal.Model(tal.Polynomial(degree=3).to(device), tal.Gaussian(sd=0.3))
+CUBIC_SD = 0.3
+
+
+def cubic_model(device: str = "cpu", sd: float = CUBIC_SD) -> tal.Model:
+    return tal.Model(tal.Polynomial(degree=3).to(device), tal.Gaussian(sd=sd))
 
 
 CUBIC = cubic_model()
 UNIT_BINS = tal.Bins(0, 1, count=5)
 D_OPTIMAL = tal.Design([0, (5 - 5**0.5) / 10, (5 + 5**0.5) / 10, 1])
 
+HIDDEN = 3
 PERCEPTRON_SD = 0.1
 PERCEPTRON_BINS = tal.Bins(-1, 1, count=5)
 # The paper's density, proportional to u^2 (1 - u)^3, is Beta(3, 4).
@@ -31,8 +38,10 @@ def perceptron(x: Tensor) -> Tensor:
     return 2 * torch.sigmoid(5 * x) + 5 * torch.sigmoid(-x - 2) - 1.5 * torch.sigmoid(3 * x - 1)
 
 
-def perceptron_model(prior_sd: float | None = None) -> tal.Model:
-    return tal.Model(tal.SigmoidPerceptron(hidden=3), tal.Gaussian(sd=PERCEPTRON_SD), prior_sd)
+def perceptron_model(
+    prior_sd: float | None = None, hidden: int = HIDDEN, sd: float = PERCEPTRON_SD
+) -> tal.Model:
+    return tal.Model(tal.SigmoidPerceptron(hidden), tal.Gaussian(sd=sd), prior_sd)
 
 
 def true_perceptron() -> tal.Model:
