@@ -196,7 +196,9 @@ def _categories(table: Table, rows: NDArray[np.intp], names: Sequence[str]) -> d
         # Labels are spelt the same each time, as amounts that were typed by hand are not.
         is_coded = are_codes(counts) and min(counts.values()) > 1
         if is_coded or (2 * len(words) > len(cells) and not all(map(is_missing, words))):
-            found[name] = labels = list(map(spell, dict.fromkeys(cells)))
+            table.mend_labels(name)
+            mended = dict.fromkeys(table.columns[name][row] for row in rows.tolist())
+            found[name] = labels = [spell(cell) for cell in mended if cell != ""]
             alike = Counter(map(folded, labels))
             if twins := [label for label in labels if is_coded or alike[folded(label)] > 1]:
                 table.remarks.append(f"Under {name}, these are different labels: {listed(twins)}.")

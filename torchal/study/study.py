@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torchal.files import write_whole
 from torchal.prose import counted
+from torchal.study.config.recorded import require_settings_of
 from torchal.study.config.schema import FILE, MAX_ROUND, Config, parse
 from torchal.study.planning.booking import Suggestion, is_sheet_of, sheet_rows, untouched_round
 from torchal.study.sheets.cells import as_cell
@@ -225,7 +226,7 @@ class Study:
 
     def _open(self) -> tuple[Config, Record]:
         config, kept = parse(self._text()), record.load(self.folder)
-        config.require_settings_of(kept.runs)
+        require_settings_of(config, kept.runs)
         return config, kept
 
     def _lab(self, config: Config) -> "Lab":

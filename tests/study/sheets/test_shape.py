@@ -134,6 +134,12 @@ SAME = {
     "units after the numbers": (wide("x,Y 1 (mV),Y 2 (mV),Y 3 (mV)"), "Read as replicates"),
     "a mean and an sd after each block": (with_means(), "a summary: rows 5, 6, 10, 11, 15"),
     "an unlabelled mean": (f"x,y\n{LONG},4.31\n", "a summary: row 14"),
+    "a count, and then a short mean": (
+        "w,x,y\n"
+        + "".join(f"A{n},{x},{y}\n" for n, (x, y) in enumerate(PAIRS))
+        + "Antal,12,12\nMedel,3.5,4.3\n",
+        "a summary: rows 14, 15",
+    ),
     "two files joined": ("x,y\n" + LONG.replace("\n4,", "\nx,y\n4,", 1), "a heading: row 8"),
     "another table below": (f"x,y\n{LONG}\nslope,offset\n1.1,0.4\n", "another table: rows 15, 16"),
     "R's row names": (
@@ -165,6 +171,7 @@ REFUSED = {
     "row 3, column x: '5:30' .* h:mm:ss": "x,y\n0,1\n5:30,2\n",
     "column MDV: '7' is unclear": "x,y,MDV\n1,1,0\n2,2,7\n",
     "row 6: another table begins": "x,y\n1,1\n2,2\n\nCompound B\nx,y\n1,3\n",
+    "row 2: 'Mean' looks like a summary": "w,x,y\nMean,2,5\nA1,1,8\nA2,3,2\n",
     "each whole row in one cell": "x,y,note;\n1,,;55\n",
 }
 
@@ -207,6 +214,20 @@ def test_labels_are_text(fit, labels):
     expected = {"Intercept": 0, f"g[T.{labels[1]}]": 10, f"g[T.{labels[2]}]": 20}
     assert fit(content, "y ~ g").as_json()["parameters"] == pytest.approx(expected, abs=1e-9)
     assert fit(content, where={"g": labels[1]}).fit.y.tolist() == [9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    "slip", ["ASPIRIN", "Aspirin.", "\N{FULLWIDTH LATIN CAPITAL LETTER A}spirin"]
+)
+def test_a_label_mistyped_once_is_no_new_label(fit, slip):
+    content = f"g,x,y\n{slip},1,1\nAspirin,2,2\nAspirin,3,6\nsalt,1,7\nsalt,2,9\n"
+    assert list(fit(content, "y ~ g").as_json()["parameters"].values()) == pytest.approx([3, 5])
+    assert fit(content, where={"g": "Aspirin"}).fit.y.tolist() == [1, 2, 6]
+
+
+def test_a_reading_that_equals_the_mean_above_it_stays(fit):
+    rows = "g,y,note\nA,1.11,\nA,3.33,\nB,1.22,\nB,3.22,\nA,2.22,\nB,2.22,cloudy\nC,2.22,\n"
+    assert fit(rows, "y ~ g").fit.rows_used == 7
 
 
 def test_a_label_above_its_block_chooses_the_whole_block(fit):

@@ -5,7 +5,7 @@ import math
 import re
 import tomllib
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -32,7 +32,7 @@ from torchal.study.config.syntax import (
 from torchal.study.sheets.numerals import spell
 from torchal.study.sheets.rows import Layout, spellings
 from torchal.study.sheets.text import clean, folded
-from torchal.study.storage.record import Run, Settings, describe, require_format
+from torchal.study.storage.record import Settings, require_format
 from torchal.tokens import split_response, transformed_response
 
 FILE = "study.toml"
@@ -241,14 +241,14 @@ class Config(Recipe):
             raise ValueError(f"[round] shared names {unknown[0]!r}, which is not in [settings]")
         if self.model.curve or self.model.formula:  # these take no labels, so 05 is 5
             for name in self.labels:
-                self._as_numbers(name)
+                self.take_as_numbers(name)
         for name in self.round.mixture.components if self.round.mixture else ():
             if name not in self.settings or name in self.labels:
                 raise ValueError(f"[round] mixture names {name!r}, which is not a numeric setting")
         self.controls()
         return self
 
-    def _as_numbers(self, name: str) -> None:
+    def take_as_numbers(self, name: str) -> None:
         numbers = [as_number(label) for label in self.labels[name]]
         if None not in numbers:
             self.settings[name] = sorted({number or 0.0 for number in numbers})
@@ -273,37 +273,6 @@ class Config(Recipe):
         if isinstance(factor, Span):
             return factor.low, factor.high
         return None if name in self.labels or not factor else (float(factor[0]), float(factor[-1]))
-
-    def require_settings_of(self, runs: Sequence[Run]) -> None:
-        """The file may be edited, but not so that recorded runs lose their meaning."""
-        if runs and (gone := [name for name in runs[-1].settings if name not in self.settings]):
-            raise ValueError(
-                f"{runs[-1].id} was recorded at {describe(runs[-1].settings)}, but {FILE} no "
-                f"longer has {gone[0]}; put it back under [settings], with one value if it is not "
-                "to vary, or start a new study."
-            )
-        self._spell_as_recorded(runs)
-        labels = self.labels
-        for run in runs:
-            for name in self.settings:
-                value = run.settings.get(name)
-                if not (value in labels[name] if name in labels else isinstance(value, float)):
-                    now = f"one of the labels {labels[name][:20]}" if name in labels else "a number"
-                    raise ValueError(
-                        f"{run.id} was recorded at {describe(run.settings)}, but {FILE} now has "
-                        f"{name} as {now}; undo the change to [settings], or start a new study."
-                    )
-
-    def _spell_as_recorded(self, runs: Sequence[Run]) -> None:
-        """A record in format 1 may have 7, as a label or a number, where the file says 007."""
-        for name, labels in self.labels.items():
-            recorded = {run.settings.get(name) for run in runs} - set(labels)
-            short = {label: spell(x) for label in labels if (x := as_number(label)) is not None}
-            if any(isinstance(value, float) for value in recorded):
-                self._as_numbers(name)
-            elif recorded:
-                spelt = (short[x] if short.get(x, "") in recorded else x for x in labels)
-                self.settings[name] = list(dict.fromkeys(spelt))
 
     def controls(self) -> list[Settings]:
         """One for each control run. It leaves out what the round shares."""

@@ -42,6 +42,8 @@ class Request:
 
     def places(self, name: str, headings: list[str]) -> list[int]:
         found = matches(name, headings)
+        if name in self.some_of and len(name) == 1 and set(self.some_of) & set(headings):
+            found = [i for i in found if headings[i] == name]  # a parameter a is not a column A
         if name == self.response:
             found = sorted({*found, *_numbered(name, headings, len(found))})
         # A column spelt exactly as another name, as T is beside t, belongs to that name.
@@ -161,7 +163,7 @@ def _numbered(name: str, headings: list[str], plain: int) -> list[int]:
     """Where the headings count a name's replicates, as y_1 and y_2 do, or y, y2 and y3."""
     stem = folded(name)
     gap = r"[ .:#(-]+" if stem[-1:].isdigit() else r"[ .:#(-]*"
-    form = re.compile(rf"{re.escape(stem)}({gap}(?:(?:r|rep|replicate|duplicated)\W*)?)(\d+)\)?")
+    form = re.compile(rf"{re.escape(stem)}({gap}(?:(?:y|r|rep|replicate|duplicated)\W*)?)(\d+)\)?")
     found = {
         place: match
         for place, text in enumerate(map(folded, headings))

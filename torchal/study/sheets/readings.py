@@ -25,6 +25,7 @@ def chosen_rows(table: Table, where: Mapping[str, str]) -> NDArray[np.intp]:
     """The rows that match. Those that fail only by a blank cell are listed."""
     rows = np.arange(len(table))
     for name, wanted in where.items():
+        table.mend_labels(name, [wanted])
         cells = table.columns[name]
         texts = {spell(cell): cell for cell in set(cells)}
         if len(found := spellings(wanted, texts)) > 1 and (

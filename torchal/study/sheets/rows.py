@@ -97,6 +97,7 @@ class Layout:
         import numpy as np  # `tell` does without it
 
         if name in self.labels:
+            table.mend_labels(name, self.labels[name])
             labels, cells = set(self.labels[name]), table.columns[name]
             plain = np.array([cell if cell in labels else None for cell in cells], dtype=object)
             is_odd = ~plain.astype(bool)

@@ -69,7 +69,9 @@ class Shape:
         if len(rows) * max(map(len, rows), default=0) > MAX_CELLS:
             raise ValueError(f"{self._file} is {TOO_LONG}.")
         if grid.delimiter and set(map(len, rows)) - {0, width}:
-            rows = [row[1:] for row in rows] if self._has_row_names(rows) else rows
+            if self._has_row_names(rows):
+                rows = [row[1:] for row in rows]
+                self.remarks.append("The first cell of each row is taken as its name.")
             self._check_lengths(rows)
         columns = list(zip_longest([""] * width, *rows, fillvalue=""))
         self._headings += [""] * (len(columns) - width)

@@ -48,27 +48,10 @@ def summary_rows(
     for column in texts:
         for label in filter(_is_word, dict.fromkeys(column[:HEADER_ROWS])):
             found |= _subtotals(column, label, response, settings, found)
-    claims: dict[int, str] = {}
+    found |= _footer(columns, response, settings, found)
     end = len(response)
-    for row in range(max(end - _FOOTER_ROWS, 1), end):
-        labels = [
-            (str(column[row]), column)
-            for column in texts
-            if _is_word(column[row]) and column[-HEADER_ROWS:].count(column[row]) == 1
-        ]
-        is_claimed = [label for label, _ in labels if _WORDS.fullmatch(label)]
-        stands_out = bool(is_claimed) or any(_has_few_names(column, row) for _, column in labels)
-        if stands_out and row - 1 in found and _is_footer(row - 1, found):
-            found.add(row)
-        elif stands_out or _looks_computed(row, found, response, settings):
-            above = [each for each in range(row) if each not in found and each not in claims]
-            tried = _STATISTICS if stands_out else _MOMENTS
-            is_telling = bool(is_claimed) or _digits([response[row]]) >= _TELLING_DIGITS
-            if is_telling and _statistics_at(row, above, response, settings, tried):
-                found.add(row)
-            elif is_claimed and row not in found:
-                claims[row] = is_claimed[0]
-    return found, claims
+    ends = {*range(min(_FOOTER_ROWS, end)), *range(max(end - _FOOTER_ROWS, 0), end)} - found
+    return found, {row: word for row in ends if (word := _claim(texts, row))}
 
 
 def summary_columns(columns: Sequence[Column]) -> list[int]:
@@ -87,6 +70,52 @@ def summary_columns(columns: Sequence[Column]) -> list[int]:
     return []
 
 
+def _footer(
+    columns: Sequence[Column], response: Column, settings: Sequence[Column], subtotals: set[int]
+) -> set[int]:
+    """The summaries that end the table. Once one is sure, a label is enough for the next."""
+    found: set[int] = set()
+    unsure: set[int] = set()
+    start = max(len(response) - _FOOTER_ROWS, 1)
+    for row in sorted(set(range(start, len(response))) - subtotals):
+        first = next(column for column in columns if column[row] != "")
+        is_claimed = _claim(columns, row) is not None
+        is_labelled = is_claimed or (first is not response and _stands_out(first, row))
+        # A category that has one reading can equal a statistic by chance.
+        is_category = any(first is each and not is_number(each[0]) for each in settings)
+        digits = _digits(
+            [column[row] for column in (response, *settings) if is_number(column[row])]
+        )
+        is_telling = is_claimed or digits >= _TELLING_DIGITS + 2 * is_category
+        others = found | unsure | subtotals
+        if (is_labelled and row - 1 in found) or (
+            is_telling
+            and (is_labelled or _looks_computed(row, others, response, settings))
+            and _holds_statistic(
+                row,
+                [each for each in range(row) if each not in others],
+                response,
+                settings,
+                _STATISTICS if is_labelled else _MOMENTS,
+            )
+        ):
+            found, unsure = found | unsure | {row}, set()
+        elif is_labelled:
+            unsure.add(row)
+        else:  # a reading, so nothing above it is part of the footer unless it says so
+            found, unsure = {each for each in found if _claim(columns, each)}, set()
+    return found
+
+
+def _claim(columns: Sequence[Column], row: int) -> str | None:
+    """The word by which a row calls itself a summary, unless the rows near it have it too."""
+    near = slice(max(row - HEADER_ROWS, 0), row + HEADER_ROWS)
+    words = ((c, c[row]) for c in columns if isinstance(c[row], str))
+    return next(
+        (str(w) for c, w in words if _WORDS.fullmatch(str(w)) and c[near].count(w) == 1), None
+    )
+
+
 def _subtotals(
     column: list[Cell], label: Cell, response: Column, settings: Sequence[Column], known: set[int]
 ) -> set[int]:
@@ -102,7 +131,7 @@ def _subtotals(
             statistic
             for statistic in possible
             if any(
-                _statistics_at(row, block[skipped:], response, settings, [statistic])
+                _holds_statistic(row, block[skipped:], response, settings, [statistic])
                 for skipped in range(len(_MOMENTS) if rows else 1)
             )
         ]
@@ -113,7 +142,7 @@ def _subtotals(
     return set(rows) if is_telling else set()
 
 
-def _statistics_at(
+def _holds_statistic(
     row: int,
     above: list[int],
     response: Column,
@@ -139,15 +168,11 @@ def _is_word(cell: Cell) -> bool:
     return isinstance(cell, str) and not is_missing(cell) and not any(map(str.isdigit, cell))
 
 
-def _has_few_names(column: list[Cell], row: int) -> bool:
-    """Whether a word of its own is unusual in this column, as it is not in one of names."""
+def _stands_out(column: Column, row: int) -> bool:
+    """Whether the row has a word of its own, in a column that is not one of names."""
     above = column[max(row - HEADER_ROWS, 0) : row]
-    return 2 * sum(map(_is_word, set(above))) < len(above)
-
-
-def _is_footer(row: int, found: set[int]) -> bool:
-    """Whether no summary comes between the readings."""
-    return found == set(range(row + 1 - len(found), row + 1))
+    is_own = _is_word(column[row]) and column[row] not in above
+    return is_own and 2 * sum(map(_is_word, set(above))) < len(above)
 
 
 def _looks_computed(

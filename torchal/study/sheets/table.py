@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -20,7 +22,7 @@ from torchal.study.sheets.formats import Grid, frame_grid, read_grids
 from torchal.study.sheets.headers import Request, find_header
 from torchal.study.sheets.numerals import MARKS, Style, readings, shapes, spell, style_of
 from torchal.study.sheets.shape import Shape, letters
-from torchal.study.sheets.text import clean, matches
+from torchal.study.sheets.text import clean, matches, slips
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -111,6 +113,15 @@ class Table:
         """Such as "row 7", or "row 7, column C" among replicates."""
         named, count = self._named(self.row_numbers[row]), len(self.replicates)
         return f"{named}, {self.replicates[row % count]}" if count > 1 else named
+
+    def mend_labels(self, column: str, known: Collection[str] = ()) -> None:
+        """Spell each mistyped label as the one that was meant. No `known` one is mistyped."""
+        cells = self.columns[column]
+        found = slips(Counter(cell for cell in cells if isinstance(cell, str)))
+        if meant := {text: label for text, label in found.items() if text not in known}:
+            self.columns[column] = [meant.get(spell(cell), cell) for cell in cells]
+            taken = listed([f"{text!r} for {label!r}" for text, label in meant.items()])
+            self.remarks.append(f"Under {column}, taken as mistyped: {taken}.")
 
     def leave_out(self, row: int, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(self.row_numbers[row])

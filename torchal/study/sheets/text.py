@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection
 
+_WORD_LETTERS = 5
 _UNIT = re.compile(r" ?[(\[][^()\[\]]*[)\]]$")
 _UNPRINTABLE = re.compile(
     r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f\u200b\ud800-\udfff\ufeff\ufffe\uffff]"
@@ -25,6 +27,22 @@ def matches(name: str, texts: Collection[str]) -> list[int]:
         or [i for i, text in enumerate(texts) if folded(text) == wanted]
         or [i for i, text in enumerate(texts) if folded(without_unit(folded(text))) == wanted]
     )
+
+
+def slips(counts: Counter[str]) -> dict[str, str]:
+    """The labels that are a commoner one mistyped, with that one.
+
+    Case tells labels apart, as in Co and CO, unless a whole word is in another case just once.
+    """
+    usual: dict[str, str] = {}
+    found = {}
+    for text, count in counts.most_common():
+        meant = usual.setdefault(folded(text), text)
+        plain = [unicodedata.normalize("NFKC", each).removesuffix(".") for each in (text, meant)]
+        is_stray = count == 1 < counts[meant] and len(text) >= _WORD_LETTERS
+        if text != meant and (is_stray or plain[0] == plain[1]):
+            found[text] = meant
+    return found
 
 
 def without_unit(text: str) -> str:
