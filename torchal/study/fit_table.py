@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchal.errors import UndefinedError
 from torchal.estimation import Fit
 from torchal.estimation.fitting import quiet_fit
 from torchal.files import write_whole
@@ -163,7 +164,7 @@ def _fit_rows(
     for row, outcome in others.items():
         table.leave_out(row, outcome.status)
     # A row whose response is at fault still has its other cells looked at.
-    wanted = np.union1d(used, list(table.faulty_rows)) if table.faulty_rows else used
+    wanted = np.append(used, list(table.faulty_rows)) if table.faulty_rows else used
     settings = {name: layout.setting_column(table, wanted, name) for name in layout.inputs}
     trials = (
         [layout.trial_count(table, row, required=True) for row in used] if layout.trials else None
@@ -177,7 +178,7 @@ def _fit_rows(
     require_link_scale(model, x)
     try:
         fitted = quiet_fit(model, x, y, trials=trials, seed=recipe.seed, errors=errors)
-    except ValueError:
+    except UndefinedError:
         check_settings(model, x, table, used, layout.inputs)  # to name the sheet's rows
         table.raise_faults()
         raise

@@ -74,6 +74,8 @@ class Grid:
         kinds = [(str(place), float if place in numeric else object) for place in range(width)]
         stream = io.TextIOWrapper(io.BytesIO(self.text.encode()), "utf-8")
         delimiter = None if self.is_aligned else self.delimiter
+        if self.text.count('"') % 2:  # NumPy does not notice a quotation mark left open
+            return None
         try:
             table = np.loadtxt(stream, kinds, None, delimiter, None, skip, ndmin=1, quotechar='"')
         except ValueError:

@@ -5,7 +5,7 @@ Whatever is not a reading is set aside with its reason, and whatever is inferred
 
 import math
 from collections.abc import Sequence
-from itertools import islice, pairwise, zip_longest
+from itertools import islice, pairwise
 from typing import Any
 
 from torchal.prose import listed
@@ -62,9 +62,9 @@ class Shape:
                 f"{self._file} was saved by a spreadsheet that had each whole row in one cell; "
                 "put the results in the xlsx sheet, or split the rows with Text to Columns."
             )
-        is_bulk = grid.is_long and self._settings
-        if is_bulk and (columns := grid.parsed(self._top + 1, width, self._numeric())):
-            return [grid.tidied(each) if isinstance(each, list) else each for each in columns]
+        for numeric in (self._numeric(), ()) if grid.is_long and self._settings else ():
+            if columns := grid.parsed(self._top + 1, width, numeric):
+                return [grid.tidied(each) if isinstance(each, list) else each for each in columns]
         rows = list(islice(grid.rows(), self._top + 1, None))
         if len(rows) * max(map(len, rows), default=0) > MAX_CELLS:
             raise ValueError(f"{self._file} is {TOO_LONG}.")
@@ -73,9 +73,11 @@ class Shape:
                 rows = [row[1:] for row in rows]
                 self.remarks.append("The first cell of each row is taken as its name.")
             self._check_lengths(rows)
-        columns = list(zip_longest([""] * width, *rows, fillvalue=""))
-        self._headings += [""] * (len(columns) - width)
-        return [grid.tidied(column[1:]) for column in columns]
+        self._headings += [""] * (max(map(len, rows), default=0) - width)
+        return [
+            grid.tidied([row[place] if place < len(row) else "" for row in rows])
+            for place in range(len(self._headings))
+        ]
 
     def _numeric(self) -> list[int]:
         """The columns that begin with numbers in which a point can only be decimal."""
