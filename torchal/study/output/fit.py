@@ -2,11 +2,11 @@
 
 import io
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torchal.estimation import Fit
+from torchal.models.derivatives.torch_compat import quietly
 from torchal.study.sheets.rows import Layout
 
 
@@ -56,8 +56,7 @@ def picture(fit: Fit, layout: Layout, ylabel: str | None, kind: str, level: floa
     is_curve = len(layout.inputs) == 1 and not layout.labels
     xlabel = layout.inputs[0] if is_curve else None
     # An SVG's text is left to the viewer, whose fonts have the letters that matplotlib's lack.
-    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with matplotlib.rc_context({"svg.fonttype": "none"}), quietly("Glyph "):
         plot.fit(fit, list(axes), level=level, xlabel=xlabel, ylabel=ylabel or layout.response)
         figure.savefig(stream, format=kind, dpi=150)
     return stream.getvalue()
