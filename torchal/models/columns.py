@@ -127,16 +127,6 @@ def column_names(source: object) -> tuple[str, ...] | None:
     return tuple(names) if len(set(names)) == len(names) and not _are_places(names) else None
 
 
-def as_inputs(
-    module: nn.Module,
-    values: Array,
-    name: str,
-    device: Device = None,
-    inputs: Sequence[str] | None = None,
-) -> Tensor:
-    return Columns.of(module, inputs).rows(values, name, device)
-
-
 def input_columns(module: nn.Module, x: Tensor, inputs: Sequence[str]) -> dict[str, Tensor]:
     """Each named column, (n,), of a forward's argument, in the dtype of the parameters."""
     parameter = next(module.parameters())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchal.models.arrays import as_names
 from torchal.models.columns import input_columns
+from torchal.models.derivatives.torch_compat import own_parameters
 from torchal.models.modules.operations import OPERATIONS, cap_infinity, zero_at_limits
 from torchal.models.modules.parser import Step, depends, names, parse, subtree
 from torchal.tokens import split_response
@@ -50,7 +51,7 @@ class Formula(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         columns = input_columns(self, x, self._inputs)
-        return self._expression(columns | self._parameters)
+        return self._expression(columns | own_parameters(self))
 
     def extra_repr(self) -> str:
         return repr(self.formula)
@@ -96,7 +97,9 @@ def add_scalars(module: nn.Module, values: Mapping[str, Any]) -> None:
         number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
         if not isinstance(number, numbers.Real) or not math.isfinite(number):
             raise ValueError(f"{name}={value!r} is not a valid start; use a finite number.")
-        module._parameters[name] = nn.Parameter(torch.tensor(float(number), dtype=torch.float64))
+        own_parameters(module)[name] = nn.Parameter(
+            torch.tensor(float(number), dtype=torch.float64)
+        )
 
 
 def _number(value: float, like: Tensor) -> Tensor:

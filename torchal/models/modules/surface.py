@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from torchal.models.arrays import as_names, require_count
 from torchal.models.columns import input_columns, level_codes
+from torchal.models.derivatives.torch_compat import own_parameters
 from torchal.models.modules.formula import Expression, add_scalars
 from torchal.models.modules.parser import names
 from torchal.models.modules.terms import MAX_COLUMNS, Part, model_columns, require_small
@@ -71,7 +72,7 @@ class ResponseSurface(nn.Module):
         matrix = [
             reduce(mul, map(parts.__getitem__, p)) if p else ones for p in self._columns.values()
         ]
-        coefficients: list[Any] = list(self._parameters.values())
+        coefficients: list[Any] = list(own_parameters(self).values())
         return torch.stack(matrix).T @ torch.stack(coefficients)
 
     def extra_repr(self) -> str:
