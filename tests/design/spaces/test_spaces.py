@@ -109,7 +109,10 @@ def test_names_and_labels_are_matched_to_the_module():
         (lambda: tal.Box(2, 1), "empty"),
         (lambda: tal.Box(0, np.inf), "high holds inf"),
         (lambda: tal.Box(0, 1, constraint=lambda x: x[:, 0] > 2).cells(), "infeasible"),
-        (lambda: tal.Box(0, 1, constraint=lambda x: x[:, 0] - 1).cells(), "one boolean a row"),
+        (
+            lambda: tal.Box(0, 1, constraint=lambda x: (x[:, 0] < 1).int()).cells(),
+            "one boolean a row",
+        ),
         (lambda: tal.Simplex(1), "components=1"),
         (lambda: tal.Simplex(3, low=0.4), "infeasible"),
         (lambda: tal.Grid({"a": []}), "'a' has no levels"),

@@ -31,7 +31,9 @@ _SEARCHES = 192
 def has_many_factors(problem: Problem) -> bool:
     """A criterion for part of the parameters is left out, since its optimum has few points."""
     space, size = problem.space, problem.theta.shape[1]
-    if not isinstance(space, Grid) or space.constraint is not None or size <= _PARAMETERS:
+    if not isinstance(space, Grid) or size <= _PARAMETERS:
+        return False
+    if space.constraint is not None or space.flat is not None:
         return False
     is_whole = problem.matrix.target is None or problem.target.shape[1] >= size
     is_short = space.is_listed and len(space.cells()[0]) <= _SHORT_LIST

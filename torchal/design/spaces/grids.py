@@ -5,16 +5,20 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.spaces.regions import GRID_SIZE, Constraint, Region, gauss_nodes
+from torchal.design.spaces.constraints import Constraint, evaluate, meets
+from torchal.design.spaces.flat import Flat
+from torchal.design.spaces.regions import GRID_SIZE, Region, gauss_nodes
 from torchal.models.arrays import Array, as_names, as_tensor, require_finite, require_positive
 from torchal.models.columns import level_codes
 from torchal.models.model import BoundModel, Model
+from torchal.numerics.matching import first_rows
 from torchal.numerics.quadrature import Quadrature, equally_weighted, gauss, product, product_rule
 
 _MAX_LISTED = 1_000_000
@@ -57,11 +61,18 @@ Factor: TypeAlias = Continuous | Iterable[Any]
 class Grid(Region):
     """Every combination of named factors: `Continuous`, `Stepped`, or a list of levels.
 
-    The constraint sees the factors in the order given here, with a text label as its place in its
-    list. So does the module, unless it names its own inputs and levels.
+    `constraint` maps rows to booleans, or to values that must be 0 or less, and `equality` to
+    linear values that must be 0. They see the factors in the order given here, with a text label as
+    its place in its list. So does the module, unless it names its own inputs and levels.
     """
 
-    def __init__(self, factors: Mapping[str, Factor], *, constraint: Constraint | None = None):
+    def __init__(
+        self,
+        factors: Mapping[str, Factor],
+        *,
+        constraint: Constraint | None = None,
+        equality: Constraint | None = None,
+    ) -> None:
         if not isinstance(factors, Mapping) or not factors:
             raise ValueError(
                 f"The space is empty: Grid needs a dict of factors, not {factors!r}; pass one such "
@@ -87,6 +98,9 @@ class Grid(Region):
         limit = _MAX_MIXED if self._moving else _MAX_LISTED
         self._is_sampled = self._combinations * self._steps**self._moving > limit
         self.is_listed = not self._moving and not self._is_sampled
+        self._rules = {"constraint": constraint, "equality": equality}
+        if equality is not None:
+            self._keep_to(equality)
 
     def __repr__(self) -> str:
         sizes = {n: f if isinstance(f, Continuous) else f[:8] for n, f in self.factors.items()}
@@ -100,22 +114,23 @@ class Grid(Region):
             return self
         recoded = {n: _recode(n, self.factors[n], declared[n]) for n in names if n in declared}
 
-        def constraint(rows: Tensor) -> Array:
+        def in_own_terms(rule: Constraint, rows: Tensor) -> Array:
             rows = rows[:, [order.index(column) for column in range(len(order))]]
             for name, codes in recoded.items():
                 column = names.index(name)
                 place = (rows[:, column, None] == rows.new_tensor(codes)).int().argmax(1)
                 rows[:, column] = self._levels[column][place]
-            return self.allows(rows)
+            return rule(rows)
 
         factors = {names[i]: recoded.get(names[i], self.factors[names[i]]) for i in order}
-        return Grid(factors, constraint=None if self.constraint is None else constraint)
+        rules = {key: partial(in_own_terms, rule) for key, rule in self._rules.items() if rule}
+        return Grid(factors, **rules)
 
     def snap(self, rows: Tensor) -> Tensor:
-        rows = self.project(rows)
+        rows = rows.clone()
         for column, levels in self._discrete.items():
             rows[..., column] = levels.to(rows.device)[_place(rows[..., column], levels)]
-        return rows
+        return self.project(rows)
 
     def landmarks(self) -> list[Tensor]:
         # Each factor's ends and middle or, if it has levels, up to nine of those.
@@ -136,9 +151,36 @@ class Grid(Region):
                 places = (place + torch.arange(1, len(levels), device=rows.device)) % len(levels)
             changed.append(rows[:, None].repeat(1, places.shape[1], 1))
             changed[-1][..., column] = levels.to(rows.device)[places]
-        return torch.cat(changed, 1)
+        return self.project(torch.cat(changed, 1))
+
+    def _keep_to(self, equality: Constraint) -> None:
+        probes = self.scatter(8 * len(self.low) + 64)
+        values = evaluate(equality, probes, "equality") if callable(equality) else None
+        if values is None or values.dtype == torch.bool:
+            raise TypeError(
+                "equality must be a function whose values are 0 where it holds; for a sum of 1, "
+                "pass lambda x: x.sum(1) - 1."
+            )
+        flat = Flat.of(probes, values.double(), self.low, self.high, self.continuous)
+        if flat.is_solvable:
+            self.flat, self._fills_cube = flat, False
+        elif self._is_sampled or (flat.normals * flat.scales).any():
+            raise ValueError(
+                "equality ties factors that have levels, and they cannot all be listed; make one "
+                "factor of each equality Continuous, or use constraint=."
+            )
+        if self.flat is None or not flat.is_always_reached:
+            self.constraint = partial(_both, flat, self.constraint)
 
     def _layout(self) -> Tensor:
+        grid = self._lattice()
+        if self.flat is None:
+            return grid
+        grid = self.project(torch.cat([grid, self.faces(1024)]))
+        span = (self.high - self.low).clamp(min=1e-300)
+        return grid[first_rows(((grid - self.low) / span).round(decimals=12))]
+
+    def _lattice(self) -> Tensor:
         if self._is_sampled:
             sample = self.scatter(2 * GRID_SIZE)
             # Optimal designs favour the ends and the middle of each factor.
@@ -159,19 +201,21 @@ class Grid(Region):
         rows = self.low.lerp(self.high, unit)
         for column, levels in self._discrete.items():
             rows[:, column] = levels[(unit[:, column] * len(levels)).long()]
-        return rows
+        return rows if self.flat is None else self.flat.solved(rows)
 
     def _step(self, rows: Tensor, column: int, place: Tensor, scale: Tensor) -> Tensor:
         if (levels := self._discrete.get(column)) is None:
-            return super()._step(rows, column, place, scale)
-        rows[:, column] = levels[(place * len(levels)).long()]
-        return rows
+            rows = super()._step(rows, column, place, scale)
+        else:
+            rows[:, column] = levels[(place * len(levels)).long()]
+        return rows if self.flat is None else self.flat.solved(rows)
 
     def _exact_rule(self) -> Quadrature | None:
         if self.is_listed:
             return equally_weighted(self._grid)
         count = gauss_nodes(self._moving)
-        if self.constraint is not None or self._combinations * count**self._moving > 4 * _MAX_MIXED:
+        is_cut = self.constraint is not None or self.flat is not None
+        if is_cut or self._combinations * count**self._moving > 4 * _MAX_MIXED:
             return None
         unit, weights = gauss(count)
         return product_rule(
@@ -187,15 +231,28 @@ class Grid(Region):
 class Box(Grid):
     """Continuous inputs from `low` to `high`, each one number or one for each input."""
 
-    def __init__(self, low: Array, high: Array, *, constraint: Constraint | None = None) -> None:
+    def __init__(
+        self,
+        low: Array,
+        high: Array,
+        *,
+        constraint: Constraint | None = None,
+        equality: Constraint | None = None,
+    ) -> None:
         low, high = layouts.per_input(low=low, high=high)
         layouts.require_ordered(low, high, strict=False)
         ends = enumerate(zip(low.tolist(), high.tolist(), strict=True))
-        super().__init__({f"x{i}": Continuous(*pair) for i, pair in ends}, constraint=constraint)
+        factors = {f"x{i}": Continuous(*pair) for i, pair in ends}
+        super().__init__(factors, constraint=constraint, equality=equality)
         self.names = None
 
     def __repr__(self) -> str:
         return f"Box({self.low.tolist()}, {self.high.tolist()})"
+
+
+def _both(flat: Flat, constraint: Constraint | None, rows: Tensor) -> Tensor:
+    is_on = flat.contains(rows)
+    return is_on if constraint is None else is_on & meets(constraint, rows)
 
 
 def _checked(name: str, factor: Factor) -> Continuous | list[Any]:

@@ -1,23 +1,20 @@
 """Spaces described by their factors and a constraint, on which support points can move."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchal.design.spaces.constraints import Constraint, meets, require_no_indicator
+from torchal.design.spaces.flat import Flat
 from torchal.design.spaces.space import Space
 from torchal.errors import DesignError
-from torchal.models.arrays import Array, Device
+from torchal.models.arrays import Device
 from torchal.models.population import Mapped, Population, Recorded
 from torchal.numerics.quadrature import Quadrature, equally_weighted
 from torchal.numerics.samplers import sobol
-
-Constraint: TypeAlias = Callable[[Tensor], Array]
-"""Maps rows, (n, inputs), to n booleans: True where a row is allowed."""
 
 GRID_SIZE = 5000
 """About how many points a starting grid has."""
@@ -36,8 +33,11 @@ class Region(Space):
                 "such as lambda x: x[:, 0] + x[:, 1] <= 1."
             )
         self.low, self.high, self.constraint = low, high, constraint
+        self._stated = constraint
         self.continuous = low < high
         """Which inputs can take any value between their ends."""
+        self.flat: Flat | None = None
+        """The equalities, which `project`, `move` and `scatter` keep to."""
         self.spacing = 0.1
         """The grid's step, as a share of a continuous input's range."""
         self.is_listed = False
@@ -72,20 +72,7 @@ class Region(Space):
         """Which of the rows, (..., inputs), meet the constraint."""
         if self.constraint is None or rows.numel() == 0:
             return rows.new_ones(rows.shape[:-1], dtype=torch.bool)
-        flat = rows.flatten(0, -2).to("cpu", copy=True)
-        try:
-            answer = torch.as_tensor(self.constraint(flat), device=rows.device)
-        except (IndexError, RuntimeError, TypeError) as error:
-            raise ValueError(
-                f"The constraint failed on a tensor of shape {tuple(flat.shape)}: {error}. It gets "
-                "many rows at once, so write it as (x[:, 0] <= 1) & (x[:, 1] <= x[:, 0]) is."
-            ) from error
-        if answer.dtype != torch.bool or answer.shape not in ((len(flat),), (len(flat), 1)):
-            raise ValueError(
-                f"The constraint returned {answer.dtype} of shape {tuple(answer.shape)} for "
-                f"{len(flat)} rows; it must return one boolean a row, as x[:, 0] <= x[:, 1] does."
-            )
-        return answer.reshape(rows.shape[:-1])
+        return meets(self.constraint, rows)
 
     def sample(self, count: int) -> Tensor:
         """Those of `count` evenly spread rows that meet the constraint, on the CPU."""
@@ -100,18 +87,25 @@ class Region(Space):
         cuts, unit = sobol(count, 2 + len(self.low)).tensor_split([2], 1)
         bottom, top = cuts.aminmax(dim=1, keepdim=True)
         rows = self.low.lerp(self.high, ((unit - bottom) / (top - bottom)).clamp(0, 1))
-        return self.snap(self.move(rows, torch.zeros_like(rows)))
+        rows = self.snap(self.move(rows, torch.zeros_like(rows)))
+        return rows if self.flat is None else rows[self.flat.contains(rows)]
 
     def project(self, rows: Tensor) -> Tensor:
         """The closest rows within the ends. Levels and the constraint are not looked at."""
+        if self.flat is not None:
+            return self.flat.project(rows)
         return rows.clamp(self.low.to(rows.device), self.high.to(rows.device))
 
     def move(self, origins: Tensor, offsets: Tensor) -> Tensor:
         """Rows as close to `origins + offsets` as the ends allow."""
+        if self.flat is not None:
+            return self.flat.move(origins, offsets)
         return self.project(origins + offsets)
 
     def directions(self) -> Tensor:
         """A basis, (k, inputs), of the ways that a row can move, each about a range long."""
+        if self.flat is not None:
+            return self.flat.directions()
         return (self.high - self.low).diag()[self.continuous]
 
     def snap(self, rows: Tensor) -> Tensor:
@@ -128,12 +122,12 @@ class Region(Space):
 
     @abstractmethod
     def _from_unit(self, unit: Tensor) -> Tensor:
-        """Uniform rows for uniform points, (n, _dimensions). Some may lie above `high`."""
+        """Uniform rows for uniform points, (n, _dimensions). Some may lie past the ends."""
 
     def scatter(self, count: int) -> Tensor:
         """At most `count` rows, spread uniformly, before the constraint."""
         rows = self._from_unit(sobol(count, self._dimensions))
-        return rows if self._fills_cube else rows[(rows <= self.high).all(1)]
+        return rows if self._fills_cube else rows[((rows >= self.low) & (rows <= self.high)).all(1)]
 
     @abstractmethod
     def _exact_rule(self) -> Quadrature | None:
@@ -142,6 +136,8 @@ class Region(Space):
     @cached_property
     def _grid(self) -> Tensor:
         layout = self._layout()
+        if self._stated is not None:
+            require_no_indicator(self._stated, layout[:: 1 + len(layout) // GRID_SIZE])
         grid = layout[self.allows(layout)]
         if self.constraint is not None and not self.is_listed and len(self.sample(1024)) == 0:
             faces = self.faces(SAMPLE_SIZE // 4)
@@ -177,7 +173,8 @@ class Region(Space):
         if len(rows) == 0:
             raise DesignError(
                 f"The region is empty or infeasible: the constraint allows none of {tried:,} "
-                f"points of {self!r}. Loosen it, or draw the ends in around what it allows."
+                f"points of {self!r}. Loosen it, or draw the ends in around what it allows. "
+                "In place of ==, use equality=."
             )
         return rows
 

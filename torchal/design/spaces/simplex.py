@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
+from torchal.design.spaces.constraints import Constraint
+from torchal.design.spaces.flat import Flat
 from torchal.design.spaces.regions import (
     GRID_SIZE,
     SAMPLE_SIZE,
-    Constraint,
     Region,
     gauss_nodes,
 )
@@ -46,6 +47,8 @@ class Simplex(Region):
         self._is_capped = bool((high < low + self._spare - 1e-12).any())
         super().__init__(low, torch.minimum(high, low + self._spare), constraint)
         self.names = names
+        ones = torch.ones_like(low)
+        self.flat = Flat(ones[None], ones[:1], self.low, self.high, ones)
         self._dimensions, self._fills_cube = count - 1, not self._is_capped
         self.is_listed = not self.continuous.any()
         # Multiples of 6 put the halves and thirds of the classical designs on the grid.
@@ -65,31 +68,6 @@ class Simplex(Region):
         constraint = None if own is None else lambda rows: own(rows[:, back])
         names = [self.names[column] for column in order]
         return Simplex(names, self.low[order], self.high[order], constraint=constraint)
-
-    def project(self, rows: Tensor) -> Tensor:
-        # The projection is clamp(rows - shift), whose sum falls piecewise linearly in the shift.
-        low, high = self.low.to(rows.device), self.high.to(rows.device)
-        knots = torch.cat([rows - high, rows - low], -1).sort().values
-        sums = (rows[..., None, :] - knots[..., None]).clamp(low, high).sum(-1)
-        after = (sums >= 1).sum(-1, keepdim=True).clamp(1, knots.shape[-1] - 1)
-        above, below = sums.gather(-1, after - 1), sums.gather(-1, after)
-        share = ((above - 1) / (above - below)).nan_to_num(0.0).clamp(0, 1)
-        shift = knots.gather(-1, after - 1).lerp(knots.gather(-1, after), share)
-        mixtures = (rows - shift).clamp(low, high)
-        return torch.where(mixtures < low + 1e-15, low, mixtures)
-
-    def move(self, origins: Tensor, offsets: Tensor) -> Tensor:
-        # Components that are off their limits make up the difference, so a row keeps to its face.
-        low, high = self.low.to(origins.device), self.high.to(origins.device)
-        rows, free = (origins + offsets).clamp(low, high), (origins > low) & (origins < high)
-        excess = (rows.sum(-1, keepdim=True) - 1) / free.sum(-1, keepdim=True).clamp(min=1)
-        rows = rows - excess * free
-        astray = ((rows < low) | (rows > high)).any(-1) | ~free.any(-1)
-        return rows.index_put_((astray,), self.project(rows[astray]))
-
-    def directions(self) -> Tensor:
-        axes = super().directions()
-        return torch.linalg.svd(axes.sum(1)[None]).Vh[1:] @ axes
 
     def _layout(self) -> Tensor:
         count = len(self.low)

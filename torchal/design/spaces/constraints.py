@@ -1,0 +1,50 @@
+"""A user's rules on rows, called and checked."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchal.models.arrays import Array
+
+Constraint: TypeAlias = Callable[[Tensor], Array]
+"""Maps rows, (n, inputs), to (n,) or (n, m): True, or a value of 0 or less, where allowed."""
+
+
+def meets(constraint: Constraint, rows: Tensor) -> Tensor:
+    answer = evaluate(constraint, rows, "constraint")
+    return (answer if answer.dtype == torch.bool else answer <= 0).all(1).view(rows.shape[:-1])
+
+
+def require_no_indicator(constraint: Constraint, rows: Tensor) -> None:
+    """As a value, 1 forbids a row, which is the opposite of what it means as a truth."""
+    answer = evaluate(constraint, rows, "constraint")
+    if answer.is_floating_point() and answer.any() and ((answer == 0) | (answer == 1)).all():
+        raise ValueError(
+            "The constraint returns only 0 and 1, which could be truths or values; return "
+            "booleans, as with > 0 or <= 0."
+        )
+
+
+def evaluate(function: Constraint, rows: Tensor, name: str) -> Tensor:
+    """A user's booleans or values, (n, m), for rows, (..., inputs), which it sees on the CPU."""
+    flat = rows.flatten(0, -2).to("cpu", copy=True)
+    try:
+        answer = function(flat)
+        if isinstance(answer, tuple | list) and len(answer) and np.ndim(answer[0]):
+            answer = torch.column_stack([torch.as_tensor(each) for each in answer])
+        answer = torch.as_tensor(answer, device=rows.device)
+    except (IndexError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"The {name} failed on a tensor of shape {tuple(flat.shape)}: {error}. It gets many "
+            "rows at once, so write it with columns such as x[:, 0], joined by & and |."
+        ) from error
+    is_counted = answer.dtype != torch.bool and not answer.is_floating_point()
+    if is_counted or answer.ndim > 2 or answer.shape[:1] != flat.shape[:1]:
+        raise ValueError(
+            f"The {name} returned {answer.dtype} of shape {tuple(answer.shape)} for {len(flat)} "
+            "rows; it must return one boolean a row, as x[:, 0] <= x[:, 1] does, or real values."
+        )
+    return answer.reshape(len(flat), -1)
