@@ -13,6 +13,9 @@ from torch import Tensor
 import torchal as tal
 from experiments import common, sweep
 from experiments.misspecification import excess_risk
+from torchal.estimation.uncertainty.covariance import covariance
+from torchal.learning.simulation.oracles import KnownTruth
+from torchal.learning.simulation.risk import play
 
 NOISE = tal.Gaussian(sd=0.3)
 NORMAL, UNIFORM = stats.norm(), stats.uniform()
@@ -81,6 +84,30 @@ def cases() -> dict[str, Case]:
         "Three classes; curved": Case(
             plane(1, tal.Categorical(), 3), NORMAL, lambda x: torch.cat([x, 1 - x**2, -x], 1)
         ),
+    }
+
+
+def coverage(case: Case, replicates: int, seed: int) -> common.Row:
+    """How often Auto's 95% intervals hold the population's best parameters, for the worst of them.
+
+    A softmax's own weights are undetermined, so each class's are taken less the first class's.
+    """
+    loop = tal.Trainer(case.model, tal.Auto(case.space), case.population, case.budget).loop
+    model, world = loop.setting.model, KnownTruth(loop.setting, case.truth, None, None)
+    data, fits = loop.strategy.conclude(loop.setting, play(loop, world, seed, range(replicates)))
+    contrasts = torch.eye(len(model.start), dtype=torch.float64)
+    if case.model.likelihood == tal.Categorical():
+        by_class = contrasts.unflatten(0, (-1, model.output_count))
+        contrasts = (by_class[:, 1:] - by_class[:, :1]).flatten(0, 1)
+    known = covariance(model, data, fits)
+    stderr = known.stderr(contrasts.expand(replicates, -1, -1))
+    reach = torch.tensor(stats.t.ppf(0.975, known.freedom))[:, None] * stderr
+    errors = (fits.theta - world.divergence.best().theta) @ contrasts.T
+    # What an interval of the right width would be, had the errors' size been known.
+    ideal = errors.abs().quantile(0.95, dim=0)
+    return {
+        "coverage": float((errors.abs() <= reach).double().mean(0).min()),
+        "width": float((reach.median(0).values / ideal).mean()),
     }
 
 

@@ -356,7 +356,7 @@ def test_a_large_network_fits_like_stock_lbfgs_without_a_fisher_matrix():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         network = nn.Sequential(nn.Linear(1, 70), nn.Tanh(), nn.Linear(70, 70), nn.Linear(70, 1))
-    model, x = tal.Model(network.double(), tal.Gaussian()), torch.tensor(X)[:, None]
+    model, x = tal.Model(network.double(), tal.Gaussian(1), 1e6), torch.tensor(X)[:, None]
     y = (2 * x).sin()
     with LargestTensor() as largest, pytest.warns(tal.ConvergenceWarning):
         tal.fit(model, x, y, max_iterations=15)

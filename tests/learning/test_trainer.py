@@ -134,8 +134,8 @@ def test_tell_refuses_bad_labels(trainer, x, y, message):
         trainer.tell(trainer.start(), x, y)
 
 
-def test_a_state_belongs_to_its_budget(trainer):
-    other = tal.Trainer(CUBIC, tal.Passive(), scipy.stats.beta(2, 3), 31)
+def test_a_smaller_budget_cannot_take_a_state_over(trainer):
+    other = tal.Trainer(CUBIC, tal.Passive(), scipy.stats.beta(2, 3), 29)
     with pytest.raises(ValueError, match="budget=30"):
         other.ask(trainer.start())
 

@@ -5,10 +5,10 @@ from typing import Literal
 from torch import Tensor
 
 from torchal.estimation.diagnostics.convergence import overflows, require_differentiable
+from torchal.estimation.fitter import Fitter, checked_fit
 from torchal.estimation.observations import Observations
-from torchal.estimation.result import Fit, checked_fit, warned
-from torchal.estimation.solve.pipeline import estimate
-from torchal.estimation.solve.plan import FitPlan
+from torchal.estimation.result import Fit, warned
+from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan
 from torchal.estimation.solve.refinement import refined
 from torchal.estimation.solve.starts import starting_points
 from torchal.models.arrays import (
@@ -46,6 +46,9 @@ def fit(
     by default 15 for a small fit, 3 for a larger one, and none for a linear model, a large network
     or a module that `vmap` cannot run, such as an ODE solver. With several outputs, NaN in `y`
     means missing.
+
+    A network with too few responses for its parameters gets an ensemble, under priors whose widths
+    the evidence chooses, as any model's are with `prior_sd="auto"`.
 
     `weights` multiply each row's log-likelihood, and `trials` are each row's binomial tries.
     Weighted fits get sandwich errors, which hold whatever the weights mean; `errors="model"`
@@ -97,8 +100,9 @@ def quiet_fit(
     data = _with_weights(data, weights, errors)
 
     plan = FitPlan.of(bound, data)
-    restarts = plan.restarts if restarts is None else require_count(restarts, "restarts", minimum=0)
-    starts = starting_points(bound, data, streams, restarts, "starts", thorough=True)
+    restarts = None if restarts is None else require_count(restarts, "restarts", minimum=0)
+    searches = plan.restarts if restarts is None else restarts
+    starts = starting_points(bound, data, streams, searches, "starts", thorough=True)
     guessed = starts.shape[1] > 1 and not plan.model_starts_itself
     if (
         guessed
@@ -108,10 +112,10 @@ def quiet_fit(
     ):
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(bound, rows, bound.start[None])
-    best = estimate(
-        bound, data, starts, solver=plan.precise_solver(starts.shape[1], max_iterations)
-    )
-    return checked_fit(bound, data, refined(bound, data, best))
+    solver = plan.precise_solver(starts.shape[1], max_iterations)
+    fitter = Fitter(bound, seed, DEFAULT_RESTARTS if restarts is None else restarts, solver)
+    best = fitter(data, starts)
+    return checked_fit(bound, data, best if best.ridge.any() else refined(bound, data, best))
 
 
 def _with_trials(

@@ -17,14 +17,12 @@ from torchal.estimation.diagnostics.residuals import (
     overdispersion,
     studentised,
 )
-from torchal.estimation.diagnostics.verdict import describe, require_begun, warn
+from torchal.estimation.diagnostics.verdict import describe, warn
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import differs_by_output
 from torchal.estimation.solve.plan import FitPlan, traits_of
-from torchal.estimation.solve.refinement import with_starting_signs
 from torchal.estimation.summary import Summary, summarise
-from torchal.estimation.tiles import fitted_outputs
 from torchal.estimation.uncertainty.delta_method import Uncertainty
 from torchal.estimation.uncertainty.intervals import BandKind, Interval, band, require_level
 from torchal.models.arrays import Array, require_count
@@ -53,7 +51,7 @@ class Fit:
         self.separated = self._status == Status.UNBOUNDED
         """Whether counts or classes are matched only as some parameters run to infinity."""
         self.regularised = bool(best.ridge.any())
-        """Whether a strategy added a prior of its own, because the data needed one."""
+        """Whether the fit has a prior whose widths the evidence chose."""
         self.sandwich = data.weights is not None or data.error_weights is not None
         """Whether the errors come from the residuals themselves, and not from the likelihood."""
         self.iterations = int(best.iterations)
@@ -65,7 +63,7 @@ class Fit:
 
     @cached_property
     def model(self) -> Model:
-        """A new model, with a float64 copy of the module that holds the estimates."""
+        """A new model, whose module gives `predict`'s answers, in the dtype of its inputs."""
         return self._model.at(self._best.theta[0])
 
     @property
@@ -138,7 +136,7 @@ class Fit:
         """Twice the weighted loss: for `Gaussian()`, the residual sum of squares."""
         data = self._data.filled()
         data = replace(data, noise_scale=self._best.weighed(self._model, data).noise_scale)
-        outputs = fitted_outputs(self._model, data.x, self._best.theta)
+        outputs = self._best.outputs(self._model, data.x)
         return 2 * float(data.scaled(data.loss(self._model.likelihood, outputs)).sum())
 
     @property
@@ -176,7 +174,7 @@ class Fit:
     def predict(self, x: Array) -> Tensor:
         """The fitted module's output: (n,), or (n, c) for several outputs."""
         rows = self._model.rows(x)
-        return fitted_outputs(self._model, rows[None], self._best.theta)[0].squeeze(1)
+        return self._best.outputs(self._model, rows[None])[0].squeeze(1)
 
     def band(self, x: Array, level: float = 0.95, *, kind: BandKind = "mean") -> Interval:
         """Pointwise limits on the mean response, the module's output, or one new observation."""
@@ -232,9 +230,6 @@ class Fit:
             raise ValueError(f"rows has {len(rows)} names; give one for each of {count} rows.")
         return summarise(self, require_level(level), rows)
 
-    def checked(self) -> "Fit":
-        return warned(checked_fit(self._model, self._data, self._best))
-
     def __repr__(self) -> str:
         count = len(self._model.start)
         shown = f"{count} parameters"
@@ -275,14 +270,6 @@ class Fit:
 
     def _named(self, marked: Tensor) -> list[str]:
         return [self.names[index] for index in marked.nonzero()[:, 0].tolist()]
-
-
-def checked_fit(
-    model: BoundModel, data: Observations, best: Estimate, notes: Sequence[str] = ()
-) -> Fit:
-    """A batch of one as a `Fit`, or an error if its search never began or some row blocked it."""
-    require_begun(model, data, best)
-    return Fit(model, data, with_starting_signs(model, data, best), notes)
 
 
 def warned(fit: Fit) -> Fit:

@@ -30,11 +30,13 @@ class Summary(str):
 
 
 def summarise(fit: "Fit", level: float, row_names: Sequence[object] | None) -> Summary:
-    model = fit.model
+    model = fit._model
     name = getattr(model.module, "formula", type(model.module).__name__)
     title = f"{name}, {model.likelihood}, {counted(fit.rows_used, 'row')}"
     table: list[list[str]] = []
-    if len(fit.names) > MAX_PARAMETERS:
+    if fit._best.ensemble is not None and not fit._model.is_linear:  # its weights mean nothing
+        notes = [fit.message, *_noise(fit), *_checks(fit, row_names)]
+    elif len(fit.names) > MAX_PARAMETERS:
         notes = [fit.message, f"Its {len(fit.names):,} parameters are too many for errors."]
     else:
         table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *_checks(fit, row_names)]

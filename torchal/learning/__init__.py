@@ -1,15 +1,18 @@
 """The active learning loop, its strategies, and their Monte Carlo risk."""
 
+from torchal.learning.run.result import Result
+from torchal.learning.run.state import RunError, State
 from torchal.learning.simulation.replay import Replay
 from torchal.learning.simulation.risk import Risk, conditional_risk, risk, simulate
 from torchal.learning.strategies.ala import ALA, ALA2, PilotStage
-from torchal.learning.strategies.auto.strategy import Auto, AutoStage
-from torchal.learning.strategies.baselines import Fixed, Passive
+from torchal.learning.strategies.auto.stage import AutoStage
+from torchal.learning.strategies.auto.strategy import Auto
+from torchal.learning.strategies.baselines import Fixed, Passive, SpaceFilling
 from torchal.learning.strategies.sequential import Sequential
-from torchal.learning.strategy import Batch, Plan, Setting, Stage, Strategy
+from torchal.learning.strategy import Batch, Look, Plan, Setting, Stage, Strategy
 from torchal.learning.theory.asymptotics import Asymptotics
 from torchal.learning.theory.sample_size import LabelCount, best_pilot, labels_needed
-from torchal.learning.trainer import Result, RunError, State, Trainer
+from torchal.learning.trainer import Trainer
 
 __all__ = [
     "ALA",
@@ -20,6 +23,7 @@ __all__ = [
     "Batch",
     "Fixed",
     "LabelCount",
+    "Look",
     "Passive",
     "PilotStage",
     "Plan",
@@ -29,6 +33,7 @@ __all__ = [
     "RunError",
     "Sequential",
     "Setting",
+    "SpaceFilling",
     "Stage",
     "State",
     "Strategy",

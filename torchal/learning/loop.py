@@ -1,5 +1,6 @@
 """The ask-and-tell loop on a batch of replicates. `Trainer` and `risk` both run this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,19 +30,20 @@ class Loop:
         )
         no_x = arrivals[:, :0]
         no_y = model.start.new_empty(len(replicates), 0, model.output_count)
-        return Batch(streams, Observations(no_x, no_y), no_x, arrivals)
+        return Batch(streams, Observations(no_x, no_y), arrivals, no_x)
+
+    def adopt(self, batch: Batch) -> Batch:
+        """Another loop's batch, with its labels and its queue, as given to this one."""
+        fresh = self.begin(batch.streams.seed, batch.streams.replicates)
+        return replace(batch, arrivals=fresh.arrivals, given=batch.asked.shape[1], looks=())
 
     def plan(self, batch: Batch) -> Batch:
         """The batch with inputs in its queue, unless its budget is spent."""
-        if batch.queue.shape[1] or batch.labels == self.setting.budget:
+        if batch.waiting or batch.labels == self.setting.budget:
             return batch
         inputs, look = self._checked(self.strategy.plan(self.setting, batch), batch)
-        return replace(batch, queue=inputs, looks=(*batch.looks, look) if look else batch.looks)
-
-    def record(self, batch: Batch, x: Tensor, y: Tensor) -> Batch:
-        """Add labels, (R, m, c), for inputs `x` that take the first m places of the queue."""
-        data = Observations(torch.cat([batch.data.x, x], 1), torch.cat([batch.data.y, y], 1))
-        return replace(batch, data=data, queue=batch.queue[:, x.shape[1] :])
+        batch = enqueued(batch, inputs)
+        return replace(batch, looks=(*batch.looks, look)) if look else batch
 
     def _checked(self, plan: Plan, batch: Batch) -> Plan:
         """A user's strategy could otherwise overspend unnoticed, or never finish."""
@@ -57,3 +59,17 @@ class Loop:
                 f"from 1 to the {left} labels that are left."
             )
         return plan._replace(inputs=plan.inputs.to(batch.arrivals))
+
+
+def enqueued(batch: Batch, inputs: Tensor) -> Batch:
+    """The batch, which has no queue, with these inputs, (R, m, ...), as its queue."""
+    asked = torch.cat([batch.asked, inputs], 1)
+    return replace(batch, asked=asked, waiting=tuple(range(batch.labels, asked.shape[1])))
+
+
+def recorded(batch: Batch, x: Tensor, y: Tensor, ids: Sequence[int] | None = None) -> Batch:
+    """Add labels, (R, m, c), for inputs `x` that answer these `ids`, or else the whole queue."""
+    data = Observations(torch.cat([batch.data.x, x], 1), torch.cat([batch.data.y, y], 1))
+    waiting = () if ids is None else tuple(sorted({*batch.waiting} - {*ids}))
+    told = batch.waiting if ids is None else tuple(ids)
+    return replace(batch, data=data, ids=batch.ids + told, waiting=waiting)

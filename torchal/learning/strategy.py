@@ -6,20 +6,26 @@ Everything here has a leading axis of R replicates. A single run is a batch of o
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from torchal.design.design import Design
+from torchal.design.identifiability import require_centred
 from torchal.design.spaces import Space
+from torchal.estimation.fitter import Fitter, as_fit
 from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
-from torchal.estimation.solve.pipeline import Estimate, draw_starts, estimate
-from torchal.estimation.solve.starts import on_the_datas_scale
-from torchal.estimation.uncertainty.covariance import MAX_PARAMETERS
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.plan import MAX_PARAMETERS, traits_of
+from torchal.estimation.solve.starts import starting_points
 from torchal.models.arrays import require_row_shape
-from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.models.population import Population
+from torchal.numerics.information import Information
 from torchal.numerics.streams import Streams
 
 T = TypeVar("T")
@@ -36,18 +42,29 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Look(ABC):
-    """What a strategy concluded from the first `labels` labels, and keeps until its next turn."""
+class Look:
+    """A strategy's memory: what it concluded from the first `labels` labels.
+
+    Return one in a `Plan`, and find it again in `batch.looks`. A subclass can add fields.
+    """
 
     labels: int
-    theta: Tensor
-    """Each replicate's latest estimate, (R, P): the next fit's first start."""
-    failed: Tensor
-    """Replicates for which the model was not finite, so that nothing could be decided, (R,)."""
+    fits: Estimate
+    """What `setting.fit` gave. The next fit starts from it."""
 
-    @abstractmethod
+    @property
+    def theta(self) -> Tensor:
+        """Each replicate's latest estimate, (R, P)."""
+        return self.fits.theta
+
+    @property
+    def failed(self) -> Tensor:
+        """Replicates for which the model was not finite, so that nothing could be decided, (R,)."""
+        return ~self.fits.objective.isfinite()
+
     def stage(self, model: BoundModel, data: Observations) -> Stage:
         """This look as users see it, for a batch of one whose first labels are `data`."""
+        return Stage(self.labels, as_fit(model, data, self.fits))
 
 
 @dataclass(frozen=True)
@@ -59,16 +76,29 @@ class Batch:
     the seed, the replicate and the text `purpose`."""
     data: Observations
     """The inputs so far are `data.x`, (R, n, ...), and their labels `data.y`, (R, n, c)."""
-    queue: Tensor
-    """Inputs that are planned but have no label yet, (R, m, ...)."""
     arrivals: Tensor
     """A draw from the population for every slot of the budget, (R, T, ...), used or not."""
+    asked: Tensor
+    """Every input planned so far, (R, N, ...). A row's id is its place here."""
+    ids: tuple[int, ...] = ()
+    """The id of the row that each label answers."""
+    waiting: tuple[int, ...] = ()
+    """The ids that have no label yet."""
+    given: int = 0
+    """How many of the first labels the strategy did not plan. They count in `labels` and in T."""
     looks: tuple[Look, ...] = ()
 
     @property
     def labels(self) -> int:
         """n: how many labels each replicate has."""
         return self.data.y.shape[1]
+
+    @property
+    def queue(self) -> Tensor:
+        """Inputs that are planned but have no label yet, (R, m, ...)."""
+        if self.waiting and self.waiting[0] == self.labels:
+            return self.asked[:, self.labels :]
+        return self.asked[:, list(self.waiting)]
 
 
 class Plan(NamedTuple):
@@ -94,7 +124,18 @@ class Setting:
 
     def fit(self, batch: Batch) -> Estimate:
         """Fit every replicate's labels. The estimates are the result's `theta`, (R, P)."""
-        return estimate(self.model, batch.data, self.starts(batch))
+        return self.fitter(batch)(batch.data, self.starts(batch))
+
+    def spread(self, batch: Batch, purpose: str, count: int) -> Tensor:
+        """Rows, (R, count, ...), of which every prefix covers the population evenly."""
+
+        seeds = (batch.streams.uniform(purpose) * 2**53).long().tolist()
+        rows = [self.population.spread(np.random.default_rng(seed), count) for seed in seeds]
+        return (
+            torch.from_numpy(np.stack(rows))
+            .to(batch.arrivals)
+            .view(len(seeds), count, *self.model.row_shape)
+        )
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
         """The module's outputs, (R, n, c), for parameters, (R, P), and inputs, (R or 1, n, ...)."""
@@ -108,7 +149,10 @@ class Setting:
         return len(x), self.model.output_count
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Work that no label can change, done for the first batch and kept for the rest."""
+        """Work that no label can change, done for the first batch and kept for the rest.
+
+        All the strategies of a run share the keys, so put in one whatever the work depends on.
+        """
         if key not in self._shared:
             self._shared[key] = compute()
         return self._shared[key]
@@ -130,17 +174,34 @@ class Setting:
     @property
     def has_fixed_information(self) -> bool:
         """Whether no label can change which inputs are informative: a linear Gaussian model."""
-        model, noise = self.model, self.model.likelihood
-        if not isinstance(noise, Gaussian) or noise.power or not model.is_linear:
+        model = self.model
+        if not traits_of(model).is_quadratic or not model.is_linear or model.learns_prior:
             return False
         # An unknown sd matters only against a prior, or against another output's.
         alone = model.output_count == 1 and not model.has_prior
-        return alone or not noise.estimates_dispersion
+        return alone or not model.likelihood.estimates_dispersion
+
+    def fitter(self, batch: Batch, *, wary: bool = False, brief: bool = False) -> Fitter:
+        # A wary one gives a prior to any fit that its data leave loose.
+        visible = (lambda: self._visible) if wary else None
+        return Fitter(self.model, batch.streams.seed, self.restarts, visible=visible, brief=brief)
 
     def starts(self, batch: Batch) -> Tensor:
-        warm = batch.looks[-1].theta if batch.looks else None
-        starts = draw_starts(self.model, batch.streams, self.restarts, f"fit {batch.labels}", warm)
-        return on_the_datas_scale(self.model, batch.data, starts)
+        warm, purpose = batch.looks[-1].theta if batch.looks else None, f"fit {batch.labels}"
+        return starting_points(self.model, batch.data, batch.streams, self.restarts, purpose, warm)
+
+    def require_centred(self, rows: Tensor) -> None:
+        # Of a linear model alone: at another's start, a lost direction may be the start's fault.
+        model, theta = self.model, self.model.start[None]
+        if model.is_linear:
+            rank = Information.from_root(model.information_root(theta, rows[None])).rank
+            if rank < len(model.start):
+                require_centred(model, theta, rows, rank)
+
+    @cached_property
+    def _visible(self) -> Tensor:
+        nodes, weights = self.population.quadrature(self.model.device)
+        return self.model.information_root(self.model.start[None], nodes[None], weights[None])
 
 
 class Strategy(ABC):
@@ -163,3 +224,7 @@ class Strategy(ABC):
     def conclude(self, setting: Setting, batch: Batch) -> tuple[Observations, Estimate]:
         """The final fit, and the data as it weighted them."""
         return batch.data, setting.fit(batch)
+
+    def reach(self, setting: Setting) -> Design | None:
+        """The inputs that the final fit speaks for, if they fall short of the population."""
+        return None

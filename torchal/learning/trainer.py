@@ -1,115 +1,45 @@
 """One run of the loop, for a user with an oracle."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+import os
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from torchal.design.layouts import nearest_rows
-from torchal.estimation.result import Fit
-from torchal.estimation.solve.pipeline import DEFAULT_RESTARTS
-from torchal.estimation.uncertainty.covariance import MAX_PARAMETERS
-from torchal.learning.loop import Loop
+from torchal.estimation.fitter import checked_fit
+from torchal.estimation.result import warned
+from torchal.estimation.solve.plan import DEFAULT_RESTARTS
+from torchal.learning.loop import Loop, enqueued, recorded
+from torchal.learning.run.result import Result, caveats
+from torchal.learning.run.state import State, keeping
+from torchal.learning.run.storage import Saved, require_alike
 from torchal.learning.strategies.auto.strategy import Auto
-from torchal.learning.strategy import Batch, Setting, Stage, Strategy
-from torchal.models.arrays import Array, require_count
-from torchal.models.likelihoods import Likelihood
+from torchal.learning.strategy import Batch, Setting, Strategy
+from torchal.models.arrays import Array, require_count, require_positive, require_same_index
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import as_population
+from torchal.numerics.matching import nearest_rows
 
 Oracle = Callable[[Tensor], Array]
 """Takes rows, (n, k), and returns their responses, (n,) or (n, c)."""
 
-_VERDICTS = {
-    True: "the data contradict the model",
-    False: "no sign that the model is wrong",
-    None: "these data cannot test the model",
-}
-
-
-@dataclass(frozen=True, repr=False)
-class State:
-    """Where a run stands. It never changes: `tell` returns a new one."""
-
-    batch: Batch
-    budget: int
-    likelihood: Likelihood
-
-    @property
-    def x(self) -> Tensor:
-        """The inputs labelled so far, (n, k)."""
-        return self.batch.data.x[0].clone()
-
-    @property
-    def y(self) -> Tensor:
-        """Their labels, (n,) or (n, c)."""
-        return self.likelihood.decode(self.batch.data.y[0]).clone()
-
-    @property
-    def done(self) -> bool:
-        """Whether the budget is spent."""
-        return self.batch.labels == self.budget
-
-    def __repr__(self) -> str:
-        return f"State({self.batch.labels} of {self.budget} labels)"
-
-
-@dataclass(frozen=True, repr=False)
-class Result:
-    """A run's data, its final fit, and what each look estimated and decided."""
-
-    x: Tensor
-    """The inputs, (n, k), in the order that they were labelled."""
-    y: Tensor
-    """Their labels, (n,) or (n, c)."""
-    fit: Fit
-    """The final fit, with the strategy's weights if it has any."""
-    stages: tuple[Stage, ...]
-    """One for each time that the strategy looked at the labels."""
-
-    @cached_property
-    def contradicted(self) -> bool | None:
-        """Whether the data reject the model's shape at the 1% level; see `fit.lack_of_fit()`.
-
-        None if they cannot test it, as with no more distinct inputs than parameters.
-        """
-        small = sum(map(torch.numel, self.fit.parameters.values())) <= MAX_PARAMETERS
-        test = self.fit.lack_of_fit() if small else None
-        return None if test is None else test.p_value < 0.01
-
-    def __repr__(self) -> str:
-        verdict = _VERDICTS[self.contradicted]
-        return f"Result({len(self.y)} labels, {len(self.stages)} looks; {verdict})\n{self.fit!r}"
-
-
-class RunError(RuntimeError):
-    """A run stopped early. `state` holds every label gathered, and resumes it.
-
-    If the oracle's answer was at fault, `answer` is that answer, untouched.
-    """
-
-    def __init__(self, message: str, state: State, answer: object = None) -> None:
-        super().__init__(message, state, answer)
-        self.state, self.answer = state, answer
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]}\nThe {self.state.batch.labels} labels so far are in this error's "
-            "`state`; pass it to Trainer.run(oracle, state=...) to go on."
-        )
+_LEAST_STEP, _STEP_SHARE = 10, 0.2
+"""`until` is checked once the labels have grown by both of these."""
 
 
 class Trainer:
     """Spends a `budget` of labels as `strategy`, by default `Auto()`, says, and fits `model`.
 
     `population` is where predictions matter: a scipy.stats or torch distribution, a list of
-    independent SciPy ones, or an array of unlabelled inputs. Each fit searches from the module's
-    parameters as they are now, from the run's last estimate, and from `restarts` random points.
+    independent SciPy ones, a space such as a `Box`, or an array of unlabelled inputs. One ask gives
+    at most `batch` rows. With `until`, the run stops once `result.error` is that small.
+
+    Each fit searches from the module's parameters as they are now, from the run's last estimate,
+    and from `restarts` random points. A network's ensemble has 2 (`restarts` + 1) members.
     """
 
     def __init__(
@@ -119,6 +49,8 @@ class Trainer:
         population: Any = None,
         budget: int | None = None,
         *,
+        batch: int | None = None,
+        until: float | None = None,
         restarts: int = DEFAULT_RESTARTS,
     ) -> None:
         if not isinstance(model, Model):
@@ -128,44 +60,69 @@ class Trainer:
         strategy = Auto() if strategy is None else strategy
         if not isinstance(strategy, Strategy):
             raise TypeError(f"strategy={strategy!r} is not valid; pass one such as Passive().")
-        self.model, self.strategy = model, strategy
-        self.population = as_population(population, model)
+        self.model = model.named_by(population, *vars(strategy).values())
+        self.strategy, self.population = strategy, as_population(population, self.model)
         self.budget = require_count(budget, "budget")
+        self.batch = None if batch is None else require_count(batch, "batch")
+        self.until = None if until is None else require_positive(until, "until")
         self.restarts = require_count(restarts, "restarts", minimum=0)
-        bound = BoundModel(model, self.population.examples.to(model.device))
-        self.loop = Loop(Setting(bound, self.population, self.budget, self.restarts), strategy)
+        self._bound = BoundModel(self.model, self.population.examples.to(model.device))
+        setting = Setting(self._bound, self.population, self.budget, self.restarts)
+        self.loop = Loop(setting, strategy)
+        self._loops = {0: self.loop}
 
-    def run(self, oracle: Oracle, seed: int = 0, *, state: State | None = None) -> Result:
-        """Ask `oracle` for labels until the budget is spent, from the start or from `state`."""
+    def run(
+        self,
+        oracle: Oracle,
+        seed: int = 0,
+        *,
+        given: tuple[Array, Array] | None = None,
+        state: State | None = None,
+        progress: bool | None = None,
+    ) -> Result:
+        """Ask `oracle` for labels until the run is done, from the start or from `state`.
+
+        `given` is as in `start`. By default a `progress` bar shows on a terminal, after a second.
+        """
         if not callable(oracle):
             raise TypeError(f"oracle is a {type(oracle).__name__}; pass a function of the inputs.")
-        state = self.start(seed) if state is None else self._accepted(state)
-        likelihood, label_shape = self.model.likelihood, self.loop.setting.label_shape
-        while not state.done:
-            state = self._planned(state)
-            x = self.ask(state)
-            with _keeping(state, "The oracle failed"):
-                answer = oracle(x.clone())
-            with _keeping(state, "The oracle's answer cannot be used", answer):
-                y = likelihood.arrange(answer, "oracle(x)", label_shape(x), x.device)
-            usable = likelihood.usable(y)
-            state = self._recorded(state, x[usable], y[usable])
-            with _keeping(state, "The oracle's answer cannot all be used", answer):
-                likelihood.encode(answer, "oracle(x)", label_shape(x))
-        return self.result(state)
+        if given is not None and state is not None:
+            raise ValueError("A state has its labels already; pass given= or state=, not both.")
+        state = self.start(seed, given=given) if state is None else self.resume(state)
+        hidden = None if progress is None else not progress
+        options = {"unit": "label", "delay": 0 if progress else 1, "leave": False}
+        with tqdm(total=self.budget, initial=state.spent, disable=hidden, **options) as bar:
+            while not state.done:
+                state = self._answered(state, oracle)
+                bar.update(state.spent - bar.n)
+                state = self._advanced(state)
+            return self.result(state)
 
-    def start(self, seed: int = 0, *, replicate: int = 0) -> State:
-        """A run with no labels yet. It draws the inputs that this `replicate` of `risk` draws."""
+    def start(
+        self, seed: int = 0, *, given: tuple[Array, Array] | None = None, replicate: int = 0
+    ) -> State:
+        """A new run. It draws the inputs that this `replicate` of `risk` draws.
+
+        `given` is a pair (x, y) of labels in hand, which the budget does not count.
+        """
         seed = require_count(seed, "seed", minimum=0)
         replicate = require_count(replicate, "replicate", minimum=0)
         batch = self.loop.begin(seed, range(replicate, replicate + 1))
-        return self._planned(State(batch, self.budget, self.model.likelihood))
+        if given is not None:
+            if not isinstance(given, tuple | list) or len(given) != 2:
+                raise TypeError(f"given is a {type(given).__name__}; pass a pair, (x, y).")
+            x, y = (part[None] for part in self._read(*given))
+            batch = self._loop(x.shape[1]).adopt(recorded(enqueued(batch, x), x, y))
+        return self._advanced(State(batch, self.budget, self._bound, batch.labels, self.until))
 
     def ask(self, state: State) -> Tensor:
-        """The inputs to label next, (n, k): all that can be chosen before seeing more labels."""
-        if self._accepted(state).done:
-            raise ValueError(f"All {self.budget} labels are in; call result(state).")
-        return self._planned(state).batch.queue[0].clone()
+        """The inputs to label next, (n, k): all that can be chosen now, or at most `batch`."""
+        if (state := self.resume(state)).done:
+            raise ValueError(f"All {state.spent} labels are in; call result(state).")
+        count = self.batch
+        if count is None and self.until is not None:
+            count = _next_check(state) - state.batch.labels
+        return state.batch.queue[0, :count].clone()
 
     def tell(self, state: State, x: Array, y: Array) -> State:
         """Add labels for some or all of the inputs asked, in any order.
@@ -173,53 +130,70 @@ class Trainer:
         A row that was not asked for, such as the setting really applied, takes the place of the
         nearest unanswered one.
         """
-        setting = self.loop.setting
-        rows = setting.model.rows(x, "x")
-        labels = self.model.likelihood.encode(y, "y", setting.label_shape(rows), rows.device)
-        state = self._planned(self._accepted(state))
-        if len(rows) > (asked := state.batch.queue.shape[1]):
+        rows, labels = self._read(x, y)
+        state = self.resume(state)
+        if len(rows) > (asked := len(state.batch.waiting)):
             raise ValueError(
                 f"x has {len(rows)} rows, but only {asked} await a label; tell at most that many, "
                 "then ask again."
             )
-        return self._planned(self._recorded(state, rows, labels))
+        return self._advanced(_told(state, rows, labels))
 
     def result(self, state: State) -> Result:
         """Fit the labels in `state`, which need not be done."""
-        setting, batch = self.loop.setting, self._accepted(state).batch
-        if batch.labels == 0:
+        if (state := self._accepted(state)).batch.labels == 0:
             raise ValueError("The state has no labels to fit; call tell(state, x, y) first.")
-        with _keeping(state, "The final fit failed"):
-            fit = Fit(setting.model, *self.strategy.conclude(setting, batch)).checked()
-            stages = [
-                look.stage(setting.model, batch.data[:, : look.labels]) for look in batch.looks
-            ]
-        return Result(state.x, state.y, fit, tuple(stages))
+        with keeping(state, "The final fit failed"):
+            result = self._result(state)
+            warned(result.fit)
+        return result
+
+    def resume(self, state: State) -> State:
+        """Another Trainer's state as this one's, with its budget, if larger, and its `until`."""
+        return self._advanced(self._accepted(state))
+
+    def load(self, path: str | os.PathLike[str]) -> State:
+        """The state that `state.save` wrote, as `resume` gives it. Its looks are made again."""
+        saved = Saved.read(path)
+        require_alike("budget", saved.budget, min(saved.budget, self.budget))
+        batch = saved.restore(self._loop(saved.given), replay=saved.budget == self.budget)
+        progress = saved.given, self.until, saved.error, saved.checked
+        return self._advanced(State(batch, self.budget, self._bound, *progress))
+
+    def _loop(self, given: int) -> Loop:
+        if given not in self._loops:
+            setting = replace(self.loop.setting, budget=given + self.budget)
+            self._loops[given] = Loop(setting, self.strategy)
+        return self._loops[given]
+
+    def _read(self, x: Array, y: Array) -> tuple[Tensor, Tensor]:
+        require_same_index({"x": x, "y": y})
+        rows = self._bound.rows(x, "x")
+        shape = self.loop.setting.label_shape(rows)
+        return rows, self.model.likelihood.encode(y, "y", shape, rows.device)
 
     def _accepted(self, state: State) -> State:
-        """`state`, which another Trainer may have started, if this one can go on with it."""
         if not isinstance(state, State):
             raise TypeError(f"state is a {type(state).__name__}; pass what start or tell returned.")
-        model, batch = self.loop.setting.model, state.batch
-        theta = batch.looks[-1].theta[0] if batch.looks else model.start
-        theirs_and_ours = {
-            "budget": (state.budget, self.budget),
-            "input shape": (tuple(batch.data.x.shape[2:]), model.row_shape),
-            "outputs": (batch.data.y.shape[2], model.output_count),
-            "parameters": (len(theta), len(model.start)),
-        }
-        for name, (theirs, ours) in theirs_and_ours.items():
-            if theirs != ours:
-                raise ValueError(
-                    f"The state is from a run with {name}={theirs}, but this Trainer has "
-                    f"{name}={ours}; resume it with a Trainer like the one that started it, or "
-                    "use its labels in fit(model, state.x, state.y)."
-                )
-        return state
+        theirs, ours, batch = state.model, self._bound, state.batch
+        require_alike("budget", state.budget, min(state.budget, self.budget))
+        require_alike("input shape", theirs.row_shape, ours.row_shape)
+        require_alike("outputs", theirs.output_count, ours.output_count)
+        if theirs.columns.names and ours.columns.names:
+            require_alike("inputs", theirs.columns.names, ours.columns.names)
+        if state.budget < self.budget:
+            batch = self._loop(state.given).adopt(batch)
+        elif batch.looks:
+            require_alike("parameters", len(theirs.start), len(ours.start))
+        return replace(state, batch=batch, budget=self.budget, model=ours, until=self.until)
 
-    def _planned(self, state: State) -> State:
-        with _keeping(state, f"Planning failed after {state.batch.labels} labels"):
-            batch = self.loop.plan(state.batch)
+    def _advanced(self, state: State) -> State:
+        """The state, checked against `until` if that is due, and with a queue unless it is done."""
+        labels = state.batch.labels
+        with keeping(state, f"Planning failed after {labels} labels"):
+            if self.until is not None and labels >= _next_check(state):
+                state = replace(state, error=self._result(state).error, checked=labels)
+            batch = state.batch if state.done else self._loop(state.given).plan(state.batch)
             if batch.looks and batch.looks[-1].failed.any():
                 raise ValueError(
                     "the module's output or gradient is NaN or infinite on the data or in the "
@@ -227,36 +201,50 @@ class Trainer:
                 )
         return replace(state, batch=batch)
 
-    def _recorded(self, state: State, x: Tensor, y: Tensor) -> State:
-        batch = replace(state.batch, queue=_answered_first(state.batch.queue[0], x)[None])
-        return replace(state, batch=self.loop.record(batch, x[None], y[None]))
+    def _answered(self, state: State, oracle: Oracle) -> State:
+        x, likelihood = self.ask(state), self.model.likelihood
+        shape = self.loop.setting.label_shape(x)
+        with keeping(state, "The oracle failed"):
+            answer = oracle(x.clone())
+        with keeping(state, "The oracle's answer cannot be used", answer):
+            y = likelihood.arrange(answer, "oracle(x)", shape, x.device)
+        usable = likelihood.usable(y)
+        state = _told(state, x[usable], y[usable])
+        with keeping(state, "The oracle's answer cannot all be used", answer):
+            likelihood.encode(answer, "oracle(x)", shape)
+        return state
+
+    def _result(self, state: State) -> Result:
+        setting, batch, model = self._loop(state.given).setting, state.batch, self._bound
+        reached = self.strategy.reach(setting)
+        stages = tuple(look.stage(model, batch.data[:, : look.labels]) for look in batch.looks)
+        fit = checked_fit(model, *self.strategy.conclude(setting, batch), caveats(reached))
+        return Result(state.x, state.y, fit, stages, reached, self.population)
 
 
-def _answered_first(queue: Tensor, told: Tensor) -> Tensor:
-    """The queue, with one row moved to the front for each row told: its equal, or its nearest."""
-    if len(told) == len(queue) or torch.equal(queue[: len(told)], told):
-        return queue
-    unmatched = Counter(map(tuple, told.flatten(1).tolist()))
-    answered = []
-    for row in map(tuple, queue.flatten(1).tolist()):
-        answered.append(unmatched[row] > 0)
-        unmatched[row] -= 1
-    waiting = ~torch.tensor(answered, device=queue.device)
-    for row in unmatched.elements():
-        (places,) = torch.where(waiting)
-        waiting[places[nearest_rows(queue.new_tensor([row]), queue[places])]] = False
-    return torch.cat([queue[~waiting], queue[waiting]])
+def _next_check(state: State) -> int:
+    return state.checked + max(_LEAST_STEP, round(_STEP_SHARE * state.checked))
 
 
-@contextmanager
-def _keeping(state: State, what: str, answer: object = None) -> Iterator[None]:
-    """Whatever goes wrong inside, hand the caller the labels already paid for."""
-    try:
-        yield
-    except Exception as error:
-        raise RunError(f"{what}: {type(error).__name__}: {error}", state, answer) from error
-    except KeyboardInterrupt as interrupt:
-        # It must stay an interrupt, or a retrying caller would swallow it.
-        vars(interrupt)["state"] = state
-        interrupt.add_note("The labels so far are in this exception's `state`.")
-        raise
+def _told(state: State, x: Tensor, y: Tensor) -> State:
+    return replace(state, batch=recorded(state.batch, x[None], y[None], _ids(state.batch, x)))
+
+
+def _ids(batch: Batch, told: Tensor) -> list[int]:
+    """The waiting row that each told one answers: its equal, or else the nearest that is left."""
+    queue = batch.queue[0]
+    if queue[: len(told)].equal(told):
+        return list(batch.waiting[: len(told)])
+    equals = defaultdict[tuple[float, ...], deque[int]](deque)
+    for place, row in enumerate(queue.flatten(1).tolist()):
+        equals[*row,].append(place)
+    matches = (equals[*row,] for row in told.flatten(1).tolist())
+    places = [match.popleft() if match else -1 for match in matches]
+    left = torch.ones(len(queue), dtype=torch.bool, device=queue.device)
+    left[[place for place in places if place >= 0]] = False
+    for number, place in enumerate(places):
+        if place < 0:
+            (among,) = torch.where(left)
+            places[number] = int(among[nearest_rows(told[number, None], queue[among])])
+            left[places[number]] = False
+    return [batch.waiting[place] for place in places]

@@ -5,7 +5,7 @@ import torch
 
 import torchal as tal
 from experiments.paper.problems import CUBIC, cubic
-from torchal.learning.strategies import sequential
+from torchal.numerics.optimiser.lbfgs import LBFGS
 
 UNIT = tal.Box([0.0], [1.0])
 GRID = np.random.default_rng(0).uniform(-1, 1, 40)
@@ -65,11 +65,12 @@ def test_a_right_cubic_comes_close_to_the_limit(shape, limit, target):
 
 
 def test_a_linear_gaussian_model_is_never_refitted(monkeypatch):
-    for name in ("estimate", "regularised_estimate"):
-        monkeypatch.setattr(sequential, name, None)
+    fits, solve = [], LBFGS.minimize
+    monkeypatch.setattr(LBFGS, "minimize", lambda *a, **k: fits.append(1) or solve(*a, **k))
     model, sizes = tal.Model(tal.Polynomial(3), tal.Gaussian()), []
 
     def oracle(x):
+        assert not fits
         sizes.append(len(x))
         return cubic(x)
 

@@ -9,6 +9,7 @@ import torchal as tal
 from experiments.paper import problems
 from experiments.paper.problems import CUBIC, D_OPTIMAL, UNIT_BINS
 from tests import reference
+from torchal.learning.loop import recorded
 
 
 def cubic_theory(a, b, space=UNIT_BINS):
@@ -68,7 +69,7 @@ def estimated_plans(model, space, population, pilot, replicates=1500):
     bound = loop.setting.model
     outputs = bound.outputs(bound.start.expand(replicates, -1), batch.queue)
     y = bound.likelihood.sample(outputs, batch.streams.uniform("noise", pilot, 1))
-    masses = loop.plan(loop.record(batch, batch.queue, y)).looks[0].optimum.weights
+    masses = loop.plan(recorded(batch, batch.queue, y)).looks[0].optimum.weights
     return torch.cat([masses[:, -1:], masses[:, :-1] / (1 - masses[:, -1:])], 1)
 
 

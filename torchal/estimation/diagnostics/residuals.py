@@ -7,14 +7,14 @@ from torch import Tensor
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import traits_of
-from torchal.estimation.tiles import fitted_outputs, linearised
+from torchal.estimation.tiles import linearised
 from torchal.estimation.uncertainty.intervals import critical_value
 from torchal.models.model import BoundModel
 
 
 def pearson(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     """Residuals over their sd, (R, n, c), whatever their weights; 0 for a missing output."""
-    outputs, likelihood = fitted_outputs(model, data.x, fits.theta), model.likelihood
+    outputs, likelihood = fits.outputs(model, data.x), model.likelihood
     data, traits = fits.weighed(model, data), traits_of(model)
     if traits.is_normal:
         residuals = (data.y - outputs) / likelihood.noise_variance(outputs).sqrt()
@@ -48,7 +48,7 @@ def studentised(
     if traits.is_normal:
         residuals = pearson(model, data, fits)
     else:
-        outputs = fitted_outputs(model, data.x, fits.theta)
+        outputs = fits.outputs(model, data.x)
         deviance = 2 * weighed.loss(likelihood, outputs)
         sign = (weighed.y - likelihood.mean(outputs)).sign()
         if traits.is_choice:

@@ -37,7 +37,7 @@ _MESSAGES: dict[int, str] = {
         "smaller model, or measure where the outcomes overlap."
     ),
 }
-_REGULARISED = " A weak prior was added, because the data alone could not settle the parameters."
+_REGULARISED = " A weak prior was added, with the width that the evidence chose."
 _ARGUMENTS: dict[int, str] = {
     Status.OUT_OF_ITERATIONS: " You can also raise max_iterations.",
     Status.STALLED: " You can also raise restarts.",

@@ -22,33 +22,15 @@ from torchal.estimation.solve.noise import (
 from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan, sample_rows, traits_of
 from torchal.estimation.solve.scouting import scouted_starts
 from torchal.estimation.solve.search import search
-from torchal.estimation.solve.starts import random_starts, unsaturated, with_data_start
+from torchal.estimation.solve.starts import unsaturated, with_data_start
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
-from torchal.numerics.streams import Streams
-
-__all__ = ["DEFAULT_RESTARTS", "Estimate", "estimate"]
 
 _GLANCE = 20
 _REWEIGHTING_ROUNDS = 100
 _ROUNDS_WITHOUT_CONVERGENCE = 2
-
-
-def draw_starts(
-    model: BoundModel, streams: Streams, restarts: int, purpose: str, warm: Tensor | None = None
-) -> Tensor:
-    """(R, S, P): an earlier estimate, if any, the module's own start, and `restarts` random ones.
-
-    A linear model has one optimum, and gets one start.
-    """
-    own = model.start.expand(len(streams.replicates), 1, -1)
-    if model.is_linear:
-        return own
-    normal = streams.normal(purpose, restarts, len(model.start))
-    scattered = random_starts(model, normal)
-    return torch.cat([own, scattered] if warm is None else [warm[:, None], own, scattered], dim=1)
 
 
 def estimate(

@@ -37,6 +37,32 @@ class FitPlan:
         return self._parameters <= MAX_PARAMETERS
 
     @property
+    def overfits(self) -> bool:
+        """Whether a network's plain fit would follow the noise.
+
+        That goes on well past one response for each parameter. A search without Fisher matrices
+        needs more still, since it never settles where the data barely hold it.
+        """
+        return self._responses < (2 if self.affords_fisher else 10) * self._parameters
+
+    @property
+    def affords_evidence(self) -> bool:
+        """Whether whole Jacobians, and their Gram matrices on the shorter side, take seconds."""
+        return self._derivatives <= 2**25 and self._gram_cost <= 2**32
+
+    def require_evidence(self) -> None:
+        if not self.affords_evidence:
+            raise ValueError(
+                f"prior_sd='auto' cannot serve {self._responses:,} responses and "
+                f"{self._parameters:,} parameters; give prior_sd a number, or freeze some layers."
+            )
+
+    def members(self, restarts: int) -> int:
+        """The size of an ensemble. It shrinks where one member's search takes many seconds."""
+        affordable = 2 if self.model.is_looped else max(2**31 // self._gram_cost, 3)
+        return min(2 * (restarts + 1), affordable)
+
+    @property
     def affords_probes(self) -> bool:
         """Whether to spend a Jacobian, or a search, on each parameter."""
         return self._parameters <= 50 and not self.model.is_looped
@@ -101,7 +127,15 @@ class FitPlan:
 
     @property
     def _derivatives(self) -> int:
-        return self.rows * self.model.output_count * self._parameters
+        return self._responses * self._parameters
+
+    @property
+    def _responses(self) -> int:
+        return self.rows * self.model.output_count
+
+    @property
+    def _gram_cost(self) -> int:
+        return self._derivatives * min(self._responses, self._parameters)
 
 
 def sample_rows(model: BoundModel, data: Observations) -> Observations:

@@ -43,7 +43,7 @@ def starting_points(
     scattered = random_starts(model, streams.normal(purpose, restarts, len(model.start)))
     starts = torch.cat([own, scattered] if warm is None else [warm[:, None], own, scattered], dim=1)
     if not thorough:
-        return on_the_datas_scale(model, data, starts)
+        return _on_the_datas_scale(model, data, starts)
     solved = amplitudes_solved(model, data, starts) if starts.shape[1] > 1 else None
     return starts if solved is None else torch.cat([starts[:, :1], solved], dim=1)
 
@@ -99,7 +99,7 @@ def unsaturated(model: BoundModel, data: Observations, starts: Tensor) -> Tensor
     )
 
 
-def on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
+def _on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
     """`starts`, (R, S, P), with amplitudes solved where the module's are far from suiting y.
 
     Each data set keeps its first start, and gets no more starts than it had.

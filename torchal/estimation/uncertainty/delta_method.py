@@ -8,7 +8,7 @@ from torch import Tensor
 from torchal.estimation.diagnostics.convergence import on_plateau
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
-from torchal.estimation.uncertainty.covariance import covariance
+from torchal.estimation.uncertainty.covariance import Covariance, covariance
 from torchal.estimation.uncertainty.intervals import Interval, critical_value, wald
 from torchal.models.model import BoundModel
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
@@ -19,13 +19,17 @@ from torchal.numerics.streams import Streams
 class Uncertainty:
     """The delta method for a batch of one fit, with bounds and runaway parameters allowed for."""
 
-    def __init__(self, model: BoundModel, data: Observations, fit: Estimate) -> None:
+    def __init__(
+        self, model: BoundModel, data: Observations, fit: Estimate, known: Covariance | None = None
+    ) -> None:
         self._model, self._theta = model, fit.theta[0]
-        self.covariance = covariance(model, data, fit)
+        self.covariance = covariance(model, data, fit) if known is None else known
         self.freedom = float(self.covariance.freedom)
         self._root = self.covariance.root[0]
         self._linear_errors = self.covariance.stderr(identity_like(self._root)[None])[0]
-        self._runaway = on_plateau(model, data, fit, self.covariance, self._linear_errors)
+        self._runaway = torch.zeros_like(self._theta, dtype=torch.bool)
+        if known is None:
+            self._runaway = on_plateau(model, data, fit, self.covariance, self._linear_errors)
         self.errors = self._linear_errors.masked_fill(self._runaway, torch.inf)
 
     @cached_property

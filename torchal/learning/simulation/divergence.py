@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchal.estimation.fitter import plain_estimate
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import differs_by_output, grows
-from torchal.estimation.solve.pipeline import Estimate, draw_starts, estimate
-from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.estimation.solve.starts import starting_points
+from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
-from torchal.models.population import Quadrature
+from torchal.numerics.quadrature import Quadrature
 from torchal.numerics.streams import Streams
 
 _RESTARTS_FOR_LEAST = 30
@@ -34,8 +36,9 @@ class Divergence:
         losses = torch.zeros_like(fits.objective)
         for group in groups:
             dispersion = fits.dispersion[group, None, None] * fits.spread[group, None]
+            chosen = fits.select(group)
             for part in parts:
-                outputs = self.model.outputs(fits.theta[group], nodes[None, part])
+                outputs = chosen.outputs(self.model, nodes[None, part])
                 kl = self.model.likelihood.kl(
                     outputs, dispersion, self.true_outputs[part], self.noise
                 )
@@ -43,21 +46,26 @@ class Divergence:
         return losses
 
     def least(self) -> float:
-        """The smallest divergence found within the model, by a fit to the expected loss."""
+        """The smallest divergence found within the model."""
+        return float(self(self.best()))
+
+    def best(self) -> Estimate:
+        """The fit to the expected loss."""
         nodes, weights = self.population
         model = BoundModel(
             dataclasses.replace(self.model.at(self.model.start), prior_sd=None), nodes
         )
         y = self.noise.mean(self.true_outputs)
         unknown = model.likelihood.estimates_dispersion
-        if isinstance(self.noise, Gaussian) and (unknown or grows(model)):
+        if self.noise.traits(y.shape[1], y.device).is_normal and (unknown or grows(model)):
             # A loss that is quadratic in y has the same mean at one sd either side as under noise.
-            sd = self.noise.variance(y).sqrt()
+            sd = self.noise.noise_variance(y).sqrt()
             y, nodes = torch.cat([y - sd, y + sd]), torch.cat([nodes, nodes])
             weights = torch.cat([weights, weights]) / 2
         streams = Streams(0, range(1), model.device)
-        starts = draw_starts(model, streams, _RESTARTS_FOR_LEAST, "least")
-        best = estimate(model, Observations(nodes[None], y[None], weights[None]), starts)
+        data = Observations(nodes[None], y[None], weights[None])
+        starts = starting_points(model, data, streams, _RESTARTS_FOR_LEAST, "least")
+        best = plain_estimate(model, data, starts)
         if unknown:  # the nodes are the whole population, and spend no degrees of freedom
             outputs = model.outputs(best.theta, nodes[None])
             squares = model.likelihood.slope(outputs, y).square()
@@ -65,4 +73,4 @@ class Divergence:
             dispersion = variances.mean(1)
             spread = variances / dispersion if differs_by_output(model) else best.spread
             best = best._replace(dispersion=dispersion, spread=spread)
-        return float(self(best))
+        return best

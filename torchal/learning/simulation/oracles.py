@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
-from torchal.estimation.solve.pipeline import Estimate
+from torchal.estimation.solve.estimates import Estimate
 from torchal.learning.simulation.divergence import Divergence
 from torchal.learning.strategy import Batch, Setting, Strategy
 from torchal.models.arrays import Array, as_columns, as_tensor, require_finite
@@ -18,7 +18,8 @@ from torchal.models.derivatives.copies import float64_copy
 from torchal.models.derivatives.snapshot import Snapshot
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.linalg import estimable, gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import gram_root
 from torchal.numerics.optimiser.lbfgs import Status
 
 Truth = Callable[[Tensor], Array]
@@ -49,26 +50,28 @@ class World(ABC):
         """The user's loss for each fit, (R,)."""
         # One plain call raises the loss's own errors, and shows how many rows it predicts.
         sizes = [1]
-        self._one_loss(fits.theta[0], sizes)
-        groups, _ = self._model.tiles(len(fits.theta), max(sizes))
+        thetas, shares = fits.mixture()
+        self._one_loss(thetas[0], shares[0], sizes)
+        groups, _ = self._model.tiles(len(thetas), max(sizes))
         try:
-            return torch.cat([vmap(self._one_loss)(fits.theta[group]) for group in groups])
+            return torch.cat([vmap(self._one_loss)(thetas[part], shares[part]) for part in groups])
         except Exception:  # a loss that leaves torch, say for NumPy, may raise anything
-            return torch.stack([self._one_loss(theta) for theta in fits.theta])
+            return torch.stack(list(map(self._one_loss, thetas, shares)))
 
     def least_loss(self) -> float | None:
         """The best loss within the model, where that can be found."""
         return None
 
-    def _one_loss(self, theta: Tensor, sizes: list[int] | None = None) -> Tensor:
+    def _one_loss(self, thetas: Tensor, shares: Tensor, sizes: list[int] | None = None) -> Tensor:
         def predict(x: Array) -> Tensor:
             rows = self._model.rows(x, "x")
             if sizes is not None:
                 sizes.append(len(rows))
-            return self._model.call(theta, rows).squeeze(1)
+            outputs = torch.stack([self._model.call(theta, rows) for theta in thetas], dim=-1)
+            return (outputs @ shares).squeeze(1)
 
         assert self._loss is not None
-        loss = as_tensor(self._loss(predict), "loss(predict)", theta.device)
+        loss = as_tensor(self._loss(predict), "loss(predict)", thetas.device)
         if loss.numel() != 1:
             raise ValueError(f"loss(predict) has shape {tuple(loss.shape)}; return one number.")
         return loss.reshape(())
@@ -82,7 +85,7 @@ class KnownTruth(World):
     ) -> None:
         super().__init__(setting, loss)
         self._noise = self._model.likelihood if noise is None else noise
-        if not isinstance(self._noise, Likelihood) or self._noise.estimates_dispersion:
+        if not isinstance(self._noise, Likelihood) or not self._noise.can_simulate:
             raise ValueError(
                 f"Labels cannot be simulated from {self._noise!r}; pass the true likelihood, such "
                 "as noise=Gaussian(sd=0.3)."
@@ -95,10 +98,10 @@ class KnownTruth(World):
         return self._noise.sample(self._true_outputs(x), uniform)
 
     def _losses(self, fits: Estimate) -> Tensor:
-        return super()._losses(fits) if self._loss else self._divergence(fits)
+        return super()._losses(fits) if self._loss else self.divergence(fits)
 
     def least_loss(self) -> float | None:
-        return None if self._loss else self._divergence.least()
+        return None if self._loss else self.divergence.least()
 
     def _true_outputs(self, x: Tensor) -> Tensor:
         def at(rows: Tensor) -> Tensor:
@@ -108,7 +111,7 @@ class KnownTruth(World):
         return torch.cat([at(rows) for rows in _pieces(x)])
 
     @cached_property
-    def _divergence(self) -> Divergence:
+    def divergence(self) -> Divergence:
         quadrature = self._setting.population.quadrature(self._model.device)
         outputs = self._true_outputs(quadrature.nodes)
         require_finite(outputs, "truth(x), for x across the population,")
@@ -139,11 +142,9 @@ class NoiseAveraged(World):
         x = batch.data.x
         root = self._model.information_root(self._truth.expand(len(x), -1), x)
         root = gram_root(root, self._model.prior_precision.expand(len(x), -1))
-        basis, null = whiten(root)
-        losses = (self._population_root @ basis).square().sum((1, 2)) / 2
-        known = estimable(self._population_root, root.norm(dim=1), null, together=True)
+        losses = Information.from_root(root).trace(self._population_root) / 2
         # With no final fit to make, none can fall short.
-        return losses.masked_fill(~known, torch.inf), torch.zeros_like(known)
+        return losses, torch.zeros_like(losses, dtype=torch.bool)
 
     def least_loss(self) -> float:
         return 0.0

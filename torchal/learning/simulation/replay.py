@@ -6,8 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.arrays import Array, as_rows, as_tensor, is_table, require_row_shape
+from torchal.models.arrays import (
+    Array,
+    as_rows,
+    as_tensor,
+    is_table,
+    require_row_shape,
+    require_same_index,
+)
 from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.numerics.matching import row_ranks
 
 
 class Replay:
@@ -20,10 +28,11 @@ class Replay:
     def __init__(self, x: Array, y: Array, *, seed: int = 0) -> None:
         if is_table(x):
             raise ValueError("x has named columns; pass model.rows(x), which puts them in order.")
+        require_same_index({"x": x, "y": y})
         self.x, self.y = as_rows(x, "x", "cpu"), as_rows(y, "y", "cpu").squeeze(1)
         if len(self.x) != len(self.y):
             raise ValueError(f"x has {len(self.x)} rows and y has {len(self.y)}; give one y per x.")
-        level_of_row = _ranks(self.x)
+        level_of_row = row_ranks(self.x)
         order, self._counts = level_of_row.argsort(stable=True), level_of_row.bincount()
         self._by_level = self.y[order]
         self.levels = self.x[order[self._counts.cumsum(0) - 1]]
@@ -55,7 +64,7 @@ class Replay:
     def _level(self, rows: Tensor) -> Tensor:
         """Each row's place among the levels."""
         levels = self.levels.to(rows.device)
-        rank = _ranks(torch.cat([levels, rows]))
+        rank = row_ranks(torch.cat([levels, rows]))
         known, asked = rank[: len(levels)], rank[len(levels) :]
         if len(unknown := rows[~torch.isin(asked, known)]):
             raise ValueError(
@@ -63,12 +72,3 @@ class Replay:
                 "population, and Points(replay.levels) as the space."
             )
         return asked
-
-
-def _ranks(rows: Tensor) -> Tensor:
-    """Each row's place among the distinct rows, sorted. `unique(dim=0)` is far slower."""
-    rank = rows.new_zeros(len(rows), dtype=torch.long)
-    for column in rows.flatten(1).T:
-        values, place = column.unique(return_inverse=True)
-        rank = (rank * len(values) + place).unique(return_inverse=True)[1]
-    return rank

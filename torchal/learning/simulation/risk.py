@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torchal.learning.loop import Loop
+from torchal.learning.loop import Loop, recorded
+from torchal.learning.run.result import Result
+from torchal.learning.run.state import State
 from torchal.learning.simulation.oracles import Loss, NoiseAveraged, Truth, World, make_world
 from torchal.learning.strategy import Batch, Setting, Strategy
-from torchal.learning.trainer import Result, State, Trainer
+from torchal.learning.trainer import Trainer
 from torchal.models.arrays import Array, Device, as_device, require_count
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import memory_budget, slices
@@ -135,9 +137,10 @@ def simulate(
     """One replicate of `risk`, run alone, with its data, fit and stages."""
     seed = require_count(seed, "seed", minimum=0)
     replicate = require_count(replicate, "replicate", minimum=0)
+    _require_fixed_budget(trainer)
     world = make_world(trainer.loop.setting, truth, noise, None, None)
-    batch = _play(trainer.loop, world, seed, range(replicate, replicate + 1))
-    return trainer.result(State(batch, trainer.budget, trainer.model.likelihood))
+    batch = play(trainer.loop, world, seed, range(replicate, replicate + 1))
+    return trainer.result(State(batch, trainer.budget, trainer.loop.setting.model))
 
 
 @dataclass(frozen=True)
@@ -152,8 +155,7 @@ class _Job:
     def of(
         trainer: Trainer, world: Callable[[Setting], World], seed: int, device: Device
     ) -> "_Job":
-        if not isinstance(trainer, Trainer):
-            raise TypeError(f"trainer is a {type(trainer).__name__}; pass Trainer(model, ...).")
+        _require_fixed_budget(trainer)
         bound = trainer.loop.setting.model
         place = bound.device if device is None else as_device(device)
         model = bound.at(bound.start)
@@ -192,7 +194,17 @@ class _Job:
         return _score(loop, self.build_world(loop.setting), self.seed, replicates)
 
 
-def _play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
+def _require_fixed_budget(trainer: Trainer) -> None:
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer is a {type(trainer).__name__}; pass Trainer(model, ...).")
+    if trainer.until is not None:
+        raise ValueError(
+            f"until={trainer.until} cannot be simulated, since all replicates take the same number "
+            "of labels; leave it out, or call trainer.run with several seeds."
+        )
+
+
+def play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
     """Spend the budget of each of these replicates."""
     batch, budget = loop.begin(seed, replicates), loop.setting.budget
     uniform = batch.streams.uniform("noise", budget, batch.data.y.shape[2])
@@ -201,13 +213,13 @@ def _play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
         x = batch.queue
         draws = uniform[:, batch.labels : batch.labels + x.shape[1]]
         y = world.respond(x.flatten(0, 1), draws.flatten(0, 1))
-        batch = loop.record(batch, x, y.unflatten(0, x.shape[:2]))
+        batch = recorded(batch, x, y.unflatten(0, x.shape[:2]))
     return batch
 
 
 def _score(loop: Loop, world: World, seed: int, replicates: range) -> tuple[Tensor, Tensor]:
     """Each replicate's loss, and whether it failed."""
-    batch = _play(loop, world, seed, replicates)
+    batch = play(loop, world, seed, replicates)
     losses, failed = world.score(loop.strategy, batch)
     failed |= ~losses.isfinite()
     for look in batch.looks:
@@ -219,9 +231,10 @@ def _chunk_size(loop: Loop) -> int:
     setting = loop.setting
     model = setting.model
     data = 8 * setting.budget * (math.prod(model.row_shape) + model.output_count)
-    searches = 8 * (setting.restarts + 2) * (len(model.start) + 4) ** 2
+    size = len(model.start) + 4
+    searches = 8 * (setting.restarts + 2) * size * min(size, 4 * data)
     size = memory_budget(model.device) // (data + searches + loop.strategy.footprint(setting))
-    return min(size, _CPU_CHUNK) if model.device.type == "cpu" else size
+    return max(min(size, _CPU_CHUNK) if model.device.type == "cpu" else size, 1)
 
 
 def _report_missing(losses: Tensor) -> None:

@@ -6,7 +6,7 @@ before its switch, max(t, round(wT)), come from the population, and the rest fro
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from torch import Tensor
 from torchal.design.losses import TraceCriterion
 from torchal.design.spaces import Space, require_space
 from torchal.design.weights.solver import OptimalWeights, optimal_weights
+from torchal.estimation.fitter import as_fit
 from torchal.estimation.observations import Observations
-from torchal.estimation.result import Fit
-from torchal.estimation.solve.pipeline import Estimate, estimate
 from torchal.learning.strategy import Batch, Look, Plan, Setting, Stage, Strategy
 from torchal.models.arrays import require_count
 from torchal.models.model import BoundModel
+from torchal.numerics.information import compress
 from torchal.numerics.linalg import gram_root
 
 
@@ -41,19 +41,29 @@ class PilotStage(Stage):
 
 @dataclass(frozen=True)
 class _PilotLook(Look):
-    fits: Estimate
-    """Of the replicates that were still open, as is `optimum`."""
     optimum: OptimalWeights
+    """Of the replicates that were still open, as are the `fits`."""
+    estimates: Tensor
+    """Every replicate's latest, (R, P)."""
+    undecided: Tensor
     weights: Tensor
     """Every replicate's (1 - w) xi, (R, K)."""
     switch: Tensor
     closed: Tensor
 
+    @property
+    def theta(self) -> Tensor:
+        return self.estimates
+
+    @property
+    def failed(self) -> Tensor:
+        return self.undecided
+
     def stage(self, model: BoundModel, data: Observations) -> PilotStage:
         weights = self.weights[0]
         return PilotStage(
             self.labels,
-            Fit(model, data, self.fits),
+            as_fit(model, data, self.fits),
             share=float(self.optimum.weights[0, -1]),
             weights=weights / weights.sum() if weights.any() else None,
             trace=float(self.optimum.value),
@@ -63,19 +73,19 @@ class _PilotLook(Look):
 
 
 def optimal_mixture(
-    population_root: Tensor, cell_factors: Tensor, node_weights: Tensor, prior: Tensor
+    population_root: Tensor, cell_factors: Tensor, node_weights: Tensor, fixed: Tensor
 ) -> OptimalWeights:
     """Solve eq. 3.2, as an I-optimal design in which the population is one more cell, the last.
 
     `population_root`, (R, P, P), is a root of G. `cell_factors`, (R, K q, c, P), are taken at the
-    nodes of a space. `prior`, (R, P), is the prior's precision per label.
+    nodes of a space. `fixed`, (R, m, P), is a root of what is known already, per label.
     """
     cells = cell_factors.unflatten(1, (-1, len(node_weights))) * node_weights[:, None, None].sqrt()
     return optimal_weights(
         cells.flatten(2, 3),
         TraceCriterion(population_root),
         extra=population_root,
-        fixed=torch.diag_embed(prior.sqrt()) if prior.any() else None,
+        fixed=fixed if fixed.any() else None,
     )
 
 
@@ -104,7 +114,9 @@ class _TwoStage(Strategy):
 
     def prepare(self, setting: Setting) -> None:
         setting.require_dense(type(self).__name__)
-        setting.bind(self.space)
+        setting.require_centred(
+            setting.bind(self.space).cells(setting.model.device)[0].flatten(0, 1)
+        )
         budget = setting.budget
         for name, labels in self._sizes_given.items():
             if labels > budget:
@@ -118,9 +130,12 @@ class _TwoStage(Strategy):
         return 4 * width * (nodes + max(self.pilots(setting)))
 
     def plan(self, setting: Setting, batch: Batch) -> Plan:
-        ahead = [labels for labels in self.pilots(setting) if labels > batch.labels]
-        if batch.labels == 0:
-            return Plan(batch.arrivals[:, : ahead[0]])
+        # Labels that were given say nothing of the population, so the pilot comes on top of them.
+        own = replace(setting, budget=setting.budget - batch.given)
+        ends = (batch.given + min(labels, own.budget) for labels in self.pilots(own))
+        ahead = [labels for labels in ends if labels > batch.labels]
+        if batch.labels == batch.given:
+            return Plan(batch.arrivals[:, batch.labels : ahead[0]])
         look = self._look(setting, batch, is_last=not ahead)
         slots = slice(batch.labels, setting.budget if look.closed.all() else ahead[0])
         space = setting.bind(self.space)
@@ -131,29 +146,32 @@ class _TwoStage(Strategy):
         return Plan(torch.where(early, batch.arrivals[:, slots], inputs), look)
 
     def _look(self, setting: Setting, batch: Batch, is_last: bool) -> _PilotLook:
-        model, budget, labels = setting.model, setting.budget, batch.labels
+        model, given = setting.model, batch.given
+        budget, labels = setting.budget - given, batch.labels - given
         earlier = next((look for look in batch.looks if isinstance(look, _PilotLook)), None)
         data, starts = batch.data, setting.starts(batch)
         if earlier is not None:
             (still_open,) = torch.where(~earlier.closed)
             data, starts = data[still_open], starts[still_open]
 
-        fits = estimate(model, data, starts)
+        fits = setting.fitter(batch, brief=True)(data, starts)
         nodes, node_weights = setting.bind(self.space).cells(model.device)
+        known, drawn = fits.factors(model, data.x).split([given, labels], 1)
+        prior = torch.diag_embed(fits.prior_precision(model).sqrt())
         optimum = optimal_mixture(
-            gram_root(fits.factors(model, data.x).flatten(1, 2)) / labels**0.5,
+            gram_root(drawn.flatten(1, 2)) / labels**0.5,
             fits.factors(model, nodes.flatten(0, 1)[None]),
             node_weights,
-            fits.prior_precision(model) / budget,
+            compress(torch.cat([known.flatten(1, 2), prior], 1)) / budget**0.5,
         )
         share = optimum.weights[:, -1]
         closed = (share < labels / budget) | is_last
         switch = torch.where(closed, (share * budget).round().clamp(min=labels), budget).long()
         decided = {
-            "theta": fits.theta,
-            "failed": ~(optimum.value + fits.objective).isfinite(),
+            "estimates": fits.theta,
+            "undecided": ~(optimum.value + fits.objective).isfinite(),
             "weights": optimum.weights[:, :-1],
-            "switch": switch,
+            "switch": given + switch,
             "closed": closed,
         }
         if earlier is not None:  # replicates that closed then keep what they decided
@@ -161,7 +179,7 @@ class _TwoStage(Strategy):
                 name: getattr(earlier, name).index_copy(0, still_open, new)
                 for name, new in decided.items()
             }
-        return _PilotLook(labels=labels, fits=fits, optimum=optimum, **decided)
+        return _PilotLook(labels=batch.labels, fits=fits, optimum=optimum, **decided)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,14 @@ class Passive(Strategy):
 
 
 @dataclass(frozen=True)
+class SpaceFilling(Strategy):
+    """Cover the population evenly: scrambled Sobol points, or a stratified choice of its rows."""
+
+    def plan(self, setting: Setting, batch: Batch) -> Plan:
+        return Plan(setting.spread(batch, "space-filling", setting.budget)[:, batch.labels :])
+
+
+@dataclass(frozen=True)
 class Fixed(Strategy):
     """Draw every input independently from a design, as the paper's D-optimal baseline does.
 

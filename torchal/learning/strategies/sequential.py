@@ -7,34 +7,29 @@ from torch import Tensor
 
 from torchal.design.criteria import Criterion, require_criterion
 from torchal.design.greedy.picks import greedy
-from torchal.design.layouts import distances
 from torchal.design.losses import MatrixCriterion
 from torchal.design.spaces import Space, require_space
-from torchal.estimation.observations import Observations
-from torchal.estimation.result import Fit
-from torchal.estimation.solve.pipeline import Estimate, estimate
-from torchal.learning.ridge import regularised_estimate
-from torchal.learning.strategy import Batch, Look, Plan, Setting, Stage, Strategy
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.pipeline import estimate
+from torchal.learning.strategy import Batch, Look, Plan, Setting, Strategy
 from torchal.models.arrays import require_count
-from torchal.models.model import BoundModel
 from torchal.numerics.linalg import gram_root
+from torchal.numerics.matching import nearest_rows
 from torchal.numerics.optimiser.lbfgs import LBFGS
 from torchal.numerics.streams import Streams
 
 _PILOT_PER_PARAMETER = 2
 _HEDGE_PERIOD = 5
+_ENSEMBLE_GROWTH = 1.25
+"""An ensemble is fitted afresh or not at all, so it waits for this many times the labels."""
 _NEAR_ENOUGH = LBFGS(tolerance=1e-7)
 """A refit only steers the next picks. This leaves it about 1% of a standard error short."""
 
 
 @dataclass(frozen=True)
 class _Refit(Look):
-    fits: Estimate
     searched: int
     """How many labels there were at the last fit that used restarts."""
-
-    def stage(self, model: BoundModel, data: Observations) -> Stage:
-        return Stage(self.labels, Fit(model, data, self.fits))
 
 
 @dataclass(frozen=True)
@@ -68,6 +63,7 @@ class Sequential(Strategy):
                 f"budget={setting.budget} is above the {count} different inputs of the space; "
                 "lower it, or allow repeats."
             )
+        setting.require_centred(self._nodes(setting))
         self._is_blind(setting)  # a criterion that does not suit the model raises here
 
     def footprint(self, setting: Setting) -> int:
@@ -87,8 +83,9 @@ class Sequential(Strategy):
             rest = self._picks(setting, torch.cat([batch.data.x, drawn], 1), count - drawn.shape[1])
             return Plan(torch.cat([drawn, rest], 1))
         look = self._refit(setting, batch)
-        picks = self._picks(setting, batch.data.x, count, look.fits)
-        return Plan(self._hedged(setting, batch, picks, look.fits) if self.repeats else picks, look)
+        fits = (look or batch.looks[-1]).fits
+        picks = self._picks(setting, batch.data.x, count, fits)
+        return Plan(self._hedged(setting, batch, picks, fits) if self.repeats else picks, look)
 
     def _hedged(self, setting: Setting, batch: Batch, picks: Tensor, fits: Estimate) -> Tensor:
         """`picks`, with a few random inputs in their place wherever the fit needed a weak prior.
@@ -107,7 +104,7 @@ class Sequential(Strategy):
             nodes = setting.bind(self.space).cells(setting.model.device)[0].flatten(0, 1)
             return nodes if self.repeats else nodes.unique(dim=0)
 
-        return setting.once("nodes", lay_out)
+        return setting.once(("nodes", self.space, self.repeats), lay_out)
 
     def _objective(self, setting: Setting, theta: Tensor) -> MatrixCriterion:
         model, population = setting.model, setting.population
@@ -123,11 +120,13 @@ class Sequential(Strategy):
             steady = targets is None or torch.allclose(targets, targets[:1], rtol=1e-6, atol=0)
             return steady and setting.has_fixed_information
 
-        return setting.once("blind", decide)
+        return setting.once(("blind", self.criterion), decide)
 
     def _without_labels(self, setting: Setting, batch: Batch, count: int) -> Tensor:
         x, labels = batch.data.x, batch.labels
-        whole = setting.once("picks", lambda: self._picks(setting, x[:1, :0], setting.budget))
+        whole = setting.once(
+            ("picks", self), lambda: self._picks(setting, x[:1, :0], setting.budget)
+        )
         if not (x == whole[:, :labels]).all():
             return self._picks(setting, x, count)
         # Only a single run can be told other inputs than it asked for.
@@ -142,17 +141,18 @@ class Sequential(Strategy):
         lots = batch.streams.uniform("design", len(nodes)) + _unused(nodes, batch.data.x)
         return nodes[lots.topk(count).indices]
 
-    def _refit(self, setting: Setting, batch: Batch) -> _Refit:
+    def _refit(self, setting: Setting, batch: Batch) -> _Refit | None:
         """Go on from the last fit, and search afresh each time the labels have doubled."""
         last = batch.looks[-1] if batch.looks else None
-        if isinstance(last, _Refit) and batch.labels < 2 * last.searched:
+        if isinstance(last, _Refit) and last.fits.ensemble is not None:
+            if batch.labels < _ENSEMBLE_GROWTH * last.searched:
+                return None
+        elif isinstance(last, _Refit) and batch.labels < 2 * last.searched:
             start, ridge = last.theta[:, None], last.fits.ridge
             fits = estimate(setting.model, batch.data, start, ridge=ridge, solver=_NEAR_ENOUGH)
-            searched = last.searched
-        else:
-            fits = regularised_estimate(setting, batch.data, setting.starts(batch))
-            searched = batch.labels
-        return _Refit(batch.labels, fits.theta, ~fits.objective.isfinite(), fits, searched)
+            return _Refit(batch.labels, fits, last.searched)
+        fits = setting.fitter(batch, wary=True, brief=True)(batch.data, setting.starts(batch))
+        return _Refit(batch.labels, fits, batch.labels)
 
     def _picks(
         self, setting: Setting, x: Tensor, count: int, fits: Estimate | None = None
@@ -173,11 +173,15 @@ class Sequential(Strategy):
         else:
             theta, prior = fits.theta, fits.prior_precision(model)
             factors = fits.factors(model, rows)
+        objective = self._objective(setting, theta)
+        if fits is not None and objective.target is not None:
+            target = objective.target.expand(len(theta), -1, -1)
+            objective = type(objective)(fits.in_coordinates(target))
         known, candidates = factors.split([x.shape[1], len(nodes)], 1)
         available = candidates.sum((2, 3)).isfinite()
         picks = greedy(
             candidates.nan_to_num(0, 0, 0),
-            self._objective(setting, theta),
+            objective,
             count,
             fixed=gram_root(known.flatten(1, 2), prior),
             repeats=self.repeats,
@@ -199,5 +203,5 @@ def _unused(nodes: Tensor, x: Tensor) -> Tensor:
 
     Inputs often come back rounded, from a file or in single precision.
     """
-    used = distances(x.flatten(2), nodes.flatten(1)[None]).argmin(2)
+    used = nearest_rows(x.flatten(0, 1), nodes).view(x.shape[:2])
     return used.new_ones(len(x), len(nodes), dtype=torch.bool).scatter_(1, used, False)

@@ -39,7 +39,9 @@ class Asymptotics:
             theta, self._nodes[None], self._node_weights[None]
         )
         factors = self._model.factors(theta, self._cell_nodes.flatten(0, 1)[None])
-        optimum = optimal_mixture(self._root, factors, self._cell_weights, torch.zeros_like(theta))
+        optimum = optimal_mixture(
+            self._root, factors, self._cell_weights, torch.zeros_like(self._root)
+        )
         if not optimum.value.isfinite():
             raise ValueError(
                 "The module's gradient is zero, NaN or infinite on the population or the space; "

@@ -15,6 +15,7 @@ from torchal.design.approximate import optimal_design, score
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
 from torchal.design.spaces import Space
+from torchal.estimation.solve.plan import traits_of
 from torchal.learning.simulation.risk import Risk, conditional_risk, risk
 from torchal.learning.strategies.ala import ALA, ALA2
 from torchal.learning.strategies.baselines import Fixed, Passive
@@ -22,7 +23,6 @@ from torchal.learning.strategy import Strategy
 from torchal.learning.theory.asymptotics import Asymptotics
 from torchal.learning.trainer import Trainer
 from torchal.models.arrays import require_count, require_positive
-from torchal.models.likelihoods import Gaussian
 from torchal.models.model import Model
 from torchal.models.population import Population
 from torchal.models.quantities import Quantity
@@ -77,10 +77,13 @@ def labels_needed(
             f"Got risk={risk}, rmse={rmse}, stderr={stderr} and of={of!r}; give exactly one "
             "target: risk, rmse, or stderr with of."
         )
+    model = model.named_by(population, space)
     population = _checked_population(model, population)
     if of is not None:
         return _for_precision(model, space, population, of, require_positive(stderr, "stderr"))
-    target = _risk_of_rmse(model, rmse) if risk is None else require_positive(risk, "risk")
+    target = (
+        _risk_of_rmse(model, population, rmse) if risk is None else require_positive(risk, "risk")
+    )
     theory = Asymptotics(model, space, population)
 
     def count(rule: Strategy, limit: int, *, attains_limit: bool) -> int:
@@ -115,6 +118,7 @@ def best_pilot(
     By default they are ten sizes from sqrt(T) / 2 to 0.6 T. Unlike t_op, this serves any w* and
     any budget.
     """
+    model = model.named_by(population, space)
     population = _checked_population(model, population)
     if pilots is None:
         sizes = np.geomspace(require_count(budget, "budget") ** 0.5 / 2, 0.6 * budget, 10)
@@ -152,17 +156,15 @@ def _for_precision(
     return LabelCount(passive, active, passive, active)
 
 
-def _risk_of_rmse(model: Model, rmse: float | None) -> float:
+def _risk_of_rmse(model: Model, population: Population, rmse: float | None) -> float:
     likelihood = model.likelihood
-    if not (
-        isinstance(likelihood, Gaussian)
-        and isinstance(likelihood.sd, float)
-        and not likelihood.power
-    ):
+    bound = Trainer(model, Passive(), population, budget=1).loop.setting.model
+    variances = likelihood.noise_variance(bound.start.new_ones(bound.output_count)).unique()
+    if not traits_of(bound).is_quadratic or len(variances) > 1:
         raise ValueError(
             f"rmse needs a Gaussian with one constant sd, not {likelihood}; use risk=."
         )
-    return (require_positive(rmse, "rmse") / likelihood.sd) ** 2 / 2
+    return require_positive(rmse, "rmse") ** 2 / float(variances) / 2
 
 
 def _own_risk(trainer: Trainer, replicates: int, seed: int) -> Risk:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from torchal.numerics.linalg import solve_gram
+from torchal.numerics.linalg import gram, solve_gram
 
 PRECONDITIONER_PIVOT = 1e-11
 """`gram_root`'s `min_pivot` where a few digits will do, as the iterations mend the rest."""
@@ -46,7 +46,7 @@ class Curvature(NamedTuple):
     """U'U + diag(ridge), corrected by the pairs (s, y + ridge s), oldest first."""
 
     root: Tensor | None
-    """U, (B, P, P). Without it, U'U is taken to be its diagonal."""
+    """U, (B, m, P). Without it, U'U is taken to be its diagonal. If m < P, no ridge may be 0."""
     diagonal: Tensor
     ridge: Tensor
     pairs: Sequence[Pair] = ()
@@ -105,4 +105,23 @@ class Curvature(NamedTuple):
         root, ridge = self.root, self.ridge
         if free is not None:
             root, ridge = root * free.unsqueeze(1), torch.where(free, ridge, 1.0)
+        if root.shape[1] < root.shape[2]:
+            return solve_regular(root, ridge, vector)[0]
         return solve_gram(root, ridge, vector, PRECONDITIONER_PIVOT)
+
+
+def solve_regular(root: Tensor, ridge: Tensor, vector: Tensor) -> tuple[Tensor, Tensor]:
+    """(U'U + diag(ridge))^-1 `vector` for a positive ridge, and where that failed, (B,).
+
+    The one matrix that is factorised has the smaller of U's two sizes, by Woodbury's identity.
+    """
+    if root.shape[1] >= root.shape[2]:
+        matrix = gram(root)
+        matrix.diagonal(0, 1, 2).add_(ridge)
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+        return torch.cholesky_solve(vector.unsqueeze(2), lower).squeeze(2), failed != 0
+    widths = ridge.rsqrt()
+    root, vector = root * widths.unsqueeze(1), vector * widths
+    seen = vector.unsqueeze(1).bmm(root.mT).squeeze(1)
+    duals, failed = solve_regular(root.mT, torch.ones_like(seen), seen)
+    return (vector - duals.unsqueeze(1).bmm(root).squeeze(1)) * widths, failed

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from torchal.numerics.linalg import gram
-from torchal.numerics.optimiser.curvature import Curvature, Limits, Pair
+from torchal.numerics.optimiser.curvature import Curvature, Limits, Pair, solve_regular
 
 ROUNDING = 4 * torch.finfo(torch.float64).eps
 
@@ -26,7 +25,8 @@ class Evaluation(NamedTuple):
     gradient: Tensor
     """(B, P)."""
     root: Tensor | None
-    """Upper-triangular U, (B, P, P), where U'U is the Fisher matrix; None unless asked for."""
+    """U, where U'U is the Fisher matrix; None unless asked for. It is (B, P, P) and upper
+    triangular, or beside a `Descent.prior` any (B, m, P)."""
 
 
 class Step(NamedTuple):
@@ -70,6 +70,8 @@ class Descent:
     least_floor: Tensor
     box: Limits | None
     pairs: list[Pair]
+    prior: Tensor | None = None
+    """A precision, (B, P), that is in the value but not in the root. It then serves as D."""
 
     @classmethod
     def begin(
@@ -99,6 +101,10 @@ class Descent:
             pairs=[],
         )
 
+    def under(self, prior: Tensor, damping: Tensor) -> "Descent":
+        """These rows, whose roots leave out this `prior`, going on from an earlier `damping`."""
+        return dataclasses.replace(self, prior=prior, scale=prior, damping=damping)
+
     def select(self, index: Tensor) -> "Descent":
         tensors = {
             k: v.index_select(0, index) for k, v in vars(self).items() if isinstance(v, Tensor)
@@ -107,8 +113,7 @@ class Descent:
         return dataclasses.replace(self, **tensors, pairs=pairs, box=self.box)
 
     def propose(self) -> Step:
-        ridge = self.damping.unsqueeze(1) * self.scale
-        model = Curvature(self.root, self.diagonal, ridge, self.pairs)
+        model = Curvature(self.root, self.diagonal, self._ridge(self.damping), self.pairs)
         if self.box is None:
             move, free = model.newton_step(self.gradient), None
             promised = vecdot(self.gradient, move).mul_(0.5)
@@ -157,7 +162,7 @@ class Descent:
             poor = refreshes & (gain < _GOOD_GAIN)
             if poor.any():
                 # A poor step that all but silences a parameter has left it on a plateau for good.
-                silenced = (diagonal < 0.01 * self.diagonal).any(1)
+                silenced = (diagonal < 0.01 * self.diagonal).any(1) & (self.prior is None)
                 gain.masked_fill_(poor & silenced, -1.0)
                 poor &= ~(silenced | negligible)
                 held = self._bend(step, trial, poor, gain, foreseen, along)
@@ -184,7 +189,8 @@ class Descent:
             refreshed = (accepted & refreshes).unsqueeze(1)
             self.root = torch.where(refreshed.unsqueeze(1), trial.root, self.root)
             self.diagonal = torch.where(refreshed, diagonal, self.diagonal)
-            self.scale = torch.maximum(self.scale, self.diagonal)
+            if self.prior is None:
+                self.scale = torch.maximum(self.scale, self.diagonal)
         self.point = torch.where(moved, step.target, self.point)
         self.gradient = torch.where(moved, trial.gradient, self.gradient)
         self.value = torch.where(accepted, trial.value, self.value)
@@ -200,6 +206,10 @@ class Descent:
         squares = self.size.square()
         relative = (self.diagonal * squares).amax(1, keepdim=True) / squares
         self.scale = relative.fmin(1e12 * self.diagonal).maximum(self.diagonal)
+
+    def _ridge(self, damping: Tensor) -> Tensor:
+        ridge = damping.unsqueeze(1) * self.scale
+        return ridge if self.prior is None else ridge.add_(self.prior)
 
     def _bend(
         self,
@@ -219,16 +229,14 @@ class Descent:
         if not index.numel():
             return None
         assert trial.root is not None
-        ridge = self.damping.add(along, alpha=10).unsqueeze(1) * self.scale
+        ridge = self._ridge(self.damping.add(along, alpha=10))
         root, gradient = trial.root, trial.gradient
         if step.free is not None:
             root, gradient = root * step.free.unsqueeze(1), gradient * step.free
-        matrix, gradient, gain = gram(root[index]), gradient[index], gain[index]
-        matrix.diagonal(0, 1, 2).add_(ridge[index].clamp_(min=1e-300))
-        lower, failed = torch.linalg.cholesky_ex(matrix)
-        bend = torch.cholesky_solve(gradient.unsqueeze(2), lower).squeeze(2)
+        gradient, gain = gradient[index], gain[index]
+        bend, failed = solve_regular(root[index], ridge[index].clamp_(min=1e-300), gradient)
         hoped = gain.addcdiv(vecdot(bend, gradient), foreseen[index], value=0.5)
-        worthwhile = (hoped > gain.clamp(min=0.0) + 0.3) & (hoped < torch.inf) & (failed == 0)
+        worthwhile = (hoped > gain.clamp(min=0.0) + 0.3) & (hoped < torch.inf) & ~failed
         self.bend = torch.zeros_like(self.point)
         self.bend[index] = torch.where(worthwhile.unsqueeze(1), -bend, 0.0)
         return self.bend.any(1)

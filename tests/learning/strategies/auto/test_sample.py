@@ -28,7 +28,8 @@ def test_every_prefix_of_the_spread_order_is_even():
 def test_the_stages_together_choose_each_candidate_as_often_as_the_weights_assume():
     candidates = Candidates.of(as_population(np.arange(40.0)), None, 20, CPU)
     goal = 20 * torch.arange(40.0, dtype=torch.float64).expand(4000, -1) / 780
-    sample = Sample.pilot(candidates, STREAMS.uniform("pilot", 6))
+    sample = Sample.given(candidates, goal.new_empty(4000, 0, 1))
+    sample = sample.extended(6 * candidates.mass, STREAMS.uniform("pilot", 6), 6)
     sample = sample.extended(goal, STREAMS.uniform("rest", 14), goal.new_full((4000, 1), 14))
     counts = torch.nn.functional.one_hot(sample.chosen, 40).sum(1).double().mean(0)
     torch.testing.assert_close(counts, (sample.expected + sample.rate)[0], atol=0.06, rtol=0)

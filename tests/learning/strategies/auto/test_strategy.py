@@ -106,16 +106,16 @@ def test_the_sampling_follows_noise_that_varies(power, exponent):
     assert result.stages[-1].exponent == pytest.approx(exponent, abs=0.06)
 
 
-@pytest.mark.parametrize("delta", [0, 0.07, 0.3])
-def test_intervals_cover_the_best_parameters(delta):
+@pytest.mark.parametrize(("delta", "widest"), [(0, 2), (0.07, 1.3), (0.12, 1.3), (0.3, 1.3)])
+def test_intervals_cover_the_best_parameters(delta, widest):
     truth, x = partial(misspecification.truth, delta), BETA.ppf((np.arange(20000) + 0.5) / 20000)
     best = torch.tensor(np.polyfit(x, truth(torch.tensor(x)), 3)[::-1].copy())
     trainer = tal.Trainer(CUBIC, tal.Auto(UNIT), BETA, 200)
     fits = [tal.simulate(trainer, truth, replicate=number).fit for number in range(100)]
     errors = torch.stack([fit.parameters["coefficients"] - best for fit in fits])
     stated = torch.stack([fit.stderr["coefficients"] for fit in fits])
-    assert (errors.abs() < 2 * stated).double().mean() > 0.84
-    assert (stated.mean(0) < 1.5 * errors.square().mean(0).sqrt()).all()
+    assert (errors.abs() < 2 * stated).double().mean() > 0.92
+    assert (stated.mean(0) < 1.15 * widest * errors.square().mean(0).sqrt()).all()
 
 
 @pytest.mark.parametrize(

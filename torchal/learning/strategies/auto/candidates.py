@@ -1,13 +1,15 @@
 """The unlabelled inputs that `Auto` chooses among, and stratified draws from them."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torchal.design.spaces import Space
-from torchal.models.population import Population, Quadrature
+from torchal.models.population import Population
+from torchal.numerics.matching import neighbourly_order
+from torchal.numerics.quadrature import Quadrature
+from torchal.numerics.samplers import choose, golden
 from torchal.numerics.streams import Streams
 
 _PER_LABEL = 4
@@ -48,7 +50,7 @@ class Candidates:
             rows, columns = _within(space, Quadrature(nodes, weights))
         rows, which = rows.unique(dim=0, return_inverse=True)
         sums = weights.new_zeros(3, len(rows)).index_add_(1, which, torch.stack(columns))
-        order = _neighbourly_order(rows, sums[1])
+        order = neighbourly_order(rows.flatten(1) / _scales(rows.flatten(1), sums[1]))
         share, mass, probes = sums[:, None, order]
         return Candidates(rows[None, order], share, mass, probes > 0)
 
@@ -83,16 +85,12 @@ def stratified(rate: Tensor, uniform: Tensor, count: Tensor | int) -> Tensor:
     The list is cut into `count` stretches of equal probability, and each gives one draw. That is
     never worse than independent draws, and far better for whatever varies smoothly along the list.
     """
-    cumulative = rate.cumsum(1)
-    places = torch.arange(uniform.shape[1], device=uniform.device) + uniform
-    found = torch.searchsorted(cumulative.squeeze(0), places * (cumulative[:, -1:] / count))
-    return found.clamp(max=rate.shape[1] - 1)
+    return choose(rate, (torch.arange(uniform.shape[1], device=uniform.device) + uniform) / count)
 
 
 def spread_order(count: int, device: torch.device) -> Tensor:
     """A permutation whose every prefix covers range(count) evenly, by the golden ratio."""
-    numbers = torch.arange(1, count + 1, dtype=torch.float64, device=device)
-    return (numbers * (math.sqrt(5) - 1) / 2).frac().argsort().argsort()
+    return golden(count, device, first=1).argsort().argsort()
 
 
 def _within(space: Space, population: Quadrature) -> tuple[Tensor, list[Tensor]]:
@@ -101,9 +99,7 @@ def _within(space: Space, population: Quadrature) -> tuple[Tensor, list[Tensor]]
     moved = space.nearest(nodes)
     grid = space.cells(nodes.device)[0].flatten(0, 1)
     # A population far from the space would pile up on a few of its points, which identify nothing.
-    scale = _scales(nodes.flatten(1), weights)
-    distance = weights @ ((moved - nodes).flatten(1) / scale).square().mean(1)
-    even = distance.square().clamp(max=0.5)
+    even = displacement(population, moved).mean().square().clamp(max=0.5)
     none, zeros = torch.zeros_like(weights), weights.new_zeros(len(grid))
     return torch.cat([nodes, moved, grid]), [
         torch.cat([weights, none, zeros]),
@@ -112,15 +108,10 @@ def _within(space: Space, population: Quadrature) -> tuple[Tensor, list[Tensor]]
     ]
 
 
-def _neighbourly_order(rows: Tensor, weights: Tensor) -> Tensor:
-    """The leaves of a k-d tree, from left to right. `rows` are sorted already."""
-    flat = rows.flatten(1)
-    if flat.shape[1] == 1:
-        return torch.arange(len(rows), device=rows.device)
-    from scipy.spatial import KDTree  # slow to import
-
-    tree = KDTree((flat / _scales(flat, weights)).cpu().numpy(), leafsize=2)
-    return torch.from_numpy(tree.indices.copy()).to(rows.device)
+def displacement(population: Quadrature, moved: Tensor) -> Tensor:
+    """Each input's mean squared move from the nodes to `moved`, as a share of its variance."""
+    nodes, weights = population
+    return weights @ ((moved - nodes).flatten(1) / _scales(nodes.flatten(1), weights)).square()
 
 
 def _scales(columns: Tensor, weights: Tensor) -> Tensor:

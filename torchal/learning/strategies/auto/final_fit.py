@@ -9,7 +9,8 @@ covariance with it. Both are linearised at the weighted fit, and measured in its
 import torch
 from torch import Tensor
 
-from torchal.numerics.linalg import eigh, gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import eigh, gram_root
 
 _WORST_REGRET = 0.25
 """Choosing t from the data costs at most about this share of what a right model gains by it."""
@@ -25,7 +26,7 @@ def trust(
     """
     rows = factors.flatten(1, 2)
     by_row = weights.repeat_interleave(factors.shape[2], 1)[..., None]
-    basis = whiten(gram_root(rows * by_row.sqrt(), prior)).basis
+    basis = Information.from_root(gram_root(rows * by_row.sqrt(), prior)).basis
     whitened = rows @ basis
     plain = whitened.mT @ whitened + basis.mT @ (prior[..., None] * basis)
     # In these axes the weighted information is the identity and the plain one is diagonal.

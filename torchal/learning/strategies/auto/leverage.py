@@ -9,14 +9,14 @@ from torch.nn.functional import max_pool1d
 from torchal.design.greedy.picks import greedy
 from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.pipeline import Estimate
-from torchal.estimation.tiles import fitted_outputs
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.plan import traits_of
 from torchal.learning.strategies.auto.candidates import Candidates
 from torchal.learning.strategies.auto.sample import Sample
 from torchal.learning.strategy import Setting
-from torchal.models.likelihoods.counts import Counts
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import gram_root
 
 _DISTINCT_PROBES = 8
 _PROBE_SHORTLIST = 128
@@ -55,11 +55,11 @@ class Leverage:
         target = root(candidates.population)
         unmoved = torch.equal(candidates.population, candidates.mass)
         sampled = gram_root(target if unmoved else root(candidates.mass), prior / setting.budget)
-        basis = whiten(sampled).basis
+        basis = Information.from_root(sampled).basis
         lens = basis @ (target @ basis).mT
         values = squared_lengths(transform(factors, lens))
-        if isinstance(model.likelihood, Counts):
-            jacobian = model.jacobian(fits.theta, candidates.rows)[1]
+        if traits_of(model).saturates:
+            jacobian = fits.in_coordinates(model.jacobian(fits.theta, candidates.rows)[1])
             reach = squared_lengths(transform(jacobian, lens)).nan_to_num_(0, 0)
             values += _hedge(values, reach, candidates.mass, *_surprises(model, data, fits))
         return Leverage(values.nan_to_num_(0, 0).add_(1e-12), lens, factors, prior, target)
@@ -123,9 +123,9 @@ def _surprises(model: BoundModel, data: Observations, fits: Estimate) -> tuple[T
 
     First as seen, then with half a surprise added, as Jeffreys's prior does.
     """
-    outputs = fitted_outputs(model, data.x, fits.theta)
+    outputs = fits.outputs(model, data.x)
     information = model.likelihood.information(outputs)
-    excess = (model.likelihood.slope(outputs, data.y).square() - information).nan_to_num(0)
+    excess = (data.slope(model.likelihood, outputs).square() - information).nan_to_num(0)
     sure = 1 / (1 + 5 * information / information.mean((1, 2), keepdim=True))
     seen, total = (sure * excess).sum((1, 2)).clamp(min=0)[:, None], sure.sum((1, 2))[:, None]
     return seen / total, (seen + 0.5) / total

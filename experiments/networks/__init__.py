@@ -1,0 +1,1 @@
+"""The tasks and the rivals of `experiments.surrogates`."""

@@ -1,0 +1,77 @@
+"""The fit of a network: several searches, each tuned by the evidence, and their average."""
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.evidence.ensemble import Ensemble, Member
+from torchal.estimation.evidence.priors import by_layer
+from torchal.estimation.evidence.tuning import Tuned, Tuner
+from torchal.estimation.evidence.units import Units
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.noise import Noise
+from torchal.models.model import BoundModel
+from torchal.numerics.optimiser.lbfgs import Status
+from torchal.numerics.streams import Streams
+
+_ROUNDS, _BRIEF_ROUNDS = 25, 10
+_THRIFT, _CAUTION = 0.9, 1.4
+"""Laplace's approximation takes the hidden units as given, though they too were fitted to the data.
+Uncorrected, the widths come out too large and the noise too small."""
+_TEMPERING = 0.15
+"""The members' shares follow their evidence to this power, since that is known only roughly."""
+_LEAST_SHARE = 0.02
+"""Of the leader's. A member with less is left out."""
+
+
+def network_estimate(
+    model: BoundModel, data: Observations, seed: int, members: int, *, brief: bool = False
+) -> Estimate:
+    """An ensemble for each data set. A `brief` fit is good enough to choose inputs by."""
+    units, count = Units.of(model, data), len(data.y)
+    members = 1 if model.is_linear else members
+    normal = Streams(seed, range(1), model.device).normal(
+        f"members {data.y.shape[1]}", members, len(model.start)
+    )
+    searches = by_layer(model, data, units, normal.expand(count, -1, -1))
+    corrections = () if model.is_linear else (_THRIFT, _CAUTION)
+    tuned = Tuner(_BRIEF_ROUNDS if brief else _ROUNDS, *corrections).tune(
+        model, data, units, searches
+    )
+
+    evidence, order = tuned.evidence.view(count, members).sort(descending=True, stable=True)
+    shares = (_TEMPERING * (evidence - evidence[:, :1])).exp().nan_to_num(0)
+    shares[:, 0] = 1
+    shares = shares.where(shares >= _LEAST_SHARE, 0)
+    shares = shares / shares.sum(1, keepdim=True)
+    # The leader stands in for those left out, which need not even be finite.
+    order = order.where(shares > 0, order[:, :1])
+    order = order + members * torch.arange(count, device=model.device)[:, None]
+    ranked = [Tuned(*(field[places] for field in tuned)) for places in order.T[shares.any(0)]]
+    ensemble = Ensemble(tuple(map(_member, shares.T, ranked, [units] * members)))
+
+    def averaged(values: list[Tensor]) -> Tensor:
+        return torch.einsum("rm,mr...->r...", shares[:, : len(ranked)], torch.stack(values))
+
+    leader, unknown = ranked[0], model.likelihood.estimates_dispersion
+    dispersion = averaged([each.measured for each in ranked])
+    freedom = averaged([each.freedom for each in ranked])
+    finite = evidence[:, 0].isfinite()
+    return Estimate(
+        ensemble.members[0].theta,
+        leader.objective * leader.dispersion,
+        torch.where(finite, Status.CONVERGED, Status.NOT_FINITE),
+        leader.iterations,
+        dispersion if unknown else torch.ones_like(dispersion),
+        averaged([each.spread for each in ranked]),
+        freedom if unknown else torch.full_like(freedom, torch.inf),
+        torch.stack([units.theta(u) for u in searches.point.view(count, members, -1).unbind(1)], 1),
+        torch.ones_like(leader.point),
+        ensemble,
+    )
+
+
+def _member(share: Tensor, tuned: Tuned, units: Units) -> Member:
+    scaled = units._replace(scale=units.scale * tuned.widths, spill=units.spill * tuned.widths)
+    noise = Noise(tuned.dispersion, tuned.spread, tuned.freedom)
+    return Member(share, units.theta(tuned.point), scaled, noise)

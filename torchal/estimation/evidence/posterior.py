@@ -1,0 +1,58 @@
+"""Laplace's approximation around a fit, in the smaller of its responses and its parameters."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.noise import Noise, grows, with_noise
+from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.models.model import BoundModel
+from torchal.numerics.information import compress
+from torchal.numerics.linalg import gram, identity_like
+
+
+class Posterior(NamedTuple):
+    """The covariance (I + Z'Z)^-1 = I - V'V of B fits, in units of their priors' widths."""
+
+    learnt: Tensor
+    """V, (B, min(m, P), P)."""
+    log_volume: Tensor
+    """log det (I + Z'Z), (B,)."""
+
+    @staticmethod
+    def of(factors: Tensor) -> "Posterior":
+        """From the data's Fisher factors Z, (B, m, P), in those units."""
+        factors = compress(factors)
+        kernel = gram(factors.mT)
+        lower = torch.linalg.cholesky_ex(kernel + identity_like(kernel)).L
+        learnt = torch.linalg.solve_triangular(lower, factors, upper=False)
+        return Posterior(learnt, 2 * lower.diagonal(0, 1, 2).log().sum(1))
+
+    @property
+    def determined(self) -> Tensor:
+        """The share of each parameter's prior variance that the data remove, (B, P)."""
+        return self.learnt.square().sum(1)
+
+    def variances(self, slopes: Tensor) -> Tensor:
+        """Of the quantities with these gradients, (B, q, P)."""
+        return (slopes.square().sum(2) - (slopes @ self.learnt.mT).square().sum(2)).clamp(min=0)
+
+    def times(self, slopes: Tensor) -> Tensor:
+        """`slopes`, (B, q, P), times the covariance."""
+        return slopes - slopes @ self.learnt.mT @ self.learnt
+
+
+def under_noise(
+    model: BoundModel, data: Observations, noise: Noise, outputs: Tensor
+) -> tuple[Observations, Likelihood]:
+    """Data whose loss is in nats under this noise, and the likelihood to take it from.
+
+    Noise that grows is held at the present `outputs`, or at half of y where they are far too small.
+    """
+    data = with_noise(model, data, noise).sharpened(1 / noise.dispersion[:, None, None])
+    if not grows(model):
+        return data, model.likelihood
+    means = outputs.abs().maximum(data.y.abs() / 2)
+    return data.sharpened(1 / model.likelihood.noise_variance(means)), Gaussian(1.0)

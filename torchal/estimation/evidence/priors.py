@@ -1,0 +1,93 @@
+"""The normal priors whose widths the evidence chooses, and where their searches begin."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.evidence.layers import layers_of
+from torchal.estimation.evidence.units import Units
+from torchal.estimation.observations import Observations
+from torchal.models.model import BoundModel
+
+_FIRST_GAIN, _HIDDEN_GAIN, _LAST_GAIN = 0.7, 1.5, 2.0
+"""A weight's first width, times the root of its unit's inputs: a smooth function of y's size."""
+_VARIETY = 2.0
+"""The members' first layers range from this much smoother than that to this much rougher."""
+_START, _ANCHOR = 0.6, 0.4
+"""A member's start and its prior's mean are these multiples of one draw from the prior at 0.
+With a mean of 0, spare units would fall silent, and could not be woken when the widths grow."""
+_FIRST_NOISE = 0.03
+"""As a share of y's variance. From much more, all of a rough function is put down to noise."""
+_FIRST_WIDTH = 10.0
+
+
+class Search(NamedTuple):
+    """B searches, each in standard coordinates and under its own prior. Fields are (B, P)."""
+
+    point: Tensor
+    widths: Tensor
+    centre: Tensor
+    anchor: Tensor
+    """The prior's mean is `centre` plus this many `widths`."""
+    groups: Tensor
+    """Entries with one number here change their widths together."""
+    first_noise: Tensor
+    """The share of y's variance that is taken for noise at first, (B,)."""
+
+    def select(self, index: Tensor | slice) -> "Search":
+        return Search(*(field[index] for field in self))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.centre.addcmul(self.anchor, self.widths)
+
+
+def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor) -> Search:
+    """M searches for each data set, from N(0, 1) draws, (R, M, P), flattened to one axis.
+
+    There is a width for each input, and for each later tensor. The last of several searches is
+    centred on the module as it came, and wins if that was trained on something like these data.
+    """
+    count, members, size = normal.shape
+    widths, groups = sizes_of(model), torch.empty_like(model.start, dtype=torch.long)
+    for number, part in enumerate(model.unflatten(groups).values()):
+        part.fill_(number)
+    drawn, first = torch.zeros(2, size, dtype=torch.bool, device=model.device)
+    for layer in layers_of(model, data.x):
+        _, inputs, taps = layer.weights.shape
+        inner = _FIRST_GAIN if layer.is_first else _HIDDEN_GAIN
+        gain = inner if layer.reach is None else _LAST_GAIN
+        widths[layer.weights] = gain / (inputs * taps) ** 0.5
+        if layer.is_first and inputs <= data.y.shape[1]:  # more widths than rows would overfit
+            groups[layer.weights] = groups.max() + 1 + torch.arange(inputs).to(groups)[:, None]
+        if layer.biases is not None:
+            widths[layer.biases] = 1.0
+        for places in (layer.weights, layer.biases):
+            if places is not None:
+                drawn[places], first[places] = True, layer.is_first
+
+    spaced = torch.linspace(-1, 1, members - 1, dtype=normal.dtype, device=model.device)
+    roughness = _VARIETY ** torch.cat([spaced * (members > 2), normal.new_zeros(1)])
+    widths = (widths * roughness[:, None].where(first, 1.0)).expand_as(normal)
+    own = units.standard(model.start.expand(count, -1))[:, None]
+    drawn = drawn.repeat(members, 1)
+    drawn[-1] &= members == 1
+    centre, normal = own.masked_fill(drawn, 0), normal * drawn * (not model.is_linear)
+    point, anchor = centre + _START * widths * normal, _ANCHOR * normal
+    point, widths, centre, anchor = (each.flatten(0, 1) for each in (point, widths, centre, anchor))
+    noise = (_FIRST_NOISE / roughness).repeat(count)
+    return Search(point, widths, centre, anchor, groups.expand(len(noise), -1), noise)
+
+
+def one_width(model: BoundModel, starts: Tensor) -> Search:
+    """A search from each of `starts`, (B, P), under a prior at 0 shaped like the module's start."""
+    sizes = sizes_of(model)
+    width = (starts / sizes).square().mean(1, keepdim=True).sqrt().clamp(min=_FIRST_WIDTH)
+    zeros = torch.zeros_like(starts)
+    return Search(starts, width * sizes, zeros, zeros, zeros.long(), zeros[:, 0] + _FIRST_NOISE)
+
+
+def sizes_of(model: BoundModel) -> Tensor:
+    """How large the entries of each tensor start, (P,), or 1 if they are all 0."""
+    return (model.scatter(torch.ones_like(model.start)) - model.start).clamp(min=1e-100)

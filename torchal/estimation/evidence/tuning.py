@@ -1,0 +1,174 @@
+"""Searches whose noise and prior widths follow the evidence as they go, by MacKay's updates.
+
+A few steps of the optimiser alternate with one update. Beginning with much noise and lowering it by
+degrees, a search learns the coarse shape first, and stops where finer detail would be noise.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.evidence.posterior import Posterior, under_noise
+from torchal.estimation.evidence.priors import Search
+from torchal.estimation.evidence.units import Units
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.noise import Noise, differs_by_output, guess_noise, noise_of
+from torchal.estimation.solve.plan import traits_of
+from torchal.models.derivatives.backends import transposed_product
+from torchal.models.likelihoods import Likelihood
+from torchal.models.model import BoundModel
+from torchal.numerics.chunks import slices, tile_size
+from torchal.numerics.optimiser.step import Descent, Evaluation
+
+_STEPS = 3
+"""Of the optimiser, between updates."""
+_FIRST_DAMPING = 10.0
+_FIRST_ROUNDS = 4
+"""In these the fit is too rough to say that the noise is larger than was guessed."""
+_WIDENING, _QUIETING = 2.0, 4.0
+"""The most that one update changes a width, and lowers the noise's variance."""
+_LEAST_NOISE = 1e-10
+"""As a share of y's variance. Below it, the posterior's variances lose their digits."""
+
+
+class Tuned(NamedTuple):
+    """Where B searches ended."""
+
+    point: Tensor
+    widths: Tensor
+    evidence: Tensor
+    """Its logarithm, up to a constant of the data set; -inf for a search that was not finite."""
+    objective: Tensor
+    """The loss and the prior's penalty, in nats."""
+    dispersion: Tensor
+    """As in `Noise`, and as the search last assumed it."""
+    spread: Tensor
+    measured: Tensor
+    """The dispersion that the residuals show."""
+    freedom: Tensor
+    iterations: Tensor
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """The settings of such searches."""
+
+    rounds: int
+    thrift: float = 1.0
+    """Multiplies the widths that the evidence asks for."""
+    caution: float = 1.0
+    """Multiplies the noise's variance."""
+
+    def tune(self, model: BoundModel, data: Observations, units: Units, searches: Search) -> Tuned:
+        """Run an equal number of the `searches` on each data set."""
+        data, count = data.filled(), len(searches.point)
+        owners = torch.arange(count, device=model.device) // (count // len(data.y))
+        entries = data.y[0].numel() * len(model.start)
+        parts = [
+            self._tune(model, data[owners[part]], units.select(owners[part]), searches.select(part))
+            for part in slices(count, tile_size(model.device) // entries)
+        ]
+        return Tuned(*map(torch.cat, zip(*parts, strict=True)))
+
+    @torch.no_grad()
+    def _tune(self, model: BoundModel, data: Observations, units: Units, search: Search) -> Tuned:
+        noise, least = _first_noise(model, data, search)
+        most = noise.dispersion if _has_noise(model) else least
+        damping = torch.full_like(least, 0 if model.is_linear else _FIRST_DAMPING)
+        outputs = data.y
+        for round_ in range(self.rounds):
+            held, likelihood = under_noise(model, data, noise, outputs)
+            rows = _descend(model, held, likelihood, units, search, damping)
+            assert rows.root is not None
+            search, damping = search._replace(point=rows.point), rows.damping
+            outputs = model.outputs(units.theta(rows.point), data.x)
+            factors = rows.root * search.widths[:, None]
+            posterior = Posterior.of(factors)
+            determined = posterior.determined
+            spent = determined.sum(1, keepdim=True)
+            if differs_by_output(model):
+                spent = posterior.variances(factors).view_as(data.y).sum(1)
+            measured = noise_of(model, data, outputs, spent, noise)
+            if round_ + 1 < self.rounds:
+                search = self._rescaled(search, determined)
+                if round_ >= _FIRST_ROUNDS and _has_noise(model):
+                    most = _WIDENING * noise.dispersion
+                noise = self._toward(noise, measured, least, most)
+
+        variances = noise.dispersion[:, None] * noise.spread
+        normaliser = (data.counted.sum(1) * variances.log()).sum(1)
+        evidence = -rows.value - (posterior.log_volume + normaliser) / 2
+        return Tuned(
+            search.point,
+            search.widths,
+            evidence.nan_to_num(-torch.inf, -torch.inf, -torch.inf),
+            rows.value,
+            noise.dispersion,
+            noise.spread,
+            measured.dispersion.where(measured.dispersion.isfinite(), noise.dispersion),
+            measured.freedom,
+            torch.full_like(rows.number, self.rounds * _STEPS),
+        )
+
+    def _rescaled(self, search: Search, determined: Tensor) -> Search:
+        """Each group's width moves toward the scatter of the parameters that the data determine."""
+        distances = ((search.point - search.mean) / search.widths).square()
+        scatter, count = (
+            terms.new_zeros(len(terms), 2 * terms.shape[1] + 1).scatter_add_(
+                1, search.groups, terms
+            )
+            for terms in (distances, determined)
+        )
+        factors = (self.thrift * (scatter / count).sqrt()).nan_to_num(1.0)
+        factors = factors.clamp(1 / _WIDENING, _WIDENING).gather(1, search.groups)
+        return search._replace(widths=search.widths * factors)
+
+    def _toward(self, noise: Noise, measured: Noise, least: Tensor, most: Tensor) -> Noise:
+        wanted = (self.caution * measured.dispersion).fmax(noise.dispersion / _QUIETING)
+        spread = measured.spread.clamp(noise.spread / _QUIETING, noise.spread * _QUIETING)
+        return noise._replace(dispersion=wanted.minimum(most).maximum(least), spread=spread)
+
+
+def _has_noise(model: BoundModel) -> bool:
+    """Whether a dispersion is tuned. Above a stated sd, it is what the model cannot follow."""
+    return model.likelihood.estimates_dispersion or traits_of(model).is_normal
+
+
+def _first_noise(model: BoundModel, data: Observations, search: Search) -> tuple[Noise, Tensor]:
+    """The noise to begin with, and the least dispersion to go down to."""
+    noise = guess_noise(model, data, share=1.0)
+    variance = noise.dispersion.where(noise.dispersion > 0, 1.0)
+    unknown = model.likelihood.estimates_dispersion
+    least = _LEAST_NOISE * variance if unknown else (_LEAST_NOISE * variance).clamp(min=1)
+    return noise._replace(dispersion=(search.first_noise * variance).maximum(least)), least
+
+
+def _descend(
+    model: BoundModel,
+    data: Observations,
+    likelihood: Likelihood,
+    units: Units,
+    search: Search,
+    damping: Tensor,
+) -> Descent:
+    precision, mean = search.widths**-2, search.mean
+
+    def evaluate(point: Tensor) -> Evaluation:
+        outputs, jacobian = model.jacobian(units.theta(point), data.x)
+        jacobian, pull = units.chain(jacobian), precision * (point - mean)
+        loss = data.scaled(data.loss(likelihood, outputs)).sum((1, 2))
+        slope = transposed_product(jacobian, data.scaled(data.slope(likelihood, outputs)))
+        factors = data.scaled_factors(likelihood.factors(outputs, jacobian)).flatten(1, 2)
+        return Evaluation(loss + (pull * (point - mean)).sum(1) / 2, slope + pull, factors)
+
+    # Bounded parameters belong to no layer, so their units are unchanged.
+    box = model.limits if model.is_bounded else None
+    rows = Descent.begin(search.point, evaluate(search.point), 0, torch.zeros_like(damping), box)
+    rows = rows.under(precision, damping)
+    always = torch.ones_like(damping, dtype=torch.bool)
+    for _ in range(_STEPS):
+        step = rows.propose()
+        rows.advance(step, evaluate(step.target), always, step.promised <= step.noise())
+    return rows

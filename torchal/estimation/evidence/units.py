@@ -1,0 +1,114 @@
+"""A network's parameters as they would be if its inputs and outputs were standardised.
+
+Scaling the inputs is the same as changing the first layer, and scaling the outputs the last. So the
+data stay in the user's units, and only the coordinates of the search change.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.evidence.layers import Layer, layer_inputs, layers_of
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.plan import sample_rows, traits_of
+from torchal.estimation.tiles import fitted_outputs
+from torchal.models.model import BoundModel
+
+_LOGIT_RANGE = 8.0
+"""The logits of a clear choice differ by about this much."""
+
+
+class Units(NamedTuple):
+    """The affine map from standard coordinates u, (R, P), to theta, for each of R data sets."""
+
+    scale: Tensor
+    offset: Tensor
+    spill: Tensor
+    """How far each weight's u moves its unit's bias."""
+    bias: Tensor
+    """The place of that bias, the same in every row."""
+
+    @staticmethod
+    def unchanged(model: BoundModel, count: int) -> "Units":
+        zeros = model.start.new_zeros(count, len(model.start))
+        return Units(zeros + 1, zeros, zeros.clone(), zeros.long())
+
+    @staticmethod
+    def of(model: BoundModel, data: Observations) -> "Units":
+        """Those in which the first layers get inputs on [-1, 1], and the last give N(0, 1)."""
+        data = sample_rows(model, data).filled()
+        units, layers = Units.unchanged(model, len(data.y)), layers_of(model, data.x)
+        last = [layer for layer in layers if layer.reach is not None]
+        for layer, (mean, sd) in zip(last, _wanted_outputs(model, data, last), strict=True):
+            units.scale[:, layer.weights] = sd[..., None, None].expand(-1, *layer.weights.shape)
+            if layer.biases is not None:
+                units.scale[:, layer.biases], units.offset[:, layer.biases] = sd, mean
+        given = zip(*(layer_inputs(model, rows) for rows in data.x), strict=True)
+        for layer, inputs in zip(layers, given, strict=False):
+            if layer.is_first:
+                centre, size = _centre_and_size(torch.stack(inputs), layer.biases is not None)
+                units.scale[:, layer.weights] /= size[:, None, :, None]
+                if layer.biases is not None:
+                    spill = -units.scale[:, layer.weights] * centre[:, None, :, None]
+                    units.spill[:, layer.weights] = spill
+                    units.bias[:, layer.weights] = layer.biases[:, None, None]
+        return units
+
+    def select(self, index: Tensor | slice) -> "Units":
+        return Units(*(field[index] for field in self))
+
+    def theta(self, u: Tensor) -> Tensor:
+        moved = self.offset.addcmul(self.scale, u)
+        return moved.scatter_add(1, self.bias.expand_as(u), self.spill * u)
+
+    def standard(self, theta: Tensor) -> Tensor:
+        rest = theta - self.offset
+        spilt = self.spill * rest / self.scale
+        return rest.scatter_add(1, self.bias.expand_as(theta), -spilt) / self.scale
+
+    def chain(self, slopes: Tensor) -> Tensor:
+        """Derivatives in theta, (R, ..., P), as derivatives in u."""
+        scale, _, spill, bias = (
+            field.view(len(field), *[1] * (slopes.ndim - 2), -1) for field in self
+        )
+        return slopes.gather(-1, bias.expand_as(slopes)).mul_(spill).addcmul_(slopes, scale)
+
+
+def _centre_and_size(inputs: Tensor, can_shift: bool) -> tuple[Tensor, Tensor]:
+    """Each of (R, observations, inputs) as (R, inputs). A constant input is sized by its value."""
+    low, high = inputs.aminmax(dim=1)
+    largest = torch.maximum(-low, high)
+    size = torch.where((high > low) & can_shift, (high - low) / 2, largest)
+    return inputs.mean(1), size.where(size > 0, 1.0)
+
+
+def _wanted_outputs(
+    model: BoundModel, data: Observations, last: list[Layer]
+) -> list[tuple[Tensor, Tensor]]:
+    """The mean and sd, (R, units), with which each of the `last` layers would give y."""
+    if not last:
+        return []
+    silent = model.start.clone()
+    for layer in last:
+        silent[layer.weights] = 0
+        if layer.biases is not None:
+            silent[layer.biases] = 0
+    target = model.likelihood.rough_output(data.y)
+    if traits_of(model).is_choice:
+        target = _LOGIT_RANGE * target
+    target = target - fitted_outputs(model, data.x, silent.expand(len(target), -1))
+    target = target.masked_fill(~data.counted, torch.nan)
+    mean = target.nanmean(1, keepdim=True).nan_to_num(0)
+    reach = torch.cat([layer.reach for layer in last if layer.reach is not None], 1)
+    inverse = torch.linalg.pinv(reach).T
+    variance = (target - mean).square().nanmean(1).nan_to_num(0) @ inverse.square()
+    sizes = [len(layer.weights) for layer in last]
+    found = []
+    for layer, centre, spread in zip(
+        last, (mean[:, 0] @ inverse).split(sizes, 1), variance.split(sizes, 1), strict=True
+    ):
+        shifts = (spread > 1e-24 * centre.square()) & (layer.biases is not None)
+        sd = torch.where(shifts, spread, spread + centre.square()).sqrt()
+        found.append((centre, sd.where(sd > 0, 1.0)))
+    return found

@@ -1,0 +1,87 @@
+"""The way in for every fit, which decides between maximum likelihood and the evidence."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from torchal.estimation.diagnostics.verdict import require_begun
+from torchal.estimation.evidence.layers import is_network, layers_of
+from torchal.estimation.evidence.network import network_estimate
+from torchal.estimation.evidence.result import EnsembleFit
+from torchal.estimation.evidence.standardised import standardised_estimate
+from torchal.estimation.evidence.weak_prior import held_if_loose, with_one_width
+from torchal.estimation.observations import Observations
+from torchal.estimation.result import Fit
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.pipeline import estimate
+from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan
+from torchal.estimation.solve.refinement import with_starting_signs
+from torchal.models.model import BoundModel
+from torchal.numerics.optimiser.lbfgs import LBFGS, Status
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """How a caller wants its data sets fitted."""
+
+    model: BoundModel
+    seed: int = 0
+    restarts: int = DEFAULT_RESTARTS
+    solver: LBFGS = field(default_factory=LBFGS)
+    visible: Callable[[], Tensor] | None = None
+    """A root of the population's information, (1, P, P). Given that, the caller is after
+    predictions, and any fit that the data leave loose gets a prior."""
+    brief: bool = False
+    """Whether the fit only steers the next inputs."""
+
+    def __call__(self, data: Observations, starts: Tensor) -> Estimate:
+        """Each data set's fit, from `starts`, (R, S, P), unless it is an ensemble."""
+        model, plan = self.model, FitPlan.of(self.model, data)
+        if model.has_prior:
+            return estimate(model, data, starts, solver=self.solver)
+        if model.learns_prior:
+            plan.require_evidence()
+        if self._makes_ensemble(plan, data.x):
+            members = plan.members(self.restarts)
+            return network_estimate(model, data, self.seed, members, brief=self.brief)
+        if model.learns_prior:
+            return with_one_width(model, data, starts, self.solver)
+        if self.visible is not None and not is_network(model, data.x):
+            return held_if_loose(model, data, starts, self.visible)
+        return plain_estimate(model, data, starts, self.solver)
+
+    def _makes_ensemble(self, plan: FitPlan, x: Tensor) -> bool:
+        model = self.model
+        if model.has_prior or not plan.affords_evidence:
+            return False
+        if model.learns_prior:
+            return bool(layers_of(model, x))
+        return (self.visible is not None or plan.overfits) and is_network(model, x)
+
+
+def plain_estimate(
+    model: BoundModel,
+    data: Observations,
+    starts: Tensor,
+    solver: LBFGS = LBFGS(),  # noqa: B008
+) -> Estimate:
+    """Maximum likelihood, in whatever units the data come."""
+    if is_network(model, data.x):
+        return standardised_estimate(model, data, starts, solver)
+    return estimate(model, data, starts, solver=solver)
+
+
+def as_fit(model: BoundModel, data: Observations, best: Estimate, notes: Sequence[str] = ()) -> Fit:
+    """A batch of one as its user sees it."""
+    return (Fit if best.ensemble is None else EnsembleFit)(model, data, best, notes)
+
+
+def checked_fit(
+    model: BoundModel, data: Observations, best: Estimate, notes: Sequence[str] = ()
+) -> Fit:
+    """A final fit, or an error if its search never began or some row blocked it."""
+    if best.ensemble is None or best.status != Status.CONVERGED:
+        require_begun(model, data, best)
+        best = with_starting_signs(model, data, best)
+    return as_fit(model, data, best, notes)
