@@ -12,6 +12,7 @@ BENCHMARKS = (
     "approximate_designs",
     "exact_designs",
     "many_factors",
+    "split_plots",
     "pool_selection",
 )
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import torchal as tal
+from experiments.benchmarks.quadratics import Quadratic
 
 
 def designs(model):
@@ -20,6 +21,8 @@ def designs(model):
         tal.optimal_design(model, grid, quantity),
         tal.exact_design(model, box, tal.DOptimal("weight"), **priced),
         tal.exact_design(model, grid, tal.AOptimal(), 5, distinct=4, **robust),
+        tal.exact_design(model, grid, n=6, groups=3, shared="a", effort=0.05),
+        tal.optimal_design(model, tal.Box([0, 0], 1, equality=lambda x: x.sum(1) - 0.8)),
         tal.score(model, [[0, 0], [1, 0], [0, 1]], grid),
     ]
 
@@ -47,3 +50,12 @@ def test_another_device_agrees_with_the_cpu(device):
         assert design.points.device == device
         exact = isinstance(design, tal.ExactDesign)
         assert design.value == pytest.approx(reference.value, rel=0.02 if exact else 1e-5)
+
+
+def test_many_factors_agree_on_another_device(device):
+    model, cube = tal.Model(Quadratic(10), tal.Gaussian(1.0)), tal.Box([-1] * 10, 1)
+    model.module.to(device)
+    with torch.device("meta"):
+        plan = tal.exact_design(model, cube, n=70, effort=0.01)
+        assert plan.efficiency > 0.65
+    assert plan.points.device == device

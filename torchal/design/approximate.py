@@ -10,11 +10,12 @@ from torchal.design.continuous.support import free_support, is_large
 from torchal.design.continuous.thinning import thin
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.design import Design
+from torchal.design.groups import Groups, group_labels
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Grid, Region, Space
 from torchal.design.weights.allocation import Optimum, Resources, allocate
-from torchal.models.arrays import Array, require_positive
+from torchal.models.arrays import Array, require_positive, require_same_index
 from torchal.models.model import Model
 
 
@@ -86,12 +87,15 @@ def score(
     n: float | None = None,
     cost: Cost | None = None,
     over: Any = None,
+    groups: Array | None = None,
+    group_sd: float | None = None,
 ) -> ScoredDesign:
     """Your own plan's value, efficiency and standard errors.
 
     `plan` is rows, one for each run, or a `Design` that shares out `n` runs. It is compared with
     the best design on `space` of as many runs or, given `cost`, of the same total cost. A plan that
-    cannot estimate the target has efficiency 0. The other arguments are as for `optimal_design`.
+    cannot estimate the target has efficiency 0. `groups` labels each run's block or whole plot, as
+    in `exact_design`. The other arguments are as for `optimal_design`.
     """
     problem = Problem(model, space, criterion or DOptimal(), given=given, cost=cost, over=over)
     bound = problem.model
@@ -103,8 +107,18 @@ def score(
     runs = design.weights.to(model.device) * (resources_of(problem, n, None, priced=False).n or 1)
     spent = float(runs @ cells.costs)
     resources = Resources(spent, None) if cost is None else Resources(None, spent)
+    grouping = None
+    if groups is None and isinstance(plan, ScoredDesign) and plan.groups is not None:
+        groups, group_sd = plan.groups, group_sd or plan.group_sd
+    if groups is not None:
+        if not torch.allclose(runs, torch.ones_like(runs)):
+            raise ValueError("With groups, plan must have one row for each run; leave out n.")
+        require_same_index({"plan": plan, "groups": groups})
+        grouping = Groups.of(problem, group_labels(groups, len(runs)), group_sd)
+    elif group_sd is not None:
+        raise ValueError("group_sd goes with groups; pass a label for each run.")
     optimum = find_yardstick(problem, resources, 1e-9)
-    scored = ScoredDesign(problem, cells, runs, optimum, is_sized=n is not None)
+    scored = ScoredDesign(problem, cells, runs, optimum, is_sized=n is not None, groups=grouping)
     scored.space = design.space
     return scored
 

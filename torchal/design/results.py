@@ -13,6 +13,7 @@ from torch import Tensor
 from torchal.design.aliasing import Aliasing, worst_aliasing
 from torchal.design.criteria import COptimal
 from torchal.design.design import Design
+from torchal.design.groups import Groups
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid, Space
 from torchal.design.weights.allocation import Allocation, Optimum, Sensitivity
@@ -43,10 +44,18 @@ class ScoredDesign(Design):
         *,
         sensitivity: Sensitivity | None = None,
         is_sized: bool = True,
+        groups: Groups | None = None,
     ) -> None:
         super().__init__(cells.points, runs)
         self._problem, self._runs = problem, runs
         self.names = problem.model.columns.names
+        self._groups = groups
+        self.groups = None if groups is None else groups.labels
+        """Each run's group, numbered from 0, if the runs are in groups."""
+        self.group_sd = None if groups is None else groups.sd
+        """The sd of the groups' shifts that the plan was judged with."""
+        if groups is not None:
+            cells = cells._replace(factors=groups.decorrelated(problem, cells.points))
         if sensitivity is None:
             self._cells = cells
         else:
@@ -142,6 +151,9 @@ class ScoredDesign(Design):
     @cached_property
     def _information(self) -> Information:
         problem, theta = self._problem, self._problem.model.start[None]
+        if self._groups is not None:
+            factors = self._groups.decorrelated(problem, self.points.to(theta.device), theta)
+            return Information.of(factors.flatten(1, 2), problem.fixed_at(theta))
         nodes, weights = self.space.cells(theta.device)
         shares = (self._runs[:, None] * weights).flatten()
         root = problem.model.information_root(theta, nodes.flatten(0, 1)[None], shares[None])
@@ -186,10 +198,15 @@ class ScoredDesign(Design):
         if not 0 < len(self.columns) <= 16:
             return [f"{len(self.weights)} points of shape {tuple(self.points.shape[1:])}"]
         totals: dict[tuple[str, ...], float] = {}
-        for *row, runs in zip(*self.columns.values(), self._runs.tolist(), strict=True):
+        columns = (
+            self.columns
+            if self.groups is None
+            else {"(group)": self.groups.tolist()} | self.columns
+        )
+        for *row, runs in zip(*columns.values(), self._runs.tolist(), strict=True):
             texts = tuple(f"{x:.6g}" if isinstance(x, float) else str(x) for x in row)
             totals[texts] = totals.get(texts, 0.0) + runs
-        rows = [(*self.columns, "weight" if self.n is None else "runs")]
+        rows = [(*columns, "weight" if self.n is None else "runs")]
         rows += [(*texts, f"{runs:.5g}") for texts, runs in totals.items()][:_SHOWN]
         widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
         more = [f"  and {len(totals) - _SHOWN} more"] if len(totals) > _SHOWN else []

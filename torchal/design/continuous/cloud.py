@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchal.design.continuous.peaks import Bounds, peaks_by_factor
-from torchal.design.losses import squared_lengths, transform
+from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid
 from torchal.design.weights.allocation import Allocation, Optimum, Resources, allocate
@@ -35,7 +35,8 @@ def has_many_factors(problem: Problem) -> bool:
         return False
     if space.constraint is not None or space.flat is not None:
         return False
-    is_whole = problem.matrix.target is None or problem.target.shape[1] >= size
+    is_trace = isinstance(problem.matrix, TraceCriterion)
+    is_whole = problem.matrix.target is None or (is_trace and problem.target.shape[1] >= size)
     is_short = space.is_listed and len(space.cells()[0]) <= _SHORT_LIST
     return is_whole and len(space.low) >= _FACTORS and not is_short
 

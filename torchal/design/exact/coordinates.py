@@ -1,7 +1,6 @@
 """Plans for many factors, annealed by changing one factor of one run at a time.
 
-This needs neither a list of candidates nor the approximate optimum. It holds W, with W W' = M^-1,
-and for a trace C W under it, so badly scaled factors cost only the square root of their condition.
+This needs neither a list of candidates nor the approximate optimum.
 """
 
 import math
@@ -11,12 +10,11 @@ import torch
 from torch import Tensor
 
 from torchal.design.exact.exchange import RIDGE, Terms
+from torchal.design.exact.swaps import HOT, Swaps
 from torchal.design.problem import Problem
 from torchal.design.spaces import Grid
 from torchal.numerics.chunks import slices, tile_size
 
-_HOT = 6.0
-"""The first temperature, as a gain in log det M, times the runs."""
 _WORK, _STEP_OVERHEAD = 1e11, 2e6
 """In multiplications: what a search may cost, and what a step costs by itself."""
 _COLD_SHARE = 0.08
@@ -24,7 +22,7 @@ _COLD_SHARE = 0.08
 
 
 def exchanges_coordinates(problem: Problem) -> bool:
-    return problem.theta.shape[0] == problem.model.output_count == 1 and problem.cost is None
+    return problem.model.output_count == 1 and problem.cost is None
 
 
 @torch.inference_mode()
@@ -35,7 +33,8 @@ def coordinate_exchange(
     terms, device = Terms.of(problem, RIDGE), problem.model.device
     size, inputs = problem.theta.shape[1], len(region.low)
     plan = _first_plan(region, n, generator)
-    step_cost = _STEP_OVERHEAD + 2 * inputs * size**2 * (1 if terms.target is None else 2)
+    products = len(terms.basis) * (1 if terms.target is None else 2)
+    step_cost = _STEP_OVERHEAD + 2 * inputs * size**2 * products
     sweeps = math.ceil(effort * max(_WORK / (max(n, 100) * step_cost), inputs))
     for sweep in range(sweeps):
         heat = 1 - sweep / (sweeps * (1 - _COLD_SHARE))
@@ -46,16 +45,18 @@ def coordinate_exchange(
         nudges = _nudges(region, plan, count, reach, generator)
         options = torch.cat([plan[:, None], leaps, nudges], 1)
         noise = torch.zeros_like(options[..., 0])
-        drawn = generator.gumbel(size=(n, 1 + leaps.shape[1])) * _HOT / n * max(heat, 0)
-        noise[:] = torch.from_numpy(drawn[:, :1]) - 1e-9
+        drawn = generator.gumbel(size=(n, 1 + leaps.shape[1])) * HOT / (n * size) * max(heat, 0)
+        noise[:] = torch.from_numpy(drawn[:, :1]) - 1e-11
         noise[:, : drawn.shape[1]] = torch.from_numpy(drawn)
-        state = _State(terms, problem.factors(plan.to(device)))
+        held = terms.lift(problem.factors(plan.to(device)))
+        swaps = Swaps(terms, terms.inverse_root(held, held.new_ones(1, n)), terms.basis)
         order = torch.from_numpy(generator.permutation(n))
-        for part in slices(n, 4 * tile_size(device) // (options.shape[1] * size)):
+        for part in slices(n, 4 * tile_size(device) // (options.shape[1] * held[:, 0].numel())):
             runs = order[part]
             factors = problem.factors(options[runs].flatten(0, 1).to(device), strict=False)
-            each = zip(factors.view(len(runs), -1, size), noise[runs].to(device), strict=True)
-            plan[runs] = options[runs, [state.exchange(*run) for run in each]]
+            factors = factors.view(len(held), len(runs), -1, size).split(1, 1)
+            chosen = map(swaps.exchange, factors, noise[runs].to(device).split(1))
+            plan[runs] = options[runs, torch.cat(list(chosen)).cpu()]
     return plan.to(device)
 
 
@@ -85,38 +86,3 @@ def _nudges(
     steps = reach * torch.from_numpy(generator.normal(size=columns.shape))
     rows = plan[:, None].repeat(1, count, 1)
     return region.snap(rows.scatter_add_(2, columns, steps * (region.high - region.low)[columns]))
-
-
-class _State:
-    def __init__(self, terms: Terms, factors: Tensor) -> None:
-        counts = factors.new_ones(1, factors.shape[1])
-        root = terms.inverse_root(terms.lift(factors), counts)[0, 0]
-        self._size = len(root)
-        parts = [terms.basis[0]] if terms.target is None else [terms.basis[0], terms.target[0]]
-        self._stack = torch.cat(parts) @ root
-
-    def exchange(self, options: Tensor, noise: Tensor) -> int:
-        """Put the best of `options`, (J, P), after `noise`, in place of the first; say which."""
-        rows = options @ self._stack[: self._size]
-        own, cross = torch.linalg.vecdot(rows, rows), rows @ rows[0]
-        spare = 1 - own[0]
-        ratio = torch.addcmul((1 + own) * spare, cross, cross)
-        if len(target := self._stack[self._size :]):
-            # The share by which the trace falls, on the scale of a determinant's.
-            seen = rows @ target.T
-            norms = torch.linalg.vecdot(seen, seen)
-            fall = spare * norms + 2 * cross * (seen @ seen[0]) - (1 + own) * norms[0]
-            gains = (
-                (fall / ratio).where(ratio > 1e-6, -math.inf) * self._size / target.square().sum()
-            )
-        else:
-            gains = ratio.log()
-        best = int(gains.add_(noise).nan_to_num_(-math.inf).argmax())
-        if best:
-            entering, length = rows[best], float(own[best])
-            shrink = -1 / (1 + length + math.sqrt(1 + length))
-            leaving = rows[0].add(entering, alpha=shrink * float(cross[best]))
-            left = float(ratio[best]) / (1 + length)
-            self._stack.addr_(self._stack @ entering, entering, alpha=shrink)
-            self._stack.addr_(self._stack @ leaving, leaving, alpha=1 / (left + math.sqrt(left)))
-        return best

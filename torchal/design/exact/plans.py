@@ -1,7 +1,7 @@
 """The call that makes an exact plan, and what it returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,19 @@ from torchal.design.approximate import find_yardstick, resources_of
 from torchal.design.continuous.cloud import has_many_factors
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.exact.coordinates import coordinate_exchange, exchanges_coordinates
+from torchal.design.exact.grouped import grouped_plan
 from torchal.design.exact.search import Search
+from torchal.design.groups import Groups, group_sizes
+from torchal.design.identifiability import undetermined
 from torchal.design.problem import Cells, Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Box, Centres, Grid, Points, Space
 from torchal.design.weights.allocation import Optimum
-from torchal.errors import InestimableError
+from torchal.errors import InestimableError, TooFewRunsError
 from torchal.models.arrays import Array, require_count, require_positive
 from torchal.models.model import Model
+from torchal.numerics.matching import nearest_rows
+from torchal.prose import listed
 
 
 class ExactDesign(ScoredDesign):
@@ -42,6 +47,9 @@ def exact_design(
     cost: Cost | None = None,
     budget: float | None = None,
     over: Any = None,
+    groups: int | Sequence[int] | None = None,
+    shared: Sequence[str | int] | str = (),
+    group_sd: float | None = None,
     seed: int = 0,
     effort: float = 1.0,
 ) -> ExactDesign:
@@ -51,9 +59,19 @@ def exact_design(
     settings; both count the `given` runs, and both hold a continuous space to its grid. `effort`
     multiplies the length of the search. The other arguments are as for `optimal_design`.
 
+    `groups` is a number of blocks or whole plots, or their sizes. Each shifts its runs' outputs at
+    random, with sd `group_sd`: by default, that of one run's noise. The `shared` factors, by name
+    or place, keep one setting within a group.
+
     The plan estimates every parameter if any plan can. Its `efficiency` is against the
     approximate optimum.
     """
+    sizes = None if groups is None else group_sizes(groups, n)
+    if sizes is None and (len(shared) or group_sd is not None):
+        raise ValueError("shared and group_sd go with groups; pass the number of groups.")
+    if sizes is not None and (distinct or not repeats):
+        raise ValueError("groups do not go with distinct or repeats=False; leave those out.")
+    n = n if sizes is None else sum(sizes)
     if n is None and budget is None:
         raise ValueError("The plan has no size; pass n= runs, or cost= and budget=.")
     n = None if n is None else require_count(n, "n")
@@ -63,7 +81,7 @@ def exact_design(
     pose = partial(Problem, model, criterion=criterion or DOptimal(), given=given, over=over)
     problem = pose(Centres(space) if isinstance(space, Bins) else space, cost=cost)
     resources = resources_of(problem, n, budget)
-    is_free = repeats and not distinct and exchanges_coordinates(problem)
+    is_free = sizes is None and repeats and not distinct and exchanges_coordinates(problem)
     if n and is_free and isinstance(problem.space, Grid) and has_many_factors(problem):
         problem.candidates()
         rows = coordinate_exchange(problem, problem.space, n, generator, effort)
@@ -78,6 +96,11 @@ def exact_design(
         # Too few centres for the model, but the bins hold other inputs too.
         problem = pose(Box(space.low, space.high), cost=None if cost is None else problem.costs)
         optimum = find_yardstick(problem, resources, 1e-7)
+    if sizes is not None:
+        grouping = Groups.of(
+            problem, torch.repeat_interleave(torch.tensor(sizes, device="cpu")), group_sd
+        )
+        return _in_groups(problem, optimum, grouping, shared, generator, effort)
     search = Search(problem, optimum, resources, repeats, distinct, generator, effort)
     cells, runs = search.best_plan()
     runs = runs[in_order(cells.points[runs])]
@@ -87,7 +110,43 @@ def exact_design(
     return plan
 
 
-def _plan(problem: Problem, cells: Cells, optimum: Optimum | Callable[[], Optimum]) -> ExactDesign:
-    plan = ExactDesign(problem, cells, torch.ones_like(cells.costs), optimum)
+def _in_groups(
+    problem: Problem,
+    optimum: Optimum,
+    groups: Groups,
+    shared: Sequence[str | int] | str,
+    generator: np.random.Generator,
+    effort: float,
+) -> ExactDesign:
+    grid = optimum.grid.points
+    is_shared = torch.zeros_like(grid[0].flatten(), dtype=torch.bool)
+    names = list(problem.model.columns.table(grid[:1].flatten(1)))
+    for factor in [shared] if isinstance(shared, str) else shared:
+        if factor not in names and factor not in range(len(names)):
+            raise ValueError(f"shared holds {factor!r}, but the factors are {listed(names)}.")
+        is_shared[names.index(factor) if factor in names else int(factor)] = True
+    rows = grouped_plan(problem, optimum, groups, is_shared, generator, effort)
+    cells = problem.cells(rows[in_order(torch.column_stack([groups.labels, rows.flatten(1)]))])
+    information = problem.information(cells, torch.ones_like(cells.costs))
+    if problem.losses(information).isinf().any():
+        raise TooFewRunsError(
+            f"Too few runs or groups for {problem.criterion!r}: the best plan leaves "
+            f"{listed(undetermined(problem.model, information, problem.reference))} undetermined. "
+            "Add runs, or groups if those belong to shared factors.",
+            max(int((problem.reference.rank - information.rank).max()), 1),
+        )
+    plan = _plan(problem, cells, optimum, groups)
+    if isinstance(problem.space, Points):
+        plan.indices = nearest_rows(cells.points, grid)
+    return plan
+
+
+def _plan(
+    problem: Problem,
+    cells: Cells,
+    optimum: Optimum | Callable[[], Optimum],
+    groups: Groups | None = None,
+) -> ExactDesign:
+    plan = ExactDesign(problem, cells, torch.ones_like(cells.costs), optimum, groups=groups)
     plan.n = len(cells.points)
     return plan
