@@ -1,7 +1,10 @@
 """One model fitted to one data set."""
 
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from torchal.estimation.diagnostics.convergence import overflows, require_differentiable
@@ -19,7 +22,7 @@ from torchal.models.arrays import (
     require_finite,
     require_same_index,
 )
-from torchal.models.likelihoods import Likelihood
+from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
 from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
@@ -35,6 +38,7 @@ def fit(
     *,
     weights: Array | None = None,
     trials: Array | None = None,
+    censored: Array | None = None,
     errors: Errors | None = None,
     restarts: int | None = None,
     seed: int = 0,
@@ -53,6 +57,8 @@ def fit(
     `weights` multiply each row's log-likelihood, and `trials` are each row's binomial tries.
     Weighted fits get sandwich errors, which hold whatever the weights mean; `errors="model"`
     declares that they are inverse variances.
+
+    `censored` is -1 where the response is only known to be below y, +1 where above, and else 0.
     """
     return warned(
         quiet_fit(
@@ -61,6 +67,7 @@ def fit(
             y,
             weights=weights,
             trials=trials,
+            censored=censored,
             errors=errors,
             restarts=restarts,
             seed=seed,
@@ -76,6 +83,7 @@ def quiet_fit(
     *,
     weights: Array | None = None,
     trials: Array | None = None,
+    censored: Array | None = None,
     errors: Errors | None = None,
     restarts: int | None = None,
     seed: int = 0,
@@ -87,7 +95,10 @@ def quiet_fit(
     if errors not in (None, "model", "sandwich"):
         raise ValueError(f"errors={errors!r} is not valid; use 'model' or 'sandwich'.")
     max_iterations = require_count(max_iterations, "max_iterations")
-    require_same_index({"x": x, "y": y, "weights": weights, "trials": trials})
+    require_same_index({"x": x, "y": y, "weights": weights, "trials": trials, "censored": censored})
+    stated = model.likelihood
+    if isinstance(stated, Gaussian) and stated.limits is not None:
+        model = replace(model, likelihood=replace(stated, limits=None))
     model = model.named_by(x)
     rows = model.rows(x)
     streams = Streams(require_count(seed, "seed", minimum=0), range(1), rows.device)
@@ -97,7 +108,7 @@ def quiet_fit(
         data = Observations(rows[None], model.likelihood.encode(y, "y", shape, rows.device)[None])
     else:
         data = _with_trials(model.likelihood, rows, y, trials, shape)
-    data = _with_weights(data, weights, errors)
+    data = _with_censoring(_with_weights(data, weights, errors), censored, stated)
 
     plan = FitPlan.of(bound, data)
     restarts = None if restarts is None else require_count(restarts, "restarts", minimum=0)
@@ -152,6 +163,36 @@ def _with_weights(data: Observations, weights: Array | None, errors: Errors | No
     if errors == "model" or (errors is None and only_selects):
         return data.sharpened(values[None])
     return Observations(data.x, data.y, values.T, data.precision)
+
+
+def _with_censoring(data: Observations, censored: Array | None, stated: Likelihood) -> Observations:
+    """The sides that were given, and those that follow from the likelihood's limits."""
+    y = data.y[0]
+    has_limits = isinstance(stated, Gaussian) and stated.limits is not None
+    if censored is None and not has_limits:
+        return data
+    sides = torch.zeros_like(y)
+    if censored is not None:
+        if np.asarray(censored.cpu() if isinstance(censored, Tensor) else censored).dtype == bool:
+            raise ValueError(
+                "censored holds True and False, which do not say on which side; give -1 where the "
+                "response is below y, +1 where it is above, and 0 elsewhere."
+            )
+        sides = as_columns(censored, "censored", (len(y), y.shape[1]), y.device)
+        remedy = "give -1 for a response below y, +1 for one above, and otherwise 0"
+        refuse((sides != 0) & (sides.abs() != 1), sides, "censored", remedy)
+    if isinstance(stated, Gaussian):
+        low, high = stated.range
+        y = y.where(sides != 0, y.clamp(low, high))
+        sides = sides.where(sides != 0, (y >= high).to(y) - (y <= low).to(y))
+    sides = sides.masked_fill(y.isnan(), 0)
+    if not sides.any():
+        return data
+    data = replace(data, y=y[None], censored=sides[None])
+    data.tail(stated, data.y)  # a likelihood that has none says so
+    if not (data.measured & ~data.y.isnan()).any():
+        raise ValueError("Every response is censored; add some that are inside the limits.")
+    return data
 
 
 def _per_row(values: Array, name: str, rows: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchal.models.likelihoods.base import Likelihood, missing_outputs
+from torchal.models.likelihoods.censoring import Tail
 
 Index = Tensor | slice
 
@@ -27,9 +28,11 @@ class Observations:
     """Weights at which to take the errors, where `weights` were chosen by looking at y."""
     noise_scale: Tensor | None = None
     """The size, (R, n, c), of additive noise whose loss is not a sum of squares."""
+    censored: Tensor | None = None
+    """(R, n, c): -1 where the response is somewhere below y, +1 where above, and otherwise 0."""
 
     def __getitem__(self, index: tuple[Index, Index] | Index) -> "Observations":
-        optional = self.weights, self.precision, self.error_weights, self.noise_scale
+        optional = self.weights, self.precision, self.error_weights, self.noise_scale, self.censored
         rest = (None if field is None else field[index] for field in optional)
         return Observations(self.x[index], self.y[index], *rest)
 
@@ -47,8 +50,16 @@ class Observations:
             return torch.ones_like(self.y, dtype=torch.bool)
         return (self.scale > 0).expand_as(self.y)
 
+    @property
+    def measured(self) -> Tensor:
+        """Which of those are not censored."""
+        return self.counted if self.censored is None else self.counted & (self.censored == 0)
+
     def loss(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
         """Each response's loss, (R, n, c), before its weight, and times any unknown dispersion."""
+        if self.censored is not None:
+            tail = self.tail(likelihood, outputs)
+            return likelihood.loss(outputs, self.y).where(self.censored == 0, tail.loss)
         if (size := self.noise_scale) is None:
             return likelihood.loss(outputs, self.y)
         errors = (self.y - outputs) / size
@@ -56,10 +67,39 @@ class Observations:
 
     def slope(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
         """The derivative of that in the outputs."""
+        if self.censored is not None:
+            tail = self.tail(likelihood, outputs)
+            return likelihood.slope(outputs, self.y).where(self.censored == 0, tail.slope)
         if (size := self.noise_scale) is None:
             return likelihood.slope(outputs, self.y)
         errors = (self.y - outputs) / size
         return size * likelihood.slope(torch.zeros_like(errors), errors)
+
+    def tail(self, likelihood: Likelihood, outputs: Tensor) -> Tail:
+        """In the units of `loss`. It means nothing for a response that is not censored."""
+        assert self.censored is not None
+        size = 1.0 if self.noise_scale is None else self.noise_scale
+        if self.precision is not None:
+            size = size * self.precision.where(self.precision > 0, 1.0).rsqrt()
+        loss, slope, share = likelihood.tail(outputs, self.y, self.censored, size)
+        return Tail(loss * size**2, slope * size**2, share)
+
+    def informing(self, likelihood: Likelihood, outputs: Tensor) -> Tensor | None:
+        """What multiplies each response's information: `scale`, less what censoring takes."""
+        if self.censored is None:
+            return self.scale
+        return self.scaled(self.tail(likelihood, outputs).share.where(self.censored != 0, 1.0))
+
+    def information(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
+        """Each response's, (R, n, c), as it enters the sum."""
+        information = likelihood.information(outputs).expand_as(outputs)
+        scale = self.informing(likelihood, outputs)
+        return information if scale is None else information * scale
+
+    def factors(self, likelihood: Likelihood, outputs: Tensor, jacobian: Tensor) -> Tensor:
+        """Fisher factors, (R, n, c, P), as they enter the sum."""
+        factors, scale = likelihood.factors(outputs, jacobian), self.informing(likelihood, outputs)
+        return factors if scale is None else factors * scale.sqrt()[..., None]
 
     def scaled(self, terms: Tensor) -> Tensor:
         """Terms of the loss or of its slope, (R, n, c), as they enter the sum."""

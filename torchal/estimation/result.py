@@ -18,13 +18,15 @@ from torchal.estimation.diagnostics.residuals import (
     studentised,
 )
 from torchal.estimation.diagnostics.verdict import describe, warn
+from torchal.estimation.log_likelihood import log_likelihood
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import differs_by_output
 from torchal.estimation.solve.plan import FitPlan, traits_of
 from torchal.estimation.summary import Summary, summarise
 from torchal.estimation.uncertainty.delta_method import Uncertainty
-from torchal.estimation.uncertainty.intervals import BandKind, Interval, band, require_level
+from torchal.estimation.uncertainty.intervals import BandKind, Interval, band
+from torchal.estimation.uncertainty.levels import require_level
 from torchal.models.arrays import Array, require_count
 from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import BoundModel, Model
@@ -75,6 +77,12 @@ class Fit:
     def y(self) -> Tensor:
         """The responses; counts from different numbers of trials are put on the likelihood's."""
         return self._model.likelihood.decode(self._data.y[0]).clone()
+
+    @property
+    def censored(self) -> Tensor:
+        """Shaped as `y`: -1 where the response is below it, +1 where above, and otherwise 0."""
+        sides = self._data.censored
+        return (torch.zeros_like(self._data.y) if sides is None else sides)[0].squeeze(1).long()
 
     @property
     def used(self) -> Tensor:
@@ -138,6 +146,16 @@ class Fit:
         data = replace(data, noise_scale=self._best.weighed(self._model, data).noise_scale)
         outputs = self._best.outputs(self._model, data.x)
         return 2 * float(data.scaled(data.loss(self._model.likelihood, outputs)).sum())
+
+    @cached_property
+    def log_likelihood(self) -> float:
+        """With all its constants, at the likeliest sd if that is unknown, and without a prior."""
+        return float(log_likelihood(self._model, self._data, self._best))
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. Of several models of the same responses, the least predicts best."""
+        return 2 * (self._rank + self._noise_parameters - self.log_likelihood)
 
     @property
     def stderr(self) -> dict[str, Tensor]:
@@ -262,6 +280,11 @@ class Fit:
     @property
     def _rank(self) -> int:
         return int(self._uncertainty.covariance.information.basis.any(1).sum())
+
+    @property
+    def _noise_parameters(self) -> int:
+        sds = self._model.output_count if differs_by_output(self._model) else 1
+        return sds * self._model.likelihood.estimates_dispersion
 
     @property
     def _scatters_too_much(self) -> bool:

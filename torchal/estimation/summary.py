@@ -33,6 +33,8 @@ def summarise(fit: "Fit", level: float, row_names: Sequence[object] | None) -> S
     model = fit._model
     name = getattr(model.module, "formula", type(model.module).__name__)
     title = f"{name}, {model.likelihood}, {counted(fit.rows_used, 'row')}"
+    if censored := int((fit._data.counted & ~fit._data.measured).sum()):
+        title += f", {censored:,} censored"
     table: list[list[str]] = []
     if fit._best.ensemble is not None and not fit._model.is_linear:  # its weights mean nothing
         notes = [fit.message, *_noise(fit), *_checks(fit, row_names)]

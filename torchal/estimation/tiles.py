@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
     def factors(self) -> Tensor:
         """Fisher factors, (r, m, c, P), weighted as the data are."""
-        return self.data.scaled_factors(self.model.likelihood.factors(self.outputs, self.jacobian))
+        return self.data.factors(self.model.likelihood, self.outputs, self.jacobian)
 
     def slope(self) -> Tensor:
         """The objective's derivative in each output, (r, m, c)."""
@@ -44,7 +44,10 @@ def linearised(model: BoundModel, data: Observations, theta: Tensor) -> Iterator
 
 def information_root(model: BoundModel, data: Observations, theta: Tensor) -> Tensor:
     """U, (R, P, P), where U'U is the data's weighted information, without the prior."""
-    return model.information_root(theta, data.x, data.scale)
+    if data.censored is None:
+        return model.information_root(theta, data.x, data.scale)
+    scale = data.informing(model.likelihood, fitted_outputs(model, data.x, theta))
+    return model.information_root(theta, data.x, scale)
 
 
 def fitted_outputs(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:

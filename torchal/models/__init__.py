@@ -7,6 +7,7 @@ from torchal.models.likelihoods import (
     Gaussian,
     Likelihood,
     Poisson,
+    StudentT,
     check_likelihood,
 )
 from torchal.models.model import Model, fisher
@@ -38,6 +39,7 @@ __all__ = [
     "Polynomial",
     "ResponseSurface",
     "SigmoidPerceptron",
+    "StudentT",
     "check_likelihood",
     "fisher",
 ]

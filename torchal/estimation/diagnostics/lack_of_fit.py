@@ -67,8 +67,11 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate) -> Tests:
     basis = Information.from_root(information_root(model, data, fits.theta)).basis
     outputs = fitted_outputs(model, data.x, fits.theta)
     slope = data.scaled(data.slope(model.likelihood, outputs))
-    information = data.scaled(model.likelihood.information(outputs).expand_as(slope))
-    rank, count = basis.any(1).sum(1), data.counted.sum((1, 2))
+    information, counted = data.information(model.likelihood, outputs), data.counted
+    if data.censored is not None:  # a reading that was bound to be censored tests nothing
+        counted = data.measured | (counted & (data.tail(model.likelihood, outputs).share > 0.2))
+        slope, information = slope * counted, information * counted
+    rank, count = basis.any(1).sum(1), counted.sum((1, 2))
     if traits.is_choice:
         count = count - data.counted[..., 0].sum(1)
 
@@ -133,8 +136,8 @@ def _smooth_departures(
                 3
             )
             jacobian, slope = torch.cat([own[:, part], shapes], dim=3), slopes[:, part]
-            factors = model.likelihood.factors(tile.outputs[:, part], jacobian)
-            factors = tile.data[:, part].scaled_factors(factors).flatten(1, 2)
+            factors = tile.data[:, part].factors(model.likelihood, tile.outputs[:, part], jacobian)
+            factors = factors.flatten(1, 2)
             gram[tile.group] += factors.mT @ factors
             score[tile.group] += transposed_product(jacobian, slope)
             if robust:

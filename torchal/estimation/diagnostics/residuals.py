@@ -8,7 +8,7 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.tiles import linearised
-from torchal.estimation.uncertainty.intervals import critical_value
+from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models.model import BoundModel
 
 
@@ -17,7 +17,11 @@ def pearson(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     outputs, likelihood = fits.outputs(model, data.x), model.likelihood
     data, traits = fits.weighed(model, data), traits_of(model)
     if traits.is_normal:
-        residuals = (data.y - outputs) / likelihood.noise_variance(outputs).sqrt()
+        errors = data.y - outputs
+        if data.censored is not None:  # the error to be expected, given the side that it fell on
+            expected = -data.slope(likelihood, outputs) * likelihood.noise_variance(outputs)
+            errors = errors.where(data.censored == 0, expected)
+        residuals = errors / likelihood.noise_variance(outputs).sqrt()
     else:
         variance = likelihood.mean(outputs) if traits.is_choice else likelihood.information(outputs)
         residuals = -data.slope(likelihood, outputs) / variance.clamp(min=1e-300).sqrt()

@@ -39,18 +39,20 @@ def differs_by_output(model: BoundModel) -> bool:
     )
 
 
-def needs_scale(model: BoundModel) -> bool:
-    """Whether the noise's unknown size changes the shape of the loss, as for Student's t."""
+def needs_scale(model: BoundModel, data: Observations) -> bool:
+    """Whether the noise's unknown size changes the loss's shape: Student's t, or censoring."""
     if not model.likelihood.estimates_dispersion:
         return False
     traits = traits_of(model)
-    return traits.is_additive and not traits.is_normal
+    return data.censored is not None or (traits.is_additive and not traits.is_normal)
 
 
 def with_noise(model: BoundModel, data: Observations, noise: Noise) -> Observations:
     """The data as they count under this noise, in units of its dispersion."""
-    if needs_scale(model):
-        data = _with_scale(data, noise.dispersion[:, None] * noise.spread)
+    if needs_scale(model, data):
+        # A censored reading takes its output's spread from the precision, just below.
+        spread = noise.spread if data.censored is None else 1.0
+        data = _with_scale(data, noise.dispersion[:, None] * spread)
     return data.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else data
 
 
@@ -92,7 +94,7 @@ def measure_noise(
     `used` is the noise that the fit assumed, and `prior` the precision in its units.
     """
     apart = differs_by_output(model)
-    relative = data.sharpened(1 / used.spread[:, None]) if apart else data
+    relative = with_noise(model, data, used)
     outputs, spent = _outputs_and_parameters(model, relative, theta, prior, apart)
     return noise_of(model, data, outputs, spent, used)
 
@@ -101,7 +103,7 @@ def noise_of(
     model: BoundModel, data: Observations, outputs: Tensor, spent: Tensor, used: Noise
 ) -> Noise:
     """The noise around `outputs`. The parameters `spent` on them are (R, c) or (R, 1), as it is."""
-    apart, scaled = differs_by_output(model), needs_scale(model)
+    apart, scaled = differs_by_output(model), needs_scale(model, data)
     if scaled:
         squares = data.scaled((data.y - outputs).square()).sum(1)
     else:
@@ -114,7 +116,13 @@ def noise_of(
         squares, counts, weights = (sums.sum(1, True) for sums in (squares, counts, weights))
     freedom = counts - spent
     variances = torch.where(freedom > 1e-4, squares / weights * counts / freedom, torch.nan)
-    if scaled:
+    if data.censored is not None:
+        # Maximum likelihood, as is usual there. Intervals allow for the parameters instead.
+        censored = (counted & ~data.measured).sum(1).sum_to_size(counts.shape)
+        freedom = freedom - censored
+        sizes = _likeliest_scale(model, data, outputs, variances, 1 / weights)
+        variances = sizes.where((freedom > 1e-4) | (counts == 0), torch.nan)
+    elif scaled:
         variances = _likeliest_scale(model, data, outputs, variances, counts / (weights * freedom))
     if not apart:
         return Noise(variances[:, 0], used.spread, freedom[:, 0])
@@ -131,11 +139,18 @@ def noise_of(
 def _likeliest_scale(
     model: BoundModel, data: Observations, outputs: Tensor, variances: Tensor, share: Tensor
 ) -> Tensor:
-    """The squared scales, (R, c) or (R, 1), at which each residual times its pull averages 1."""
-    errors = outputs - data.y
+    """The squared scales, (R, c) or (R, 1), at which each residual times its pull averages 1.
+
+    A censored reading counts with what that product is expected to be: the EM algorithm.
+    """
+    errors, censored = outputs - data.y, (data.counted & ~data.measured).to(outputs)
+    if data.weights is not None:
+        censored = censored * data.weights[..., None]
+    unseen = censored.sum(1).sum_to_size(share.shape)
     for _ in range(_SCALE_STEPS):
         pulls = _with_scale(data, variances).slope(model.likelihood, outputs)
-        found = share * data.scaled(pulls * errors).sum(1).sum_to_size(share.shape)
+        seen = data.scaled(pulls * errors).sum(1).sum_to_size(share.shape)
+        found = share * (seen + unseen * variances)
         moving = (found - variances).abs() > 1e-12 * found
         variances = found.where(moving, variances)
         if not moving.any():

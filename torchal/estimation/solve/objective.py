@@ -62,7 +62,7 @@ class Objective:
         slope = data.scaled(data.slope(likelihood, outputs))
         if not with_root:
             return Evaluation(value, pull_back(slope), None)
-        factors = data.scaled_factors(likelihood.factors(outputs, jacobian))
+        factors = data.factors(likelihood, outputs, jacobian)
         root = self._root(factors.flatten(1, 2), ridge)
         return Evaluation(value, transposed_product(jacobian, slope), root)
 

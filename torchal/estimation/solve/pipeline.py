@@ -46,6 +46,7 @@ def estimate(
     `ridge`, (R, P), is added to the precision of the model's prior. Without one, a fit that finds
     nothing where the data show something is not converged, and given several starts it looks wider.
     """
+    model.likelihood.check_settled()
     data = data.filled()
     fits = _from_starts(model, data, starts, ridge, solver)
     plan = FitPlan(model)
@@ -138,6 +139,8 @@ def _with_unknown_noise(
 ) -> tuple[Minimum, Noise]:
     """The weights and the prior's pull depend on the noise, and the noise on the fit: alternate."""
 
+    scaled = needs_scale(model, data)
+
     def refit(
         index: Tensor | slice, starts: Tensor, noise: Noise, solver: LBFGS, first: bool
     ) -> tuple[Minimum, Noise]:
@@ -147,12 +150,12 @@ def _with_unknown_noise(
         if grows(model):
             means = _rough_means(own) if first else fitted_outputs(model, own.x, starts[:, 0])
             held, likelihood = _with_noise_at(model, held, means), Gaussian(1.0)
-        elif first and needs_scale(model):  # least squares needs no scale, and shows one
-            held, likelihood = replace(held, noise_scale=None), Gaussian(1.0)
+        if first and scaled:  # least squares needs no scale, and shows one
+            held, likelihood = replace(held, noise_scale=None, censored=None), Gaussian(1.0)
         minimum = search(model, likelihood, held, starts, pull, solver)
         return minimum, measure_noise(model, own, minimum.point, pull, noise)
 
-    if prior is None and not (grows(model) or differs_by_output(model) or needs_scale(model)):
+    if prior is None and not (grows(model) or differs_by_output(model) or scaled):
         return refit(slice(None), starts, known_noise(data.y), solver, first=True)
     best, noise = refit(slice(None), starts, guess_noise(model, data), solver, first=True)
     (moving,) = torch.where(best.status != Status.NOT_FINITE)

@@ -18,7 +18,7 @@ _MOST_SIGNS = 6
 def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
     """A small linear fit, corrected by residuals in twice the precision; any other as it is."""
     likelihood = model.likelihood
-    if not is_quadratic(model, likelihood) or model.has_prior or model.is_bounded:
+    if not is_quadratic(model, likelihood, data) or model.has_prior or model.is_bounded:
         return fit
     if not FitPlan.of(model, data).affords_refinement:
         return fit

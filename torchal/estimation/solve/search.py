@@ -28,7 +28,7 @@ def search(
 ) -> Minimum:
     """One minimum for each data set, given its `starts`, (R, S, P), and `prior` precision."""
     whole = _Problem(model, likelihood, data, prior)
-    direct = is_quadratic(model, likelihood) or not FitPlan(model).affords_fisher
+    direct = is_quadratic(model, likelihood, data) or not FitPlan(model).affords_fisher
     if direct or not FitPlan.of(model, data).has_many_rows:
         return whole.solve(starts, solver)
 
@@ -53,8 +53,9 @@ def search(
     return Minimum(*(own.index_copy(0, misled, new) for own, new in zip(best, again, strict=True)))
 
 
-def is_quadratic(model: BoundModel, likelihood: Likelihood) -> bool:
-    return model.is_linear and likelihood.traits(model.output_count, model.device).is_quadratic
+def is_quadratic(model: BoundModel, likelihood: Likelihood, data: Observations) -> bool:
+    traits = likelihood.traits(model.output_count, model.device)
+    return model.is_linear and traits.is_quadratic and data.censored is None
 
 
 class _Problem(NamedTuple):
@@ -80,7 +81,7 @@ class _Problem(NamedTuple):
         owners = torch.arange(count, device=starts.device).repeat_interleave(rivals)
         if not FitPlan(model).affords_fisher:
             solver = replace(solver, preconditioned=False, tolerance=max(solver.tolerance, 1e-14))
-        elif is_quadratic(model, self.likelihood):
+        elif is_quadratic(model, self.likelihood, self.data):
             solver = replace(solver, damping=0, near=torch.inf)
         elif model.is_linear:
             near = max(solver.near, 0.01) if FitPlan(model).is_wide else solver.near

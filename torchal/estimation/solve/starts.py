@@ -144,7 +144,7 @@ def amplitudes_solved(
 
 def as_least_squares(model: BoundModel, data: Observations) -> Observations:
     """The data on the scale of the module's output."""
-    return replace(data, y=model.likelihood.rough_output(data.y))
+    return replace(data, y=model.likelihood.rough_output(data.y), censored=None)
 
 
 def _linear_parameters(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:

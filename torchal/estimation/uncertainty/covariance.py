@@ -1,6 +1,6 @@
 """The covariance of many fits, and what their data leave undetermined."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,23 +9,33 @@ from torchal.estimation.diagnostics.separation import separated
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import MAX_PARAMETERS, FitPlan
-from torchal.estimation.tiles import information_root, linearised, new_roots
+from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
+from torchal.estimation.uncertainty.levels import critical_value
+from torchal.models.derivatives.backends import transposed_product
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
-from torchal.numerics.linalg import gram_root
+from torchal.numerics.linalg import gram_root, identity_like
 from torchal.numerics.optimiser.lbfgs import Status
 
 _LEAST_NOISE = torch.finfo(torch.float64).eps / 4
 """The relative sd that storing a number adds to it."""
 
 
-class Covariance(NamedTuple):
+@dataclass(frozen=True)
+class Covariance:
     root: Tensor
     """B, (R, P, P), with B B' the covariance of whatever the data determine."""
     information: Information
     """The weighted information. What separated data see only through certainties is `null`."""
     freedom: Tensor
     """Of Student's t, (R,); infinite where the noise is known."""
+    widening: float = 1.0
+    """What intervals multiply the errors by, where those rest on the likeliest sd."""
+
+    def reach(self, gradients: Tensor, level: float) -> Tensor:
+        """How many errors, (q,), reach either end of one fit's intervals; `gradients` is (q, P)."""
+        reach = self.widening * critical_value(level, float(self.freedom))
+        return gradients.new_full((len(gradients),), reach)
 
     def stderr(self, gradients: Tensor) -> Tensor:
         """Errors, (R, q), of quantities with `gradients`, (R, q, P); infinite if undetermined."""
@@ -51,13 +61,34 @@ def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covaria
 
     if data.weights is None:
         scaled = whitener * _dispersion(model, data, fits).sqrt()[:, None, None]
-        return Covariance(scaled, information, fits.freedom)
+        if data.censored is None or not model.likelihood.estimates_dispersion:
+            return Covariance(scaled, information, fits.freedom)
+        widening = float((1 + information.rank / fits.freedom.clamp(min=0.1)).sqrt().max())
+        scaled = scaled @ _sd_unknown(model, data, fits, scaled)
+        return Covariance(scaled, information, fits.freedom, widening)
     # Uneven weights leave fewer responses' worth of residuals: Kish's effective number.
     weights = data.counted * data.weights[..., None]
     effective = weights.sum((1, 2)).square() / weights.square().sum((1, 2))
     freedom = (effective - whitener.any(1).sum(1)).clamp(min=1).minimum(fits.freedom)
     filling = _sandwich_filling(model, data, fits, whitener, moved)
     return Covariance(whitener @ filling.mT, information, freedom)
+
+
+def _sd_unknown(model: BoundModel, data: Observations, fits: Estimate, root: Tensor) -> Tensor:
+    """What to multiply `root` by, (R, P, P), since censoring ties the estimates to the sd."""
+    likelihood, dispersion = model.likelihood, fits.dispersion[:, None, None]
+    outputs = fitted_outputs(model, data.x, fits.theta)
+    errors, slope = outputs - data.y, data.scaled(data.slope(likelihood, outputs))
+    # The loss's second derivatives in the log sd, and in that and each output.
+    across = (slope + data.information(likelihood, outputs) * errors) / dispersion
+    own = (across * errors).sum((1, 2))
+    mixed = torch.zeros_like(fits.theta)
+    for tile in linearised(model, data, fits.theta):
+        mixed[tile.group] += transposed_product(tile.jacobian, across[tile.group, tile.part])
+    mixed = mixed[:, None] @ root
+    size = mixed.square().sum(2, keepdim=True)
+    stretch = (1 - size / own[:, None, None]).clamp(min=1e-6).rsqrt() - 1
+    return identity_like(root) + mixed.mT @ mixed * (stretch / size).nan_to_num(0)
 
 
 def require_dense(model: BoundModel) -> None:

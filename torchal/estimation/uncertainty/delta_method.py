@@ -9,7 +9,7 @@ from torchal.estimation.diagnostics.convergence import on_plateau
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.uncertainty.covariance import Covariance, covariance
-from torchal.estimation.uncertainty.intervals import Interval, critical_value, wald
+from torchal.estimation.uncertainty.intervals import Interval, wald
 from torchal.models.model import BoundModel
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 from torchal.numerics.linalg import identity_like
@@ -43,7 +43,7 @@ class Uncertainty:
         return matrix.diagonal_scatter(self.errors.square())
 
     def intervals(self, level: float) -> Interval:
-        model, reach = self._model, critical_value(level, self.freedom)
+        model, reach = self._model, self.covariance.reach(identity_like(self._root), level)
         theta, errors = self._theta.clone(), self.errors.clone()
         _, _, low, high = wald(theta, errors, reach, model.positive & ~self.at_zero)
         return Interval(theta, errors, low.maximum(model.lower), high.minimum(model.upper))
@@ -62,7 +62,7 @@ class Uncertainty:
         # What rests on a parameter that has run away is no better known than that parameter.
         own = (gradients[0] * self._linear_errors).abs().masked_fill(~self._runaway, 0).amax(1)
         errors = errors.masked_fill((own > 0) & (errors > 1e-3 * own), torch.inf)
-        return wald(values[0], errors, critical_value(level, self.freedom), log)
+        return wald(values[0], errors, self.covariance.reach(gradients[0], level), log)
 
     def sample(self, count: int, seed: int) -> Tensor:
         """(count, P)."""

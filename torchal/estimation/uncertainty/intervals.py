@@ -1,16 +1,14 @@
 """Confidence intervals for parameters, and bands for predictions."""
 
-import math
-import numbers
 from typing import Literal, NamedTuple
 
-import scipy
 import torch
 from torch import Tensor
 
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.uncertainty.covariance import Covariance
+from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models.derivatives.snapshot import gradient, recording
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
@@ -35,21 +33,9 @@ class Interval(NamedTuple):
     """The upper confidence limit."""
 
 
-def require_level(level: object) -> float:
-    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
-        raise ValueError(f"level={level!r} is not valid; use a share between 0 and 1, as in 0.95.")
-    return float(level)
-
-
-def critical_value(level: float, freedom: float) -> float:
-    """How many standard errors reach either end of a two-sided interval."""
-    tail = (1 - require_level(level)) / 2
-    if freedom == math.inf:
-        return -float(scipy.special.ndtri(tail))
-    return -float(scipy.special.stdtrit(max(freedom, 0.1), tail))
-
-
-def wald(estimate: Tensor, stderr: Tensor, reach: float, logarithmic: Tensor | bool) -> Interval:
+def wald(
+    estimate: Tensor, stderr: Tensor, reach: Tensor | float, logarithmic: Tensor | bool
+) -> Interval:
     """Limits at `reach` errors either side, on the log scale where `logarithmic`."""
     on_logs = torch.as_tensor(logarithmic, device=estimate.device)
     margin = reach * stderr
@@ -67,15 +53,16 @@ def band(
     kind: BandKind,
 ) -> Interval:
     """Pointwise limits at rows `x`, each (n, c), for a batch of one fit."""
-    centres, errors, as_odds = [], [], takes_log_odds(model, kind)
+    centres, errors, reaches, as_odds = [], [], [], takes_log_odds(model, kind)
     for part in model.tiles(1, len(x))[1]:
         outputs, jacobian = model.jacobian(fit.theta, x[None, part])
         if as_odds:
             outputs, jacobian = log_odds(outputs, jacobian)
         centres.append(outputs[0])
         errors.append(covariance.stderr(jacobian.flatten(1, 2)).view_as(outputs[0]))
-    outputs_and_errors = torch.cat(centres), torch.cat(errors)
-    return band_from(model, fit, outputs_and_errors, float(covariance.freedom), level, kind)
+        reaches.append(covariance.reach(jacobian.flatten(0, 2), level).view_as(outputs[0]))
+    linear, reach = (torch.cat(centres), torch.cat(errors)), torch.cat(reaches)
+    return band_from(model, fit, linear, float(covariance.freedom), level, kind, reach)
 
 
 def takes_log_odds(model: BoundModel, kind: BandKind) -> bool:
@@ -95,9 +82,11 @@ def band_from(
     freedom: float,
     level: float,
     kind: BandKind,
+    reaches: Tensor | None = None,
 ) -> Interval:
     """The band around outputs, (n, c), or around log odds where it `takes_log_odds`."""
-    likelihood, reach = model.likelihood, critical_value(level, freedom)
+    likelihood = model.likelihood
+    reach = critical_value(level, freedom) if reaches is None else reaches
     shares, linear = (
         takes_log_odds(model, kind),
         wald(*outputs_and_errors, reach, logarithmic=False),

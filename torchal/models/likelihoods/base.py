@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchal.models.arrays import Array, Device, as_columns, require_finite
+from torchal.models.likelihoods.censoring import Tail
 from torchal.models.likelihoods.traits import Traits, measure_traits
 
 
@@ -54,6 +55,21 @@ class Likelihood(ABC):
     def factors(self, output: Tensor, jacobian: Tensor) -> Tensor:
         """F, (..., c, P), whose F'F is a row's expected information, from its Jacobian."""
         return jacobian * self.information(output).sqrt()[..., None]
+
+    def log_peak(self, output: Tensor, y: Tensor, precision: Tensor) -> Tensor:
+        """The log-likelihood plus the `loss`, of responses that are each worth `precision`.
+
+        Leaving it at 0 shifts the log-likelihood of every model of the same data alike.
+        """
+        return torch.zeros_like(y)
+
+    def tail(self, output: Tensor, y: Tensor, side: Tensor, size: Tensor | float) -> Tail:
+        """For readings below (`side` -1) or above (+1) y, with noise `size` times its own."""
+        raise ValueError(f"{self} takes no censored readings; use Gaussian(), on logs if need be.")
+
+    def check_settled(self) -> None:
+        """Raise a ValueError if it has a setting that only `fit` can settle."""
+        return
 
     @abstractmethod
     def mean(self, output: Tensor) -> Tensor:

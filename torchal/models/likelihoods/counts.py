@@ -81,6 +81,10 @@ class Binomial(Counts):
         up, down = LINKS[self.link].rates(output)
         return self.trials * up * down
 
+    def log_peak(self, output: Tensor, y: Tensor, precision: Tensor) -> Tensor:
+        tries, successes = self.trials * precision, y * precision
+        return _log_mode(successes) + _log_mode((tries - successes).clamp(min=0)) - _log_mode(tries)
+
     def mean(self, output: Tensor) -> Tensor:
         return self.trials * self.probability(output)
 
@@ -146,6 +150,9 @@ class Poisson(Counts):
     def information(self, output: Tensor) -> Tensor:
         return output.exp()
 
+    def log_peak(self, output: Tensor, y: Tensor, precision: Tensor) -> Tensor:
+        return _log_mode(y * precision)
+
     def mean(self, output: Tensor) -> Tensor:
         return output.exp()
 
@@ -183,6 +190,9 @@ class Categorical(Counts):
     def information(self, output: Tensor) -> Tensor:
         log_p = _log_softmax(output)
         return -log_p.exp() * log_p.expm1()
+
+    def log_peak(self, output: Tensor, y: Tensor, precision: Tensor) -> Tensor:
+        return precision * y.xlogy(y)
 
     def factors(self, output: Tensor, jacobian: Tensor) -> Tensor:
         chances = _softmax(output)[..., None]
@@ -260,6 +270,11 @@ def _half_deviance(log_mean: Tensor, y: Tensor) -> Tensor:
     negligible = y < 1e-200
     gap = log_mean - y.masked_fill(negligible, 1).log()
     return torch.where(negligible, log_mean.exp(), y * (gap.expm1() - gap))
+
+
+def _log_mode(count: Tensor) -> Tensor:
+    """The log of the Poisson chance of a count whose mean is that count."""
+    return count.xlogy(count) - count - (count + 1).lgamma()
 
 
 def _poisson_quantile(mean: Tensor, uniform: Tensor) -> Tensor:

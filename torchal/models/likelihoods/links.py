@@ -24,7 +24,7 @@ class Link(NamedTuple):
     """The inverse: z from p."""
 
 
-def _inverse_mills_ratio(z: Tensor) -> Tensor:
+def inverse_mills_ratio(z: Tensor) -> Tensor:
     return math.sqrt(2 / math.pi) / torch.special.erfcx(-z / math.sqrt(2))
 
 
@@ -51,7 +51,7 @@ LINKS: dict[LinkName, Link] = {
     ),
     "probit": Link(
         lambda z: (torch.special.log_ndtr(z), torch.special.log_ndtr(-z)),
-        lambda z: (_inverse_mills_ratio(z), _inverse_mills_ratio(-z)),
+        lambda z: (inverse_mills_ratio(z), inverse_mills_ratio(-z)),
         torch.special.ndtri,
     ),
     "cloglog": Link(_cloglog_logs, _cloglog_rates, lambda p: (-(-p).log1p()).log()),

@@ -1,0 +1,16 @@
+import json
+
+import pandas as pd
+import pytest
+
+
+@pytest.fixture(scope="session")
+def lab(reference_data):
+    """A laboratory data set by its name."""
+    return lambda name: pd.read_csv(reference_data / "lab" / f"{name}.csv")
+
+
+@pytest.fixture(scope="session")
+def answers(reference_data):
+    """R's fits of those."""
+    return json.loads((reference_data / "lab" / "references.json").read_text())
