@@ -44,9 +44,8 @@ def region(kind: str, k: int, random: np.random.Generator) -> tuple[tal.Space, l
         return space, [Piece(low, high, lambda x: sign * (np.sum(((x - centre) / axes) ** 2) - 1))]
     if kind == "either":
         space = tal.Box(low, high, constraint=lambda x: (x @ a[0]).abs() >= b[0])
-        return space, [
-            Piece(low, high, lambda x, s=s: room[0] - s * normals[0] @ x) for s in (1, -1)
-        ]
+        above = Piece(low, high, lambda x: room[0] - normals[0] @ x)
+        return space, [above, Piece(low, high, lambda x: room[0] + normals[0] @ x)]
     if kind == "equality":
         space = tal.Box(low, high, equality=lambda x: x @ a[0] - b[0] / 2)
         return space, [Piece(low, high, equalities=lambda x: normals[0] @ x - room[0] / 2)]

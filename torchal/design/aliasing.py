@@ -19,7 +19,9 @@ class Aliasing(NamedTuple):
 
 def worst_aliasing(table: Mapping[str, Sequence[Any]], weights: Tensor) -> Aliasing | None:
     """None unless two factors vary. A text factor has a column for each label but its first."""
-    names, owners, columns = [], [], []
+    names: list[str] = []
+    owners: list[int] = []
+    columns: list[Sequence[Any]] = []
     for owner, (name, values) in enumerate(table.items()):
         labels = list(dict.fromkeys(values))
         parts = {str(name): values} if len(labels) > 1 else {}

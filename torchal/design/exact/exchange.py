@@ -1,12 +1,13 @@
 """Many plans at once, each improved by taking one run out and choosing what to put in its place."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchal.design.exact.spacing import crowded
 from torchal.design.greedy.moments import pick_gains, squares, subtract_outer, subtract_symmetric
 from torchal.design.losses import TraceCriterion, transform
 from torchal.design.problem import Problem
@@ -103,6 +104,12 @@ class Rules:
     """Whether the last candidate stands for no run at all, so that the number of runs can vary."""
     least_volume: Tensor | None = None
     """(scenarios, 1): a floor under log det M, for a criterion that would gladly let it fall."""
+    places: Tensor | None = None
+    """(K,): where each candidate lies on a line, along which runs must be 1 or more apart."""
+
+    def among(self, chosen: Tensor) -> "Rules":
+        places = None if self.places is None else self.places[chosen]
+        return replace(self, taken=self.taken[chosen], costs=self.costs[chosen], places=places)
 
     def closed(self, counts: Tensor) -> Tensor | None:
         """The candidates, (B, K), that may not join plans with these counts."""
@@ -120,6 +127,9 @@ class Rules:
         if self.budget is not None:
             dear = self.costs > (self.budget - counts @ self.costs)[:, None]
             closed = dear if closed is None else closed | dear
+        if self.places is not None:
+            near = crowded(self.places, self.places[counts.topk(int(counts[0].sum())).indices])
+            closed = near if closed is None else closed | near
         return closed
 
 

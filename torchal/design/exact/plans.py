@@ -1,7 +1,7 @@
 """The call that makes an exact plan, and what it returns."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.exact.coordinates import coordinate_exchange, exchanges_coordinates
 from torchal.design.exact.grouped import grouped_plan
 from torchal.design.exact.search import Search
+from torchal.design.exact.spacing import Spacing
 from torchal.design.groups import Groups, group_sizes
 from torchal.design.identifiability import undetermined
 from torchal.design.problem import Cells, Cost, Problem
@@ -44,6 +45,7 @@ def exact_design(
     given: Array | None = None,
     repeats: bool = True,
     distinct: int | None = None,
+    spacing: float | Mapping[str | int, float] | None = None,
     cost: Cost | None = None,
     budget: float | None = None,
     over: Any = None,
@@ -59,6 +61,9 @@ def exact_design(
     settings; both count the `given` runs, and both hold a continuous space to its grid. `effort`
     multiplies the length of the search. The other arguments are as for `optimal_design`.
 
+    `spacing` is the least distance between any two runs, given ones too, along the only input, or
+    along one that it names, as in {"time": 0.5}.
+
     `groups` is a number of blocks or whole plots, or their sizes. Each shifts its runs' outputs at
     random, with sd `group_sd`: by default, that of one run's noise. The `shared` factors, by name
     or place, keep one setting within a group.
@@ -69,8 +74,13 @@ def exact_design(
     sizes = None if groups is None else group_sizes(groups, n)
     if sizes is None and (len(shared) or group_sd is not None):
         raise ValueError("shared and group_sd go with groups; pass the number of groups.")
+    if spacing is not None and (distinct or budget is not None):
+        raise ValueError("spacing goes with n, and not with a budget or distinct; leave those out.")
+    repeats = repeats and spacing is None
     if sizes is not None and (distinct or not repeats):
-        raise ValueError("groups do not go with distinct or repeats=False; leave those out.")
+        raise ValueError(
+            "groups do not go with distinct, spacing or repeats=False; leave those out."
+        )
     n = n if sizes is None else sum(sizes)
     if n is None and budget is None:
         raise ValueError("The plan has no size; pass n= runs, or cost= and budget=.")
@@ -101,7 +111,8 @@ def exact_design(
             problem, torch.repeat_interleave(torch.tensor(sizes, device="cpu")), group_sd
         )
         return _in_groups(problem, optimum, grouping, shared, generator, effort)
-    search = Search(problem, optimum, resources, repeats, distinct, generator, effort)
+    apart = None if spacing is None else _spacing(problem, spacing)
+    search = Search(problem, optimum, resources, repeats, distinct, generator, effort, apart)
     cells, runs = search.best_plan()
     runs = runs[in_order(cells.points[runs])]
     plan = _plan(problem, cells.take(runs), optimum)
@@ -120,11 +131,8 @@ def _in_groups(
 ) -> ExactDesign:
     grid = optimum.grid.points
     is_shared = torch.zeros_like(grid[0].flatten(), dtype=torch.bool)
-    names = list(problem.model.columns.table(grid[:1].flatten(1)))
     for factor in [shared] if isinstance(shared, str) else shared:
-        if factor not in names and factor not in range(len(names)):
-            raise ValueError(f"shared holds {factor!r}, but the factors are {listed(names)}.")
-        is_shared[names.index(factor) if factor in names else int(factor)] = True
+        is_shared[_column(problem, factor, "shared")] = True
     rows = grouped_plan(problem, optimum, groups, is_shared, generator, effort)
     cells = problem.cells(rows[in_order(torch.column_stack([groups.labels, rows.flatten(1)]))])
     information = problem.information(cells, torch.ones_like(cells.costs))
@@ -139,6 +147,25 @@ def _in_groups(
     if isinstance(problem.space, Points):
         plan.indices = nearest_rows(cells.points, grid)
     return plan
+
+
+def _spacing(problem: Problem, spacing: float | Mapping[str | int, float]) -> Spacing:
+    if not isinstance(spacing, Mapping) and problem.model.row_shape == (1,):
+        spacing = {0: spacing}
+    if not isinstance(spacing, Mapping) or len(spacing) != 1:
+        raise ValueError(
+            f"spacing={spacing!r} is not valid; name one input, as in {{'time': 0.5}}."
+        )
+    ((factor, least),) = spacing.items()
+    return Spacing(_column(problem, factor, "spacing"), require_positive(least, "spacing"))
+
+
+def _column(problem: Problem, factor: str | int, name: str) -> int:
+    """The place in a row of a factor that is given by its name or its place."""
+    names: list[Any] = list(problem.model.columns.table(problem.space.cells()[0][:1, 0].flatten(1)))
+    if factor not in names and factor not in range(len(names)):
+        raise ValueError(f"{name} holds {factor!r}, but the factors are {listed(names)}.")
+    return names.index(factor) if factor in names else int(factor)
 
 
 def _plan(

@@ -13,6 +13,7 @@ from torchal.design.exact.annealing import anneal, chain_count, descend
 from torchal.design.exact.exchange import COST_ROUNDING, RIDGE, Chains, Rules, Terms, log_volume
 from torchal.design.exact.orthogonal import orthogonal_array
 from torchal.design.exact.polish import polish
+from torchal.design.exact.spacing import Spacing, crowded
 from torchal.design.exact.starts import backbone, roundings
 from torchal.design.identifiability import undetermined
 from torchal.design.problem import Cells, Problem
@@ -42,15 +43,23 @@ class Search:
         distinct: int,
         generator: np.random.Generator,
         effort: float,
+        spacing: Spacing | None = None,
     ) -> None:
         self.problem, self.optimum, self.resources = problem, optimum, resources
-        self.generator, self.effort = generator, effort
+        self.generator, self.effort, self.spacing = generator, effort, spacing
         space, cells = problem.space, optimum.grid
         moves = isinstance(space, Region) and not space.is_listed and repeats and not distinct
         self.region = space if isinstance(space, Region) and moves else None
         cells = cells.join(optimum.support) if moves else cells
         self.origins = torch.arange(len(cells.points), device=cells.costs.device)
-        if isinstance(space, Region) and not moves and 0 < space.continuous.sum() <= 2:
+        if spacing is not None and isinstance(space, Region) and not space.is_listed:
+            given = [] if problem.given is None else [problem.given]
+            anchors = torch.cat([optimum.support.points, cells.points[[0, -1]], *given])
+            cells = cells.join(
+                problem.cells(spacing.neighbours(space, anchors, int(resources.n or 1)))
+            )
+            self.origins = torch.arange(len(cells.points), device=cells.costs.device)
+        elif isinstance(space, Region) and not moves and 0 < space.continuous.sum() <= 2:
             merit = optimum.allocation.sensitivity(cells)
             self.origins = distinguishable(problem, space, cells, merit)
             cells = cells.take(self.origins)
@@ -60,6 +69,9 @@ class Search:
         taken, settings = torch.zeros_like(cells.costs), 0
         if problem.given is not None and (distinct or not repeats):
             taken, settings = _taken(cells.points, problem.given), len(first_rows(problem.given))
+        places = None if spacing is None else spacing.values(cells.points)
+        if spacing is not None and problem.given is not None:
+            taken = crowded(spacing.values(cells.points), spacing.values(problem.given)).to(taken)
         self.slots = self._count_slots(cells, taken, repeats, distinct - settings)
         if has_blank := resources.n is None:
             blank = cells.take(self.origins.new_zeros(1))
@@ -67,14 +79,20 @@ class Search:
             taken = pad(taken, (0, 1))
         budget = None if resources.budget is None else resources.budget * (1 + COST_ROUNDING)
         self.cells = cells
-        self.rules = Rules(repeats, taken, distinct - settings, cells.costs, budget, has_blank)
+        self.rules = Rules(
+            repeats, taken, distinct - settings, cells.costs, budget, has_blank, places=places
+        )
 
     def best_plan(self) -> tuple[Cells, Tensor]:
         """Cells, and the index of each run among them."""
         problem = self.problem
         if (screen := self._screen()) is not None:
             return screen
-        plan, kept = backbone(problem, self.cells.factors, self.rules, self.slots)
+        if self.spacing is None:
+            plan, kept = backbone(problem, self.cells.factors, self.rules, self.slots)
+        else:
+            places, free = self.spacing.values(self.cells.points), self.rules.taken == 0
+            plan, kept = self.spacing.packed(places, free, self.slots), self.slots
         self._require_allowed(plan)
         if not self._is_regular(plan):
             volume = Terms.of(problem, RIDGE, determinant=True)
@@ -145,7 +163,7 @@ class Search:
         """Locally best plans, the best first."""
         ideal = self._ideal_runs()
         chosen = self._shortlist(plan, ideal)
-        rules = replace(self.rules, taken=self.rules.taken[chosen], costs=self.rules.costs[chosen])
+        rules = self.rules.among(chosen)
         factors = terms.lift(self.cells.factors[:, chosen])
         plan = torch.searchsorted(chosen, plan)
         count = chain_count(factors, self.slots)

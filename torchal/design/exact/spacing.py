@@ -1,0 +1,53 @@
+"""A least distance between runs along one input, as between one subject's sampling times."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.design.spaces import Region
+from torchal.errors import DesignError
+from torchal.numerics.matching import first_rows
+
+_ROUNDING = 1e-9
+"""The share by which a gap may fall short, so that 0.3 - 0.2 counts as 0.1."""
+_MOST_NEIGHBOURS = 4096
+
+
+class Spacing(NamedTuple):
+    column: int
+    least: float
+
+    def neighbours(self, region: Region, anchors: Tensor, n: int) -> Tensor:
+        """Rows at half gaps from the `anchors`, where runs that would be repeats line up."""
+        reach = min(2 * n, 1 + _MOST_NEIGHBOURS // (2 * len(anchors)))
+        rows = anchors[:, None].repeat(1, 2 * reach + 1, 1)
+        rows[..., self.column] += self.least / 2 * rows.new_tensor(range(-reach, reach + 1))
+        rows = region.snap(rows.flatten(0, 1))
+        rows = rows[region.allows(rows)]
+        return rows[first_rows(rows)]
+
+    def values(self, rows: Tensor) -> Tensor:
+        """The input, in gaps."""
+        return rows.flatten(1)[:, self.column] / (self.least * (1 - _ROUNDING))
+
+    def packed(self, values: Tensor, free: Tensor, n: int) -> Tensor:
+        """`n` of the `free` candidates, evenly chosen from as many as fit."""
+        (places,) = torch.where(free)
+        ordered, order = values[places].sort(stable=True)
+        following = torch.searchsorted(ordered, ordered + 1).tolist()
+        fitting, place = [], 0
+        while place < len(following):
+            fitting.append(place)
+            place = max(following[place], place + 1)
+        if len(fitting) < n:
+            raise DesignError(
+                f"Only {len(fitting)} new runs fit in the space with spacing={self.least:g}, not "
+                f"{n}; lower it or n, or widen the space."
+            )
+        return places[order[[fitting[(2 * run + 1) * len(fitting) // (2 * n)] for run in range(n)]]]
+
+
+def crowded(values: Tensor, held: Tensor) -> Tensor:
+    """Which `values`, (K,), are within a gap of any that a plan holds, (..., n): (..., K)."""
+    return ((values - held[..., None]).abs() < 1).any(-2)
