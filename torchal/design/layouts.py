@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from torchal.models.arrays import Array, as_tensor, require_finite
-from torchal.numerics.matching import distances, nearest_rows  # noqa: F401
-from torchal.numerics.quadrature import equally_weighted  # noqa: F401
 
 MAX_NODES = 20_000_000
 """The most rows that a space will lay out."""

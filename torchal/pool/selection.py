@@ -12,15 +12,15 @@ from tqdm.auto import tqdm
 
 from torchal.design.criteria import Criterion, DOptimal, IOptimal, require_criterion
 from torchal.design.greedy.picks import greedy
-from torchal.design.layouts import equally_weighted
 from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCriterion
 from torchal.errors import ModuleError
 from torchal.models.arrays import Array, as_names, require_count
 from torchal.models.derivatives.backends import Derivatives
 from torchal.models.derivatives.snapshot import recording, require_supported
 from torchal.models.model import Model
-from torchal.models.population import Quadrature
-from torchal.numerics.linalg import join_roots, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import join_roots
+from torchal.numerics.quadrature import Quadrature, equally_weighted
 from torchal.pool.factors import Factors, Whole, choose_factors
 from torchal.pool.memory import require_memory
 from torchal.pool.rows import Rows, read_population, read_rows
@@ -121,7 +121,7 @@ def select(
     fixed = join_roots(known, prior[None])
     if stored.dtype == torch.float64:
         # Inputs far from 0 make columns so alike that greedy's updates would lose their digits.
-        basis = whiten(fixed).basis
+        basis = Information.from_root(fixed).basis
         for tile in factors.tiles(stored):
             tile.copy_(tile @ basis[0])
         fixed = fixed @ basis

@@ -1,1 +1,0 @@
-from torchal.numerics.information import Information, compress  # noqa: F401
