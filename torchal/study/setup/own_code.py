@@ -3,12 +3,31 @@
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from torchal.models.derivatives.torch_compat import DispatchMode, draws_globally
+
 UserModule = nn.Module | str | Path | None
 """A module, or "file.py:name" where the name is a module or makes one with no arguments."""
+
+
+class _OwnDraws(DispatchMode):
+    """Gives every command the same random start, from a generator that is not the process's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if draws_globally(operation, args, kwargs := kwargs or {}):
+            # Of an operation's forms, torch picks the one that takes a generator.
+            return operation.overloadpacket(*args, **kwargs | {"generator": self._generator})
+        return operation(*args, **kwargs)
 
 
 def trusted(own: UserModule, named: str) -> nn.Module:
@@ -28,8 +47,7 @@ def trusted(own: UserModule, named: str) -> nn.Module:
     assert spec.loader is not None
     code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # the same start for every command
+        with _OwnDraws():
             spec.loader.exec_module(code)
             found = getattr(code, name)
             module = found if isinstance(found, nn.Module) else found()
