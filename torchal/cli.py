@@ -21,7 +21,7 @@ Command = Callable[..., None]
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
-_KEYWORD = re.compile(r"`([a-z_]+)=(?:True|(NAME|FILE\.py:NAME|'[.,]'))`")
+_KEYWORD = re.compile(r"`([a-z_]+)=(?:True|(NAME|N|FILE\.py:NAME|'[.,]'))`")
 _CURVES = (
     "ic50, four-parameter-logistic, michaelis-menten, emax, exponential-decay, one-compartment"
 )
@@ -144,6 +144,16 @@ def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
 @click.option("--shared", multiple=True, metavar="NAME", help="A setting that a round must share.")
 @click.option("--mixture", metavar="SUM", help='Such as "oil + wax + water = 100".')
 @click.option("--goal", multiple=True, help='Such as "IC50 within 1.15-fold".')
+@click.option(
+    "--compound",
+    multiple=True,
+    metavar="NAME[=GOAL]",
+    help="One of several that share the rounds, with any goal of its own.",
+)
+@click.option(
+    "--plate", type=click.Choice(["96", "384"]), help="Give each run a well, and map them."
+)
+@_flag("--no-edges", help="Leave the plate's outermost wells empty.")
 @click.option("--data", type=_FILE, help="Earlier results to import.")
 @_reading
 def init(folder: Path, data: Path | None, **options: Any) -> None:
@@ -156,6 +166,9 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
 
     sections = _sections(options)
     sections["likelihood"] |= {"sd": options["sd"], "trials": options["trials"]}
+    goals = _named(
+        [f"{each}=" if "=" not in each else each for each in options["compound"]], "NAME"
+    )
     study = Study.create(
         folder,
         data=data and _sheet(data, options),
@@ -165,8 +178,11 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
             "controls": list(map(with_numbers, options["control"])) or None,
             "shared": options["shared"] or None,
             "mixture": options["mixture"],
+            "plate": options["plate"] and int(options["plate"]),
+            "edges": False if options["no_edges"] else None,
         },
         goal={"aim": options["goal"] or None},
+        compounds={name: {"aim": goal or None} for name, goal in goals.items()},
         **sections,
     )
     imported = f", and imported {len(study.runs)} rows" if data else ""
@@ -194,14 +210,15 @@ def suggest(
 @click.argument("sheet", type=_FILE)
 @_flag("--correct", help="Let the sheet replace results that are already recorded.")
 @_flag("--again", help="These are new runs, though they equal imported ones.")
+@click.option("--round", type=click.IntRange(min=1), help="Which plate a reader's grid is.")
 @_reading
 def tell(folder: Path, module: str | None, sheet: Path, **options: Any) -> None:
-    """Record the results in a filled-in sheet.
+    """Record the results in a filled-in sheet, or in a plate reader's grid.
 
     A blank result is still pending. Write "failed" or "<LOD" in its place, or "excluded" in the
     status column. If another setting was applied, type it over the planned one.
     """
-    how = {name: options[name] for name in ("correct", "again")}
+    how = {name: options[name] for name in ("correct", "again", "round")}
     _show(_open(folder, module).tell(_sheet(sheet, options), **how))
 
 
@@ -229,13 +246,14 @@ def status(folder: Path, module: str | None, as_json: bool) -> None:
 @commands.command()
 @_study
 @click.argument("plan", type=_FILE)
+@click.option("--compound", metavar="NAME", default="", help="Which of several the plan is for.")
 @_reading
 def score(folder: Path, module: str | None, plan: Path, **options: Any) -> None:
     """Compare your own plan with the suggested one.
 
     PLAN has a column for each setting, and a row for each run or else a "replicates" column.
     """
-    click.echo(str(_open(folder, module).score(_sheet(plan, options))))
+    click.echo(str(_open(folder, module).score(_sheet(plan, options), options["compound"])))
 
 
 @commands.command()

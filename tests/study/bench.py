@@ -34,6 +34,19 @@ def write_csv(path, rows):
     return path
 
 
+def write_grid(path, values, rows=8, columns=12):
+    """A plate reader's file, from a dict by well."""
+    lines = [
+        "Plate 1, luminescence as % of control",
+        ",".join(["", *map(str, range(1, columns + 1))]),
+    ]
+    for letter in "ABCDEFGHIJKLMNOP"[:rows]:
+        cells = (values.get(f"{letter}{n + 1}", "") for n in range(columns))
+        lines.append(",".join([letter, *map(str, cells)]))
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
 

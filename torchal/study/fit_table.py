@@ -16,7 +16,8 @@ from torchal.files import write_whole
 from torchal.models import Model, ResponseSurface
 from torchal.prose import listed
 from torchal.study.config.schema import Parameter, Recipe, plain, validated
-from torchal.study.output.fit import fit_json, picture, summary
+from torchal.study.output.fit import fit_json, summary
+from torchal.study.output.slices import Subject
 from torchal.study.setup.checks import (
     check_domain,
     check_responses,
@@ -71,7 +72,11 @@ class TableFit:
             raise ValueError(
                 f"{path.name!r} is not a picture's name; end it in .png, .svg or .pdf."
             )
-        write_whole(path, picture(self.fit, self.layout, self.recipe.model.transform, kind))
+        from torchal.study.output.pictures import Picture  # matplotlib is slow to import
+
+        response = self.recipe.model.transform or self.layout.response
+        picture = Picture([Subject("", self.fit, self.layout.inputs)], response)
+        write_whole(path, picture.content(["curves", "residuals"], kind))
 
     def __str__(self) -> str:
         places = _Places(self.table, self.rows)

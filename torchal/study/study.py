@@ -10,10 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from torchal.files import write_whole
-from torchal.prose import counted
+from torchal.prose import counted, listed
 from torchal.study.config.recorded import require_settings_of
 from torchal.study.config.schema import FILE, MAX_ROUND, Config, parse
-from torchal.study.planning.booking import Suggestion, is_sheet_of, sheet_rows, untouched_round
+from torchal.study.planning.booking import (
+    Suggestion,
+    is_sheet_of,
+    map_rows,
+    sheet_rows,
+    untouched_round,
+)
 from torchal.study.sheets.cells import as_cell
 from torchal.study.sheets.formats import sheet_bytes
 from torchal.study.sheets.numerals import spell
@@ -44,7 +50,7 @@ class Study:
         self.folder = Path(folder)
         """Where the study's files are."""
         self._module = module
-        self._built: Lab | None = None
+        self._built: dict[str, Lab] = {}
         if not (self.folder / FILE).is_file():
             raise ValueError(f"There is no {FILE} in {folder}; `torchal init` makes one.")
 
@@ -55,7 +61,8 @@ class Study:
         """Write a commented study.toml, and import earlier `data`.
 
         The keywords are the file's own: `model`, `likelihood`, `parameters`, `settings`, `round`
-        and `goal` take dicts. With no model, it is an IC50 study, to be edited.
+        and `goal` take dicts, and `compounds` a dict or a list of names. With no model, it is an
+        IC50 study, to be edited.
         """
         from torchal.study.config.template import new_config
         from torchal.study.planning.goal import Goal
@@ -68,7 +75,8 @@ class Study:
         text = new_config(folder.resolve().name, sections)
         lab = Lab(parse(text), module)
         if [] not in lab.config.settings.values():
-            Goal(lab, folder)
+            for name in lab.config.compounds or [""]:
+                Goal(Lab(lab.config.part(name), module) if name else lab, folder)
         earlier = [] if data is None else imports.add(lab, record.EMPTY, data).changed
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
@@ -103,7 +111,7 @@ class Study:
         beside it, and `replace` withdraws it first.
         """
         from torchal.models.arrays import require_count
-        from torchal.study.planning.next_round import book
+        from torchal.study.planning.sharing import book
 
         if n is not None and require_count(n, "n") > MAX_ROUND:
             raise ValueError(f"A round of {n:,} runs is over the limit of {MAX_ROUND:,}.")
@@ -124,11 +132,14 @@ class Study:
                 )
             if is_new or not is_sheet_of(path, waiting):
                 require_unused(path)
+                if is_new and config.round.plate:  # an old map would send doses to the wrong wells
+                    for suffix in {path.suffix, path.suffix if sheet else ".xlsx"}:
+                        require_unused(path.with_name(f"{path.stem}-map{suffix}"))
                 sheet_bytes(path, [])  # refuses an unknown format before anything is booked
                 if replace:
                     kept = kept.updated([_withdrawn(run) for run in waiting])
                 if is_new:
-                    kept = book(self._outlook(config, kept), kept, n or config.round.runs)
+                    kept = book(config, self._outlooks(config, kept), kept, n or config.round.size)
                     # The record goes first: a lost sheet is written again by the next call.
                     record.save(self.folder, kept)
             runs, twin = kept.of_round(number), None if sheet or xlsx else path.with_suffix(".xlsx")
@@ -137,16 +148,32 @@ class Study:
                     write_whole(each, sheet_bytes(each, sheet_rows(config.layout, runs)))
                 elif each == twin and not is_sheet_of(each, runs):
                     twin = None
-        return Suggestion(kept.rounds[-1], runs, path, is_new, twin)
+            plate_map = None
+            for each in filter(None, (path, twin)):
+                if plate := kept.rounds[-1].plate:
+                    plate_map = each.with_stem(f"{each.stem}-map")
+                    if not os.path.lexists(plate_map):
+                        rows = map_rows(config.layout, runs, plate)
+                        write_whole(plate_map, sheet_bytes(plate_map, rows))
+        return Suggestion(kept.rounds[-1], runs, path, is_new, twin, plate_map)
 
-    def tell(self, sheet: Source, *, correct: bool = False, again: bool = False) -> Told:
-        """Record results by their ids. Only with `correct` may they differ from earlier ones.
+    def tell(
+        self, sheet: Source, *, correct: bool = False, again: bool = False, round: int | None = None
+    ) -> Told:
+        """Record results by id or by well. Only with `correct` may they differ from earlier ones.
 
-        `again` says that results which equal imported ones are new runs.
+        `again` says that results which equal imported ones are new runs. A plate reader's grid
+        needs its `round` if that is not the only one that awaits results.
         """
         return self._change(
             lambda config, kept: tell.tell(
-                config, kept, sheet, partial(self._lab, config), correct=correct, again=again
+                config,
+                kept,
+                sheet,
+                partial(self._lab, config),
+                correct=correct,
+                again=again,
+                number=round,
             )
         )
 
@@ -170,9 +197,9 @@ class Study:
             )
         )
 
-    def fit(self) -> "Fit":
-        """The model fitted to the runs that are done."""
-        outlook = self._outlook(*self._open())
+    def fit(self, compound: str = "") -> "Fit":
+        """The model fitted to the results, or in a study of several, to one `compound`'s."""
+        outlook = self._outlook(*self._open(), compound)
         if outlook.reported is None:
             raise ValueError(f"{counted(len(outlook.done), 'result')} cannot be fitted; add more.")
         return outlook.reported
@@ -182,19 +209,22 @@ class Study:
         from torchal.study.output.status import status_of
 
         config, kept = self._open()
-        return status_of(self._outlook(config, kept), kept)
+        return status_of(config, self._outlooks(config, kept), kept)
 
-    def score(self, plan: Source) -> "Score":
-        """Judge a `plan`, one row for each run, beside the round that `suggest` would make."""
+    def score(self, plan: Source, compound: str = "") -> "Score":
+        """Judge a `plan`, one row for each run, beside the round that `suggest` would make.
+
+        In a study of several, it is a plan for one `compound`.
+        """
         from torchal.study.planning.scoring import score_plan
 
         config, kept = self._open()
-        own = config.layout.read_settings(plan)
+        own = _part(config, compound).layout.read_settings(plan)
         if len(own) > MAX_ROUND:
             raise ValueError(f"A plan of {len(own):,} runs is over the limit of {MAX_ROUND:,}.")
         # A plan is an alternative to a round that has not begun, not an addition to it.
         kept = kept.updated([_withdrawn(run) for run in untouched_round(kept)])
-        return score_plan(self._outlook(config, kept), kept, own)
+        return score_plan(self._outlook(config, kept, compound), kept.of_compound(compound), own)
 
     def export(self, sheet: Where) -> Path:
         """Write every run to a new sheet, which can be edited and told back."""
@@ -210,7 +240,8 @@ class Study:
         (config, kept), path = self._open(), Path(page or self.folder / "report.html")
         if not report.is_report(path):
             require_unused(path)
-        write_whole(path, report.page(self._outlook(config, kept), kept, self._text()).encode())
+        text = report.page(config, self._outlooks(config, kept), kept, self._text())
+        write_whole(path, text.encode())
         return path
 
     def _change(self, find: Callable[[Config, Record], Told]) -> Told:
@@ -229,20 +260,30 @@ class Study:
         require_settings_of(config, kept.runs)
         return config, kept
 
-    def _lab(self, config: Config) -> "Lab":
+    def _lab(self, config: Config, compound: str = "") -> "Lab":
         from torchal.study.setup.lab import Lab
 
         # The order of the settings matters to a module, and dicts are equal in any order.
-        if self._built is None or repr(self._built.config) != repr(config):
-            self._built = Lab(config, self._module)
-        return self._built
+        if compound not in self._built or repr(self._built[compound].config) != repr(config):
+            self._built[compound] = Lab(config, self._module)
+        return self._built[compound]
 
-    def _outlook(self, config: Config, kept: Record) -> "Outlook":
+    def _outlook(self, config: Config, kept: Record, compound: str) -> "Outlook":
         from torchal.study.planning.belief import Outlook
         from torchal.study.planning.goal import Goal
 
-        lab = self._lab(config)
-        return Outlook(lab, Goal(lab, self.folder), kept.runs)
+        lab = self._lab(_part(config, compound), compound)
+        return Outlook(lab, Goal(lab, self.folder), kept.of_compound(compound).runs)
+
+    def _outlooks(self, config: Config, kept: Record) -> dict[str, "Outlook"]:
+        return {name: self._outlook(config, kept, name) for name in config.compounds or [""]}
+
+
+def _part(config: Config, compound: str) -> Config:
+    if compound not in (config.compounds or [""]):
+        known = f"name one of {listed([*config.compounds])}" if config.compounds else "name none"
+        raise ValueError(f"`compound=NAME` is {compound!r:.60}; for this study, {known}.")
+    return config.part(compound)
 
 
 def _holds_only(folder: Path, runs: list[Run]) -> bool:

@@ -1,6 +1,7 @@
 """study.toml says what it means, names its faults, and runs nothing."""
 
 import re
+import sys
 import tomllib
 
 import pytest
@@ -10,6 +11,7 @@ from tests.study.bench import contents, measured
 from torchal.study import Study
 from torchal.study.config import schema
 from torchal.study.config.syntax import Span, read_factor
+from torchal.study.setup.own_code import trusted
 
 MODULE = """
 from pathlib import Path
@@ -50,7 +52,7 @@ def test_settings_are_short_phrases(phrase, factor):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("format", "format = 2", "format 2.*upgrade"),
+        ("format", "format = 3", "format 3.*upgrade"),
         ("curve", "curve = ic50", "line 17.*double quotes"),
         ("curve", 'curve = "hill"', "no curve 'hill'; choose from ic50"),
         ("curve", 'curve = "ic50"\nformula = "y ~ a*dose"', "exactly one of"),
@@ -116,9 +118,10 @@ def test_the_new_file_offers_every_key_and_keeps_every_value(tmp_path):
         "settings": {'dose "µM"': [1, 2, 3]},
         "round": {"runs": 5, "allowed": '`dose "µM"` < 3'},
         "goal": {"aim": ["a within 1"], "confidence": 0.9},
+        "compounds": {"007": {}, "β 2": {"aim": "a within 2", "parameters": {"a": 3}}},
     }
     text = (Study.create(tmp_path / "a b", **sections).folder / "study.toml").read_text("utf-8")
-    assert tomllib.loads(text) == {"format": 1, "name": "a-b", "seed": 0} | sections
+    assert tomllib.loads(text) == {"format": 2, "name": "a-b", "seed": 0} | sections
     kinds = (schema.ModelSection, schema.LikelihoodSection, schema.RoundSection, schema.GoalSection)
     for key in (key for kind in kinds for key in kind.model_fields):
         assert re.search(f"(?m)^(# )?{key} = ", text)
@@ -156,6 +159,16 @@ def test_a_colleagues_module_runs_only_when_it_is_named(tmp_path):
     state = torch.get_rng_state()
     assert len(Study(study.folder, module=f"{code}:build").suggest(4).runs) == 4
     assert (study.folder / "ran").exists()
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_modules_random_start_is_always_the_same_and_not_the_global_generators(tmp_path):
+    code = tmp_path / "net.py"
+    code.write_text("import torch\nSEEN = torch.get_rng_state()\nnet = torch.nn.Linear(3, 1)\n")
+    state = torch.get_rng_state()
+    first, second = (trusted(f"{code}:net", "net") for _ in range(2))
+    assert torch.equal(first.weight, second.weight)
+    assert torch.equal(state, sys.modules["torchal_model_net"].SEEN)
     assert torch.equal(state, torch.get_rng_state())
 
 

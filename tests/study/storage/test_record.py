@@ -134,7 +134,7 @@ def test_a_command_gives_up_on_a_lock_that_stays_held_but_reading_goes_on(study,
         ("\n]\n}", "", "damaged"),
         ('"pending"', '"done"', "needs a value"),
         ('-02"', '-01"', "two runs have one id"),
-        ('"format": 1', '"format": 2', "format 2.*upgrade"),
+        ('"format": 2', '"format": 3', "format 3.*upgrade"),
     ],
 )
 def test_a_record_that_cannot_be_read_is_named_and_never_replaced(study, old, new, cause):
@@ -170,6 +170,25 @@ def test_a_study_in_format_1_opens_and_goes_on(tmp_path):
     study.tell({"id": pending, "viability": ["failed"] * len(pending)})
     assert study.suggest(8).round.number == 3
     assert all(run in study.runs for run in kept)
+
+
+@posix
+def test_a_kill_at_any_step_of_the_upgrade_leaves_format_1_or_all_of_format_2(processes, tmp_path):
+    old = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "old")
+    record = old / "record.json"
+    record.write_text(record.read_text("utf-8").replace("<LOD", "<2,5"), "utf-8")
+    before, formats = Study(old).runs, set()
+    assert [run.limit for run in before if run.status == "censored"] == [2.5]
+    results = {"id": [before[-1].id], "viability": [50]}
+    for step in itertools.count():
+        copy = shutil.copytree(old, tmp_path / f"copy{step}")
+        code = exit_code(processes, bench.die_at_step, step, copy, "tell", results)
+        assert Study(copy).runs[:-1] == before[:-1]
+        assert (copy / "study.toml").read_bytes() == (old / "study.toml").read_bytes()
+        formats.add((json.loads(contents(copy)["record.json"])["format"], values(Study(copy))[-1]))
+        if code == 0:
+            break
+    assert formats == {(1, None), (2, 50)}
 
 
 def test_a_lost_or_emptied_record_is_not_taken_for_a_new_study(study):

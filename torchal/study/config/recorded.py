@@ -10,22 +10,24 @@ from torchal.study.storage.record import Run, describe
 
 def require_settings_of(config: Config, runs: Sequence[Run]) -> None:
     """The file may be edited, but not so that recorded runs lose their meaning."""
-    if runs and (gone := [name for name in runs[-1].settings if name not in config.settings]):
+    inputs = config.layout.inputs
+    if runs and (gone := [name for name in runs[-1].settings if name not in inputs]):
         raise ValueError(
             f"{runs[-1].id} was recorded at {describe(runs[-1].settings)}, but {FILE} no "
             f"longer has {gone[0]}; put it back under [settings], with one value if it is not "
             "to vary, or start a new study."
         )
     _spell_as_recorded(config, runs)
-    labels = config.labels
+    labels = config.layout.labels
     for run in runs:
-        for name in config.settings:
+        for name in inputs:
             value = run.settings.get(name)
             if not (value in labels[name] if name in labels else isinstance(value, float)):
                 now = f"one of the labels {labels[name][:20]}" if name in labels else "a number"
+                section = "settings" if name in config.settings else "compounds"
                 raise ValueError(
                     f"{run.id} was recorded at {describe(run.settings)}, but {FILE} now has "
-                    f"{name} as {now}; undo the change to [settings], or start a new study."
+                    f"{name} as {now}; undo the change to [{section}], or start a new study."
                 )
 
 

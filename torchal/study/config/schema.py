@@ -30,14 +30,16 @@ from torchal.study.config.syntax import (
     read_range,
 )
 from torchal.study.sheets.numerals import spell
+from torchal.study.sheets.plates import well_names
 from torchal.study.sheets.rows import Layout, spellings
 from torchal.study.sheets.text import clean, folded
-from torchal.study.storage.record import Settings, require_format
+from torchal.study.storage.record import COMPOUND, CONTROL, Settings, require_format
 from torchal.tokens import split_response, transformed_response
 
 FILE = "study.toml"
 MAX_ROUND = 2000
 MAX_FACTORS = 30
+MAX_COMPOUNDS = 200
 RESERVED = ("id", "order", "round", "trials", "status", "note")
 """The columns that sheets use for themselves."""
 
@@ -169,20 +171,50 @@ class Parameter(_Section):
 
 
 class RoundSection(_Section):
-    runs: Annotated[int, Field(ge=1, le=MAX_ROUND)] = 16
+    runs: Annotated[int, Field(ge=1, le=MAX_ROUND)] | None = None
+    plate: Literal[96, 384] | None = None
+    edges: bool = True
     controls: Annotated[list[dict[str, Finite | str]], BeforeValidator(_listed)] = []
     shared: Annotated[list[str], BeforeValidator(_listed)] = []
     allowed: str | None = None
     mixture: Annotated[Mixture, PlainValidator(Mixture.read)] | None = None
 
+    @property
+    def size(self) -> int:
+        return self.runs or (len(well_names(self.plate, edges=self.edges)) if self.plate else 16)
+
+    def wells(self, n: int) -> list[str]:
+        """Where `n` runs go. Without a plate, the names are empty."""
+        wells = well_names(self.plate, edges=self.edges, count=n) if self.plate else [""] * n
+        if len(wells) < n:
+            raise ValueError(
+                f"A round is one plate, which has room for {len(wells)} runs and not {n}; book "
+                "the rest as another round, with `more=True`."
+            )
+        return wells
+
+
+Aims = Annotated[list[Annotated[Aim, PlainValidator(Aim.read)]], BeforeValidator(_listed)]
+Parameters = dict[Name, Annotated[Parameter, BeforeValidator(read_parameter)]]
+
+
+class Compound(_Section):
+    aim: Aims = []
+    parameters: Parameters = {}
+    retired: bool = False
+
 
 class GoalSection(_Section):
-    aim: Annotated[list[Annotated[Aim, PlainValidator(Aim.read)]], BeforeValidator(_listed)] = []
+    aim: Aims = []
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     population: Name | None = None
 
     @model_validator(mode="after")
-    def _predicts_alone(self) -> Self:
+    def _is_consistent(self) -> Self:
+        self.require_prediction_alone()
+        return self
+
+    def require_prediction_alone(self) -> None:
         predictions = [aim for aim in self.aim if aim.is_prediction]
         if predictions and (len(self.aim) > 1 or predictions[0].unit):
             raise ValueError('an aim for prediction stands alone, as in "prediction within 2"')
@@ -190,7 +222,6 @@ class GoalSection(_Section):
             raise ValueError('population goes with an aim such as "prediction within 2"')
         if len(self.aim) > 100:
             raise ValueError("there are more aims than the limit of 100")
-        return self
 
 
 class Recipe(_Section):
@@ -198,7 +229,7 @@ class Recipe(_Section):
 
     model: ModelSection
     likelihood: LikelihoodSection = LikelihoodSection()
-    parameters: dict[Name, Annotated[Parameter, BeforeValidator(read_parameter)]] = {}
+    parameters: Parameters = {}
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     @model_validator(mode="after")
@@ -231,10 +262,17 @@ class Config(Recipe):
     ]
     round: RoundSection = RoundSection()
     goal: GoalSection = GoalSection()
+    compounds: Annotated[dict[Name, Compound], Field(max_length=MAX_COMPOUNDS)] = {}
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
-        columns = [*self.settings, self.model.response_name]
+        columns = [
+            *self.layout.inputs,
+            self.model.response_name,
+            *["well"] * bool(self.round.plate),
+        ]
+        if CONTROL in map(folded, self.compounds):
+            raise ValueError(f"[compounds] {CONTROL} is the name of a run without one; rename it")
         if taken := [name for name in columns if name in RESERVED or columns.count(name) > 1]:
             raise ValueError(f"sheets already have a column named {taken[0]!r}; use another name")
         if unknown := [name for name in self.round.shared if name not in self.settings]:
@@ -246,7 +284,29 @@ class Config(Recipe):
             if name not in self.settings or name in self.labels:
                 raise ValueError(f"[round] mixture names {name!r}, which is not a numeric setting")
         self.controls()
+        for name in self.compounds:
+            self.part(name)
         return self
+
+    def part(self, name: str) -> "Config":
+        """A study of one compound alone. With no name, it is this one."""
+        if (own := self.compounds.get(name)) is None:
+            return self
+        goal = self.goal.model_copy(update={"aim": own.aim or self.goal.aim})
+        goal.require_prediction_alone()
+        controls = [
+            {key: value for key, value in control.items() if key != COMPOUND}
+            for control in self.round.controls
+            if self._level(COMPOUND, control.get(COMPOUND, CONTROL)) in (name, CONTROL)
+        ]
+        return self.model_copy(
+            update={
+                "compounds": {},
+                "goal": goal,
+                "parameters": self.parameters | own.parameters,
+                "round": self.round.model_copy(update={"controls": controls}),
+            }
+        )
 
     def take_as_numbers(self, name: str) -> None:
         numbers = [as_number(label) for label in self.labels[name]]
@@ -265,20 +325,28 @@ class Config(Recipe):
     @property
     def layout(self) -> Layout:
         trials = "trials" if self.likelihood.family == "binomial" else None
-        return Layout(list(self.settings), self.labels, self.model.response_name, trials)
+        own = {COMPOUND: [*self.compounds, CONTROL]} if self.compounds else {}
+        return Layout([*own, *self.settings], own | self.labels, self.model.response_name, trials)
 
     def extent(self, name: str) -> tuple[float, float] | None:
         """The least and the greatest value of a numeric setting."""
-        factor = self.settings[name]
+        factor = self.settings.get(name, [])
         if isinstance(factor, Span):
             return factor.low, factor.high
         return None if name in self.labels or not factor else (float(factor[0]), float(factor[-1]))
 
     def controls(self) -> list[Settings]:
         """One for each control run. It leaves out what the round shares."""
-        needed = [name for name in self.settings if name not in self.round.shared]
+        needed = [name for name in self.layout.inputs if name not in self.round.shared]
         runs: list[Settings] = []
         for control in self.round.controls:
+            if self.compounds and COMPOUND not in control:
+                if all(map(as_number, control.values())):
+                    raise ValueError(
+                        f"[round] controls: {control} has no setting of 0, so it may hold a "
+                        f'compound; add its name, or {COMPOUND} = "{CONTROL}" if it has none'
+                    )
+                control = {COMPOUND: CONTROL, **control}
             count = as_number(control.get("runs", 1)) or 0.0
             if set(control) - {"runs"} != set(needed) or count not in range(1, MAX_ROUND + 1):
                 raise ValueError(
@@ -291,9 +359,10 @@ class Config(Recipe):
         return runs
 
     def _level(self, name: str, value: float | str) -> float | str:
-        named = spellings(spell(value), self.labels.get(name, ()))
+        labels = self.layout.labels
+        named = spellings(spell(value), labels.get(name, ()))
         level = named[0] if len(named) == 1 else as_number(value)
-        if level is None or level not in self.labels.get(name, [level]):
+        if level is None or level not in labels.get(name, [level]):
             raise ValueError(f"[round] controls: {value!r:.60} is not a possible {name}")
         return level
 

@@ -208,6 +208,12 @@ class Aim:
             return math.exp(margin) if margin < 700 else math.inf
         return 100 * margin if self.unit else margin
 
+    def limits(self, estimate: float, margin: float) -> list[float]:
+        if not self.unit:
+            return [estimate - margin, estimate + margin]
+        fold = math.exp(margin) if margin < 700 else math.inf
+        return sorted([estimate / fold, estimate * fold])
+
     def is_determined(self, margin: float) -> bool:
         return margin < (math.log(_MEANINGLESS_FOLD) if self.unit == "-fold" else math.inf)
 

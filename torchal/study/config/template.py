@@ -40,9 +40,10 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 def new_config(folder_name: str, sections: Mapping[str, Any]) -> str:
     """The text of study.toml. Inputs without settings are left for the user to fill in."""
     content: dict[str, Any] = {key: {} for key in EXAMPLE}
-    content |= {"format": FORMAT, "name": schema.slug(folder_name), "seed": 0} | schema.plain(
-        sections
-    )
+    content |= {"format": FORMAT, "name": schema.slug(folder_name), "seed": 0, "compounds": {}}
+    content |= schema.plain(sections)
+    if isinstance(content["compounds"], list):
+        content["compounds"] = {spell(name): {} for name in content["compounds"]}
     if not content["model"] or list(content["model"]) == ["response"]:
         content = _over_example(content)
     recipe = {key: content[key] for key in schema.Recipe.model_fields}
@@ -79,7 +80,8 @@ def _inputs(recipe: schema.Recipe) -> Sequence[str]:
 
 def _toml(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{_toml_key(k)} = {_toml(v)}" for k, v in value.items()) + " }"
+        entries = ", ".join(f"{_toml_key(k)} = {_toml(v)}" for k, v in value.items())
+        return f"{{ {entries} }}" if entries else "{}"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
     return spell(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)

@@ -1,23 +1,53 @@
-"""A fit as text, as JSON and as a picture."""
+"""A fit as text, as a table and as JSON."""
 
-import io
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from torchal.estimation import Fit
-from torchal.models.derivatives.torch_compat import quietly
-from torchal.study.sheets.rows import Layout
+from torchal.study.sheets.numerals import brief, rounded_alike
+
+_MOST_ROWS = 100
 
 
 def summary(fit: Fit, rows: Sequence[str], level: float = 0.95) -> str:
-    """The fit's own, and its scale: "count ~ a + b*x" alone would be read as the mean."""
-    likelihood, text = fit.model.likelihood, str(fit.summary(level, rows))
+    return "\n".join([fit.summary(level, rows), *_scale(fit)])
+
+
+def notes(fit: Fit, rows: Sequence[str]) -> list[str]:
+    """The sentences below the summary's table."""
+    last = fit.summary(rows=rows).rpartition("\n\n")[2]
+    return [*last.replace("\n  ", " ").splitlines(), *_scale(fit)]
+
+
+def _scale(fit: Fit) -> list[str]:
+    """Without it, "count ~ a + b*x" would be read as the mean."""
+    likelihood = fit.model.likelihood
     if (traits := likelihood.traits(1, fit.x.device)).is_normal:
-        return text
+        return []
     link = getattr(likelihood, "link", None)
     scale = "log of the mean count" if traits.trials is None else f"{link} of the chance"
-    return f"{text}\nThe model gives the {scale}."
+    return [f"The model gives the {scale}."]
+
+
+def interval_texts(estimate: float, low: float, high: float) -> tuple[str, str]:
+    """The estimate, and its interval in words that show an open end as open."""
+    value, least, most = rounded_alike(estimate, low, high)
+    if math.isfinite(high):
+        return value, f"{least} to {most}" if math.isfinite(low) else f"below {most}"
+    return value, f"above {least}" if math.isfinite(low) and low else "not determined"
+
+
+def estimate_rows(fit: Fit, level: float) -> list[list[str]]:
+    """Each entry's name, estimate, interval and standard error."""
+    fields = zip(*fit.intervals(level).values(), strict=True)
+    columns = [torch.cat([part.flatten() for part in field]).tolist() for field in fields]
+    return [
+        [name, *interval_texts(value, low, high), brief(error, 2) if math.isfinite(error) else ""]
+        for name, value, error, low, high in zip(fit.names, *columns, strict=True)
+    ][:_MOST_ROWS]
 
 
 def finite(value: Any) -> Any:
@@ -42,21 +72,3 @@ def fit_json(fit: Fit, level: float = 0.95) -> dict[str, Any]:
         "lack_of_fit_p": test and test.p_value,
         "message": fit.message,
     }
-
-
-def picture(fit: Fit, layout: Layout, ylabel: str | None, kind: str, level: float = 0.95) -> bytes:
-    """The fit above its residuals, as the content of a PNG, SVG or PDF file."""
-    import matplotlib  # slow to import, and most commands draw nothing
-    from matplotlib.figure import Figure
-
-    from torchal import plot
-
-    figure, stream = Figure(figsize=(7.5, 5), layout="constrained"), io.BytesIO()
-    axes = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    is_curve = len(layout.inputs) == 1 and not layout.labels
-    xlabel = layout.inputs[0] if is_curve else None
-    # An SVG's text is left to the viewer, whose fonts have the letters that matplotlib's lack.
-    with matplotlib.rc_context({"svg.fonttype": "none"}), quietly("Glyph "):
-        plot.fit(fit, list(axes), level=level, xlabel=xlabel, ylabel=ylabel or layout.response)
-        figure.savefig(stream, format=kind, dpi=150)
-    return stream.getvalue()

@@ -1,22 +1,30 @@
 """The study as one HTML page that loads nothing and runs nothing."""
 
 import base64
+import math
 import platform
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from torchal.study.config.schema import Config
 from torchal.study.config.template import render
-from torchal.study.output.fit import picture
-from torchal.study.output.status import Progress, progress_of, status_of
+from torchal.study.output.fit import estimate_rows, notes
+from torchal.study.output.pictures import Picture
+from torchal.study.output.slices import Subject
+from torchal.study.output.status import Status, progress_of, status_of
 from torchal.study.planning.belief import Outlook
-from torchal.study.planning.next_round import versions
-from torchal.study.sheets.numerals import spell
-from torchal.study.storage.record import FORMAT, Record, Round, Run, describe, now
+from torchal.study.planning.sharing import versions
+from torchal.study.sheets.numerals import brief, spell
+from torchal.study.storage.record import FORMAT, Record, Round, Run, Settings, describe, now
 from torchal.study.storage.tell import outcome_text
 
 _MARK = b'<meta name="generator" content="torchal">'
+_MIDPOINT = re.compile(r"[EIL][CD]50", re.I)
+_ORAL_DOSE = "dose*ka*(exp(-ke*{0}) - exp(-ka*{0}))/(V*(ka - ke))"
+"""The one-compartment curve as books write it. The fit's own form allows ka to equal ke."""
 
 
 class Step(NamedTuple):
@@ -24,7 +32,7 @@ class Step(NamedTuple):
 
     round: Round | None
     counts: Counter[str]
-    progress: list[Progress]
+    progress: list[str]
 
 
 class Line(NamedTuple):
@@ -41,55 +49,113 @@ def is_report(path: Path) -> bool:
         return _MARK in file.read(1000)
 
 
-def page(outlook: Outlook, record: Record, config_text: str) -> str:
-    lab, fit = outlook.lab, outlook.reported
-    status, section = status_of(outlook, record), lab.config.model
-    formula = getattr(lab.model.module, "formula", section.module)
-    residuals = [] if fit is None else fit.residuals.flatten().tolist()
-    by_id = dict(zip(status.fitted, residuals, strict=False))
-    drawn = fit and picture(fit, lab.layout, section.transform, "svg", status.confidence)
+def page(config: Config, outlooks: Mapping[str, Outlook], record: Record, config_text: str) -> str:
+    status = status_of(config, outlooks, record)
+    parts = status.compounds or {"": status}
+    fits = {name: part.fit for name, part in parts.items() if part.fit is not None}
+    subjects = [_subject(name, outlooks[name], parts[name]) for name in fits]
+    response = config.model.transform or config.layout.response
+    picture = Picture(subjects, response, status.confidence) if subjects else None
+    residuals = {
+        id: residual
+        for name, fit in fits.items()
+        for id, residual in zip(parts[name].fitted, fit.residuals.tolist(), strict=True)
+    }
+    has_wells = any(run.well for run in record.runs)
     values = {
         "status": status,
-        "model": f"{formula}, {lab.model.likelihood}",
-        "picture": drawn and base64.b64encode(drawn).decode(),
-        "history": list(_history(outlook, record)),
-        "layout": lab.layout,
+        "parts": parts,
+        "model": _model(config, next(iter(outlooks.values()))),
+        "caption": picture and picture.caption,
+        "pictures": {
+            part: base64.b64encode(picture.content([part], "svg")).decode()
+            for part in ("curves", "residuals")
+            if picture
+        },
+        "estimates": {name: estimate_rows(fit, status.confidence) for name, fit in fits.items()},
+        "notes": {name: notes(fit, parts[name].fitted) for name, fit in fits.items()},
+        "history": list(_history(outlooks, record)),
+        "columns": [*["well"] * has_wells, *config.layout.inputs, config.layout.response],
         "lines": [
-            _line(run, lab.layout.inputs, by_id.get(run.id), run.id in status.outliers)
+            _line(run, config, has_wells, residuals.get(run.id), run.id in status.outliers)
             for run in record.runs
         ],
         "written": now(),
         "versions": versions(),
         "python": platform.python_version(),
-        "seed": lab.config.seed,
+        "seed": config.seed,
         "format": FORMAT,
         "config": config_text,
     }
     return render("report.html", values)
 
 
-def _history(outlook: Outlook, record: Record) -> Iterator[Step]:
-    for number, entry in enumerate((None, *record.rounds)):
-        if counts := Counter[str](run.status for run in record.of_round(number)):
-            then = Outlook(outlook.lab, outlook.goal, [r for r in record.runs if r.round <= number])
-            then = outlook if len(then.done) == len(outlook.done) else then
-            yield Step(entry, counts, progress_of(then) if counts["done"] else [])
-
-
-def _line(run: Run, inputs: Sequence[str], residual: float | None, is_outlier: bool) -> Line:
-    result = outcome_text(run) + (
-        f" of {run.trials}" if run.trials and run.status == "done" else ""
+def _subject(name: str, outlook: Outlook, status: Status) -> Subject:
+    assert status.fit is not None
+    lab, mixture = outlook.lab, outlook.lab.config.round.mixture
+    spans = [
+        (each.low, each.estimate, each.high)
+        for each in status.progress
+        if each.estimate is not None and each.aim.is_determined(each.margin)
+        if len(lab.inputs) == 1 and _MIDPOINT.fullmatch(each.aim.target)
+    ]
+    rounds = [run.occasion for run in outlook.done]
+    return Subject(
+        name, status.fit, lab.inputs, rounds, mixture.components if mixture else (), spans
     )
+
+
+def _model(config: Config, outlook: Outlook) -> str:
+    section, lab = config.model, outlook.lab
+    if section.curve == "one-compartment":
+        return f"{section.response_name} ~ {_ORAL_DOSE.format(lab.inputs[0])}"
+    if section.curve:
+        return f"{section.response_name} ~ {getattr(lab.model.module, 'formula', '')}"
+    return section.formula or section.surface or str(section.module)
+
+
+def _history(outlooks: Mapping[str, Outlook], record: Record) -> Iterator[Step]:
+    for number, entry in enumerate((None, *record.rounds)):
+        if not (counts := Counter[str](run.status for run in record.of_round(number))):
+            continue
+        progress = []
+        for name, outlook in outlooks.items():
+            if any(run.round == number for run in outlook.done):
+                runs = [run for run in outlook.done if run.round <= number]
+                is_all = len(runs) == len(outlook.done)
+                then = outlook if is_all else Outlook(outlook.lab, outlook.goal, runs)
+                progress += [f"{name}: {each}".removeprefix(": ") for each in progress_of(then)]
+        yield Step(entry, counts, progress)
+
+
+def _short(settings: Settings) -> Settings:
+    """Four digits, but no fewer decimals than two: 0.01221, and yet 1234.5."""
+    return {
+        name: x if isinstance(x, str) else round(x, 2) if abs(x) > 100 else float(brief(x, 4))
+        for name, x in settings.items()
+    }
+
+
+def _line(
+    run: Run, config: Config, has_wells: bool, residual: float | None, is_outlier: bool
+) -> Line:
+    shown = run.model_copy(update={"value": run.value and float(brief(run.value, 6))})
+    trials = f" of {run.trials}" if run.trials and run.status == "done" else ""
     remarks = [
         "possible outlier" if is_outlier else "",
-        f"planned at {describe(run.planned)}" if run.planned else "",
+        f"planned at {describe(_short(run.planned))}" if run.planned else "",
         *(
-            f"{old.source} had {outcome_text(old)} at {describe(old.settings)}"
+            f"{old.source} had {outcome_text(old)} at {describe(_short(old.settings))}"
             for old in run.replaced
             if old.status != "pending"
         ),
         run.note,
     ]
-    settings = [spell(run.settings[name]) for name in inputs]
-    cells = [*settings, result, "" if residual is None else f"{residual:.2f}"]
+    settings = _short(run.settings)
+    cells = [
+        *[run.well] * has_wells,
+        *(spell(settings[name]) for name in config.layout.inputs),
+        outcome_text(shown) + trials,
+        "" if residual is None or math.isnan(residual) else f"{residual:.2f}",
+    ]
     return Line(run.id, cells, [remark for remark in remarks if remark], is_outlier)

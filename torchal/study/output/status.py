@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchal.estimation import Fit
 from torchal.prose import counted, listed
+from torchal.study.config.schema import Config
 from torchal.study.config.syntax import Aim
-from torchal.study.output.fit import finite, fit_json, summary
+from torchal.study.output.fit import finite, fit_json, interval_texts, summary
 from torchal.study.planning.belief import Outlook
 from torchal.study.storage.record import MAX_RUNS, Record
 
@@ -23,6 +25,18 @@ class Progress:
     estimate: float | None
     margin: float
     """Half the confidence interval's width, on the aim's scale."""
+    low: float
+    high: float
+    """The interval's limits. For predictions, they are distances from the fitted mean."""
+
+    @property
+    def cells(self) -> list[str]:
+        """The target, its estimate, its interval, and how narrow that is."""
+        texts = "", ""
+        if self.estimate is not None:
+            value, interval = interval_texts(self.estimate, self.low, self.high)
+            texts = value if self.aim.is_determined(self.margin) else "", interval
+        return [self.aim.target, *texts, self.aim.wording(self.margin)]
 
     @property
     def is_met(self) -> bool:
@@ -61,6 +75,10 @@ class Status:
     """The ids of possible outliers. They stay in the fit until they are excluded."""
     cautions: list[str]
     """Sentences on what could make the estimates mislead."""
+    compounds: dict[str, "Status"] = field(default_factory=dict)
+    """In a study of several, the status of each. It is those that have a `fit` and `progress`."""
+    is_retired: bool = False
+    """Whether it is a compound that is no longer measured."""
 
     @property
     def tally(self) -> str:
@@ -73,12 +91,49 @@ class Status:
 
     @property
     def verdict(self) -> list[str]:
-        if not self.aims:
+        if self.goal_met is None:
             return ["No goal is set."]
+        if self.compounds:
+            states = Counter(each.state for each in self.compounds.values())
+            tally = ", ".join(f"{count} {state}" for state, count in states.items() if state)
+            met = "met" if self.goal_met else "not met"
+            return [
+                f"Goals {met}, with {100 * self.confidence:g}% confidence: {tally}.",
+                *self.needs,
+            ]
         goal = f"{'; '.join(map(str, self.aims))}, with {100 * self.confidence:g}% confidence"
         lines = [f"Goal {'met' if self.goal_met else 'not met'}: {goal}."]
         lines += [f"So far: {'; '.join(map(str, self.progress))}."] if self.progress else []
-        return lines if self.goal_met else [*lines, self._remaining]
+        return [*lines, *self.needs]
+
+    @property
+    def needs(self) -> list[str]:
+        """Sentences on what is still to be done."""
+        if self.compounds:
+            return [f"{name}: {x}" for name, each in self.compounds.items() for x in each.needs]
+        return [self._remaining] if self.state == "not met" else []
+
+    @property
+    def state(self) -> str:
+        """The verdict in a word or two."""
+        if self.is_retired:
+            return "retired"
+        return {None: "", True: "met", False: "not met"}[self.goal_met]
+
+    @property
+    def answers(self) -> list[list[str]]:
+        """A heading, and a row for each aim of each compound."""
+        interval = f"{100 * self.confidence:g}% interval"
+        rows = [["compound", "quantity", "estimate", interval, "known", "goal", ""]]
+        for name, part in (self.compounds or {"": self}).items():
+            cells = [each.cells for each in part.progress] or [
+                [a.target, "", "", ""] for a in part.aims
+            ]
+            goals = [aim.wording(aim.margin) for aim in part.aims]
+            rows += [
+                [name, *each, goal, part.state] for each, goal in zip(cells, goals, strict=True)
+            ]
+        return [row[not self.compounds :] for row in rows] if rows[1:] else []
 
     @property
     def _remaining(self) -> str:
@@ -99,6 +154,7 @@ class Status:
                 "estimate": finite(each.estimate),
                 "within": finite(each.aim.in_units(each.margin)),
                 "met": each.is_met,
+                "interval": finite([each.low, each.high]),
             }
             for each in self.progress
         ]
@@ -112,25 +168,68 @@ class Status:
             "outliers": self.outliers,
             "cautions": self.cautions,
             "fit": self.fit and fit_json(self.fit, self.confidence),
+            "compounds": {name: each.as_json() for name, each in self.compounds.items()},
         }
 
     def __str__(self) -> str:
         verdict = "\n".join([*self.verdict, *self.cautions])
-        return "\n\n".join(filter(None, [f"{self.name}: {self.tally}", self.summary, verdict]))
+        table = _aligned(self.answers) if self.compounds else self.summary
+        return "\n\n".join(filter(None, [f"{self.name}: {self.tally}", table, verdict]))
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def progress_of(outlook: Outlook) -> list[Progress]:
     if outlook.fitted is None:
         return []
-    goal, theta = outlook.goal, outlook.fitted
-    margins = outlook.margins
-    return list(map(Progress, goal.aims, goal.estimates(theta), margins))
+    goal = outlook.goal
+    return [
+        Progress(aim, estimate, margin, *aim.limits(estimate or 0.0, margin))
+        for aim, estimate, margin in zip(
+            goal.aims, goal.estimates(outlook.fitted), outlook.margins, strict=True
+        )
+    ]
 
 
-def status_of(outlook: Outlook, record: Record) -> Status:
+def status_of(config: Config, outlooks: Mapping[str, Outlook], record: Record) -> Status:
+    if not config.compounds:
+        return _alone(outlooks[""], record, is_retired=False)
+    parts = {
+        name: _alone(outlook, record.of_compound(name), config.compounds[name].retired)
+        for name, outlook in outlooks.items()
+    }
+    judged = [each for each in parts.values() if each.aims and not each.is_retired]
+    needs = [each.runs_needed for each in judged if each.runs_needed is not None]
+    return Status(
+        name=config.name,
+        rounds=len(record.rounds),
+        counts=dict(Counter(run.status for run in record.runs)),
+        fit=None,
+        fitted=[],
+        aims=[],
+        confidence=config.goal.confidence,
+        progress=[],
+        goal_met=all(each.goal_met for each in judged) if judged else None,
+        runs_needed=sum(needs) if judged and len(needs) == len(judged) else None,
+        outliers=list(dict.fromkeys(id for each in parts.values() for id in each.outliers)),
+        cautions=[
+            f"{name}: {line}"
+            for name, each in parts.items()
+            for line in (
+                *each.cautions,
+                *[f"Possible outliers: {listed(each.outliers)}."] * bool(each.outliers),
+            )
+        ],
+        compounds=parts,
+    )
+
+
+def _alone(outlook: Outlook, record: Record, is_retired: bool) -> Status:
     goal, fit = outlook.goal, outlook.reported
     progress = progress_of(outlook) if goal.is_set else []
-    is_met = outlook.estimate is not None and all(each.is_met for each in progress)
     fitted = [run.id for run in outlook.done]
     outliers = [] if fit is None else [fitted[place] for place in fit.outliers()]
     return Status(
@@ -142,10 +241,11 @@ def status_of(outlook: Outlook, record: Record) -> Status:
         aims=goal.aims if goal.is_set else [],
         confidence=goal.confidence,
         progress=progress,
-        goal_met=is_met if goal.is_set else None,
-        runs_needed=0 if is_met and goal.is_set else outlook.runs_needed(),
+        goal_met=outlook.is_met if goal.is_set else None,
+        runs_needed=0 if outlook.is_met else outlook.runs_needed(),
         outliers=outliers,
         cautions=_cautions(outlook, record),
+        is_retired=is_retired,
     )
 
 

@@ -94,6 +94,17 @@ class Outlook:
             return None
         return self.fitted if all(map(Aim.is_determined, self.goal.aims, self.margins)) else None
 
+    @property
+    def is_met(self) -> bool:
+        pairs = zip(self.margins, self.goal.aims, strict=False)
+        is_narrow = all(margin <= aim.margin for margin, aim in pairs)
+        return self.goal.is_set and self.estimate is not None and is_narrow
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether more runs would be wasted."""
+        return self.is_met
+
     @cached_property
     def needs_guesses(self) -> bool:
         """Whether the best runs depend on the parameters, as they do not for a polynomial."""
@@ -152,6 +163,15 @@ class Outlook:
         root = self._root(theta, torch.cat([self.counted, rows]), shares)
         return self._margins(theta, root, len(shares), self.noise)
 
+    def shortfall(self, n: int) -> float:
+        """The worst margin over its limit after `n` evenly spread runs; infinite if unknown."""
+        candidates = self.lab.candidates
+        spread = torch.linspace(0, len(candidates) - 1, n, device=candidates.device).round().long()
+        margins = self.forecast(candidates[spread]) if self.goal.is_set else None
+        if margins is None or (self.estimate is None and self.done):
+            return math.inf
+        return float((margins / self.goal.limits).amax(1).median())
+
     def runs_needed(self) -> float | None:
         """How many more runs, beyond those pending, would meet the goal at the estimates.
 
@@ -188,7 +208,7 @@ class Outlook:
         rows, weights = design.points, design.weights
         (typical,) = lab.settings(rows[weights.argmax(), None])
         controls = lab.rows([typical | control for control in lab.config.controls()])
-        each = 1 / max(lab.config.round.runs, len(controls) + 1)
+        each = 1 / max(lab.config.round.size, len(controls) + 1)
         shares = [weights * (1 - each * len(controls)), weights.new_full((len(controls),), each)]
         return self._root(theta, torch.cat([rows, controls]), torch.cat(shares))
 

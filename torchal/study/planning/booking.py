@@ -7,6 +7,7 @@ from pathlib import Path
 from torchal.prose import counted
 from torchal.study.sheets.cells import Cell
 from torchal.study.sheets.headers import Request
+from torchal.study.sheets.plates import block
 from torchal.study.sheets.rows import Layout
 from torchal.study.sheets.table import Table
 from torchal.study.sheets.text import folded
@@ -32,6 +33,8 @@ class Suggestion:
     """False if the round was booked before, and still awaits its results."""
     workbook: Path | None = None
     """The default sheet again as xlsx. A CSV file suits the spreadsheets of only some languages."""
+    plate_map: Path | None = None
+    """The settings in the shape of the plate, if the round is one."""
 
     def __str__(self) -> str:
         settings = len({tuple(run.settings.values()) for run in self.runs})
@@ -42,6 +45,11 @@ class Suggestion:
             self.round.forecast,
             f"Fill in {either}, and pass it to `torchal tell`.",
         ]
+        if self.plate_map:
+            lines[-1] = (
+                f"The plate map is {self.plate_map}. Pass the reader's grid to `torchal tell`, or "
+                f"fill in {either}."
+            )
         if not self.is_new:
             lines.insert(0, _AWAITED)
         return "\n".join(lines)
@@ -56,15 +64,17 @@ def untouched_round(record: Record) -> list[Run]:
 def sheet_rows(layout: Layout, runs: Sequence[Run], *, by_round: bool = False) -> list[list[Cell]]:
     """A header and a row for each run. Telling them back changes nothing."""
     trials = [layout.trials] if layout.trials else []
-    second = "round" if by_round else "order"
+    wells = ["well"] * any(run.well for run in runs)
+    places = ["round", *wells] if by_round else wells or ["order"]
     rows: list[list[Cell]] = [
-        ["id", second, *layout.inputs, *trials, layout.response, "status", "note"]
+        ["id", *places, *layout.inputs, *trials, layout.response, "status", "note"]
     ]
     for place, run in enumerate(runs, start=1):
+        where: dict[str, Cell] = {"round": run.round, "order": place, "well": run.well}
         rows.append(
             [
                 run.id,
-                run.round if by_round else place,
+                *(where[name] for name in places),
                 *(run.settings[name] for name in layout.inputs),
                 *(run.trials or "" for _ in trials),
                 run.reported if run.value is None else run.value,
@@ -73,6 +83,13 @@ def sheet_rows(layout: Layout, runs: Sequence[Run], *, by_round: bool = False) -
             ]
         )
     return rows
+
+
+def map_rows(layout: Layout, runs: Sequence[Run], plate: int) -> list[list[Cell]]:
+    """A block for each setting, and an empty one into which the results can be pasted."""
+    blocks = {name: {run.well: run.settings[name] for run in runs} for name in layout.inputs}
+    blocks[layout.response] = {}
+    return [row for title, cells in blocks.items() for row in (*block(plate, title, cells), [])]
 
 
 def is_sheet_of(path: Path, runs: Sequence[Run]) -> bool:

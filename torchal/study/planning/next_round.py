@@ -3,21 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchal.design import Grid, Points, exact_design
 from torchal.errors import DesignError, OffsetError, UndefinedError
 from torchal.prose import counted
+from torchal.study.config.schema import Config
 from torchal.study.config.syntax import Span
 from torchal.study.planning.belief import Outlook
 from torchal.study.planning.goal import in_plain_words
 from torchal.study.planning.guesses import Stance, stances
-from torchal.study.storage.record import Record, Round, Run, Settings, new_ids, now
+from torchal.study.storage.record import Record, Settings
 
 _SPARE_SETTINGS = 2
 """Settings beyond one for each parameter. Without any, every curve of the family fits."""
@@ -29,50 +28,29 @@ _RESOLUTION = 40
 _EFFORT = 0.3
 
 
-def book(outlook: Outlook, record: Record, n: int) -> Record:
-    """The record with a new round of `n` runs."""
-    config, number = outlook.lab.config, len(record.rounds) + 1
-    planned, stance = plan(outlook, record, n)
-    runs = [
-        Run(id=id, round=number, settings=settings, trials=config.likelihood.trials)
-        for id, settings in zip(new_ids(config.name, f"R{number}", n), planned, strict=True)
-    ]
-    entry = Round(
-        number=number,
-        booked=now(),
-        seed=config.seed,
-        version=versions(),
-        basis=stance.basis,
-        forecast=forecast(outlook, planned),
-    )
-    return record.updated(runs, entry)
-
-
-def versions() -> str:
-    try:
-        own = version("torchal")
-    except PackageNotFoundError:
-        own = "(not installed)"
-    return f"torchal {own}, torch {torch.__version__}"
-
-
-def plan(outlook: Outlook, record: Record, n: int) -> tuple[list[Settings], Stance]:
-    """`n` runs, controls included, in a random order."""
+def plan(
+    outlook: Outlook, record: Record, n: int, shared: Settings | None = None
+) -> tuple[list[Settings], Stance]:
+    """`n` runs, the controls first. `shared` is given if the round's values are already chosen."""
     if n <= (controls := len(outlook.lab.config.controls())):
         raise DesignError(f"Each round has {counted(controls, 'control')}; ask for more runs.")
     outlook.lab.require_defined(outlook.lab.candidates, "change [settings], or the guesses")
-    seed = 10_000 * outlook.lab.config.seed + len(record.rounds)
+    seed = seed_of(outlook.lab.config, record)
     measured = [run.settings for run in outlook.done]
     censored = [run.settings for run in record.having("censored") if run.settings not in measured]
     *hopeful, last = stances(outlook)
     for stance in hopeful:
         try:
-            return _plan(outlook, stance, censored, n, seed), stance
+            return _plan(outlook, stance, censored, n, seed, shared or {}), stance
         except OffsetError:
             raise
         except (DesignError, UndefinedError):
             continue
-    return _plan(outlook, last, censored, n, seed), last
+    return _plan(outlook, last, censored, n, seed, shared or {}), last
+
+
+def seed_of(config: Config, record: Record) -> int:
+    return 10_000 * config.seed + len(record.rounds)
 
 
 def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
@@ -94,7 +72,7 @@ def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
 
 @in_plain_words()
 def _plan(
-    outlook: Outlook, stance: Stance, censored: list[Settings], n: int, seed: int
+    outlook: Outlook, stance: Stance, censored: list[Settings], n: int, seed: int, shared: Settings
 ) -> list[Settings]:
     lab, size = outlook.lab, len(outlook.lab.bound.start)
 
@@ -103,13 +81,12 @@ def _plan(
         criterion = outlook.goal.criterion
         return exact_design(stance.model, space, criterion, count, given=given, **options).points
 
-    shared: Settings = {}
     later: list[Settings] = []
     if names := lab.config.round.shared:
         # One round cannot tell what a shared factor does, so plan ahead and make the largest part.
         ahead = lab.settings(optimal(lab.space, max(2 * n, 2 * size), outlook.counted))
         levels = Counter(tuple(run[name] for name in names) for run in ahead)
-        shared = dict(zip(names, levels.most_common(1)[0][0], strict=True))
+        shared = shared or dict(zip(names, levels.most_common(1)[0][0], strict=True))
         later = [run for run in ahead if run | shared != run]
     controls = [shared | control for control in lab.config.controls()]
     if controls:
@@ -128,9 +105,7 @@ def _plan(
     rows = spread(rows, known, wanted, moves=n)
     # Old runs are soon outnumbered, so each round also keeps a little breadth of its own.
     rows = spread(rows, lab.rows(controls), size + 1, moves=int(_BREADTH_SHARE * n))
-    runs = controls + lab.settings(rows)
-    order = np.random.default_rng(seed).permutation(n)
-    return [{name: runs[place][name] for name in lab.inputs} for place in order]
+    return controls + lab.settings(rows)
 
 
 def _spread(

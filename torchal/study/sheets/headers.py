@@ -23,6 +23,8 @@ class Request:
     optional: Sequence[str] = ()
     some_of: Sequence[str] = ()
     """Names of which the table has at least one. Those that it has are settings."""
+    one_of: Sequence[str] = ()
+    """The columns that can say which run a row is. The table has at least one."""
     response: str | None = None
     """The column whose replicates may lie side by side."""
     settings: Sequence[str] = ()
@@ -33,10 +35,12 @@ class Request:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.required, *self.some_of, *self.optional]))
+        return list(dict.fromkeys([*self.one_of, *self.required, *self.some_of, *self.optional]))
 
     def missing_from(self, headings: list[str]) -> list[str]:
         missing = [name for name in self.required if not self.places(name, headings)]
+        if not any(self.places(name, headings) for name in self.one_of):
+            missing = [*self.one_of, *missing]
         has_one = not self.some_of or any(matches(name, headings) for name in self.some_of)
         return missing if has_one else [*missing, *self.some_of]
 
@@ -93,7 +97,9 @@ def _lack(grids: list[Grid], request: Request) -> str:
     """Why there is no header, judged by the row that comes nearest to being one."""
 
     def nearness(row: list[str]) -> tuple[int, int]:
-        known = sum(bool(request.places(name, row)) for name in request.required)
+        known = sum(
+            bool(request.places(name, row)) for name in (*request.one_of, *request.required)
+        )
         return known, sum(not is_number(text) for text in row)
 
     plates = list(filter(None, (wells(g, request.names, request.response or "") for g in grids)))
@@ -138,7 +144,7 @@ def _has_series_in_rows(grid: Grid, request: Request) -> bool:
 
 def _headers(grid: Grid, request: Request) -> Iterator[Header]:
     """Each row, and then each row beneath headings that span its columns."""
-    names = [*request.required, *request.some_of]
+    names = [*request.one_of, *request.required, *request.some_of]
     stems = [folded(name) for name in names]
     lines = (folded(clean(" ".join(map(str, row)))) for row in grid.head)
     tops = [top for top, line in enumerate(lines) if any(stem in line for stem in stems)]

@@ -108,6 +108,27 @@ def brief(value: float, digits: int = 3) -> str:
     return f"{float(f'{value:.{digits}g}'):g}"
 
 
+def rounded_alike(estimate: float, low: float, high: float) -> list[str]:
+    """An estimate and its limits, to the second digit of the distance to the nearer limit."""
+    values = estimate, low, high
+    gaps = [gap for gap in (estimate - low, high - estimate) if 0 < gap < math.inf]
+    scale = min(gaps, default=abs(estimate) / 10) or 1.0
+
+    def shown(value: float) -> str:
+        if not (value and math.isfinite(value) and math.isfinite(scale)):
+            return f"{value:g}"
+        size = math.floor(math.log10(abs(value)))
+        places = 1 - math.floor(math.log10(max(scale, abs(value - estimate) / 10)))
+        # A positive limit far below its estimate keeps digits of its own.
+        digits = min(max(size + 1 + places, 2 if low > 0 else 0), 10)
+        if not -5 < size < 7 and digits > 0:
+            return f"{value:.{digits - 1}e}"
+        places = digits - 1 - size if digits > 0 else places
+        return f"{round(value, places) + 0.0:.{max(places, 0)}f}"
+
+    return list(map(shown, values))
+
+
 def spell(value: float | str) -> str:
     """A setting or a result in full, without a needless .0."""
     return value if isinstance(value, str) else repr(float(value) + 0.0).removesuffix(".0")

@@ -1,13 +1,37 @@
-"""Blocks of 8 x 12 or 16 x 24 cells, as a plate reader writes them, as a row for each well."""
+"""Plates of 8 x 12 or 16 x 24 wells: their names, and blocks of cells in their shape."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from string import ascii_uppercase
 
 from torchal.study.sheets.cells import Cell, as_cell, as_texts
 from torchal.study.sheets.formats import Grid
 from torchal.study.sheets.text import matches
 
-_SIZES = ((16, 24), (8, 12))
+_SHAPES = {384: (16, 24), 96: (8, 12)}
+
+
+def well_names(plate: int, *, edges: bool = True, count: int | None = None) -> list[str]:
+    """The wells in reading order. A `count` of them fills whole columns, from the left."""
+    (height, width), rim = _SHAPES[plate], 0 if edges else 1
+    places = [(row, n) for n in range(1 + rim, width + 1 - rim) for row in range(rim, height - rim)]
+    return [f"{ascii_uppercase[row]}{n}" for row, n in sorted(places[:count])]
+
+
+def as_well(text: str) -> str:
+    """B7 for b07 or B-7."""
+    return re.sub(r"^([A-P])[ :_-]?0*(?=\d)", r"\1", text.upper())
+
+
+def block(plate: int, title: str, cells: Mapping[str, Cell]) -> list[list[Cell]]:
+    """The rows of a block with the `title` in its corner, as `wells` reads them."""
+    height, width = _SHAPES[plate]
+    numbers = range(1, width + 1)
+    rows: list[list[Cell]] = [[title, *map(float, numbers)]]
+    return rows + [
+        [letter, *(cells.get(f"{letter}{n}", "") for n in numbers)]
+        for letter in ascii_uppercase[:height]
+    ]
 
 
 def wells(grid: Grid, names: Sequence[str], response: str) -> Grid | None:
@@ -39,12 +63,12 @@ def _blocks(grid: Grid) -> Iterator[tuple[list[str], dict[str, Cell]]]:
     """Each block's possible titles, in its corner or just above it, and its cells by well."""
     head = grid.head
     for top, row in enumerate(head[:-1]):
-        if len(row) < _SIZES[-1][1] or "A" not in (first := as_texts(head[top + 1][:30])):
+        if len(row) < _SHAPES[96][1] or "A" not in (first := as_texts(head[top + 1][:30])):
             continue
         left = first.index("A")
         numbers = [text.lstrip("0") for text in as_texts(row)]
         numbers = ["", *numbers] if grid.is_aligned and numbers[0] == "1" else numbers
-        for height, width in _SIZES:
+        for height, width in _SHAPES.values():
             lines = head[top + 1 : top + 1 + height]
             letters = "".join("".join(as_texts(line[left : left + 1])) for line in lines)
             is_numbered = numbers[left + 1 :][:width] == [str(n + 1) for n in range(width)]

@@ -53,7 +53,7 @@ def _read(
 ) -> tuple[Table, dict[int, Result]]:
     from torchal.study.sheets.readings import chosen_rows, read_responses  # needs NumPy
 
-    layout, settings = lab.layout, [*lab.inputs, *where]
+    layout, settings = lab.layout, [*lab.layout.inputs, *where]
     request = layout.request(
         *settings, layout.response, settings=settings, texts=[*layout.labels, *where]
     )

@@ -9,12 +9,17 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
 from torchal.files import write_whole
+from torchal.study.sheets.cells import limit_of
 from torchal.study.sheets.numerals import spell
 from torchal.study.storage.files import read_bytes
 
-FORMAT = 1
+FORMAT = 2
 FILE = "record.json"
 MAX_RUNS = 100_000
+COMPOUND = "compound"
+"""The setting that says which of several compounds a run holds."""
+CONTROL = "control"
+"""The compound of a run that holds none, and so counts for each."""
 
 Settings: TypeAlias = dict[str, float | str]
 State: TypeAlias = Literal["pending", "done", "failed", "excluded", "censored", "withdrawn"]
@@ -37,6 +42,8 @@ class Result(_Entry):
     """The tries behind a binomial count."""
     reported: str = ""
     """The words that stood in place of a number, such as "<LOD"."""
+    limit: float | None = None
+    """The number that a censored result lies beyond, if the sheet gave one."""
     note: str = ""
     """The sheet's note."""
     source: str = ""
@@ -52,7 +59,7 @@ class Result(_Entry):
 
 
 class Run(Result):
-    """One measurement. Only those whose status is "done" are fitted."""
+    """One measurement. Only those whose status is "done" or "censored" are fitted."""
 
     id: str
     """What ties a row of a sheet to this run."""
@@ -60,10 +67,17 @@ class Run(Result):
     """Its round's number, or 0 for imported data."""
     batch: int = 0
     """Which import it came in with, counting from 1."""
+    well: str = ""
+    """Its place on its round's plate, such as "B7"."""
     planned: Settings | None = None
     """What was suggested, if something else was applied."""
     replaced: tuple[Result, ...] = ()
     """What was recorded before each correction, oldest first."""
+
+    @property
+    def occasion(self) -> str:
+        """The round or the import that it belongs to, in words."""
+        return f"round {self.round}" if self.round else f"import {self.batch}"
 
     def revised(self, result: Result) -> "Run":
         """This run with a new result. Whatever it held before is kept."""
@@ -74,6 +88,7 @@ class Run(Result):
             id=self.id,
             round=self.round,
             batch=self.batch,
+            well=self.well,
             planned=None if planned == result.settings or self.round == 0 else planned,
             replaced=(*self.replaced, earlier) if self.told else self.replaced,
         )
@@ -87,10 +102,12 @@ class Round(_Entry):
     """The versions of torchal and torch that planned it."""
     basis: str
     forecast: str
+    plate: Literal[96, 384] | None = None
+    """How many wells its plate has."""
 
 
 class Record(_Entry):
-    format: Literal[1]
+    format: Literal[2]
     rounds: tuple[Round, ...]
     runs: tuple[Run, ...]
 
@@ -102,6 +119,9 @@ class Record(_Entry):
             raise ValueError("the rounds are not numbered 1, 2, 3 and so on")
         if any(not 0 <= run.round <= len(self.rounds) for run in self.runs):
             raise ValueError("a run belongs to a round that is not listed")
+        wells = [(run.round, run.well) for run in self.runs if run.well]
+        if len(set(wells)) < len(wells):
+            raise ValueError("two runs of a round are in one well")
         return self
 
     def having(self, *states: State) -> list[Run]:
@@ -110,15 +130,27 @@ class Record(_Entry):
     def of_round(self, number: int) -> list[Run]:
         return [run for run in self.runs if run.round == number]
 
+    def of_compound(self, name: str) -> "Record":
+        """Its runs, and the controls that were made beside them. With no name, every run."""
+        if not name:
+            return self
+        own = {(run.round, run.batch) for run in self.runs if run.settings[COMPOUND] == name}
+        runs = tuple(
+            run
+            for run in self.runs
+            if run.settings[COMPOUND] in (name, CONTROL) and (run.round, run.batch) in own
+        )
+        return self.model_copy(update={"runs": runs})
+
     def updated(self, runs: list[Run], *rounds: Round) -> "Record":
         """With `runs` in place of those that have their ids, or else added."""
         merged = {run.id: run for run in (*self.runs, *runs)}
         if len(merged) > MAX_RUNS:
             raise ValueError(f"That makes {len(merged):,} runs, and the limit is {MAX_RUNS:,}.")
-        return Record(format=1, rounds=(*self.rounds, *rounds), runs=tuple(merged.values()))
+        return Record(format=2, rounds=(*self.rounds, *rounds), runs=tuple(merged.values()))
 
 
-EMPTY = Record(format=1, rounds=(), runs=())
+EMPTY = Record(format=2, rounds=(), runs=())
 
 
 def new_ids(name: str, group: str, count: int) -> list[str]:
@@ -158,6 +190,8 @@ def load(folder: Path) -> Record:
     try:
         content = json.loads(read_bytes(folder / FILE, megabytes=256))
         require_format(content.get("format") if isinstance(content, dict) else None, FILE)
+        if isinstance(content, dict) and content.get("format") == 1:
+            return _upgraded(Record.model_validate(content | {"format": FORMAT}))
         return Record.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
@@ -169,6 +203,12 @@ def load(folder: Path) -> Record:
     )
 
 
+def _upgraded(record: Record) -> Record:
+    """Format 1 kept a limit only as words. The file itself changes with the next `save`."""
+    limits = [(run, limit_of(run.reported)) for run in record.runs if run.reported]
+    return record.updated([run.model_copy(update={"limit": x.value}) for run, x in limits if x])
+
+
 def save(folder: Path, record: Record) -> None:
     """Write one line for each round and run, so that the file reads and compares well.
 
@@ -176,7 +216,7 @@ def save(folder: Path, record: Record) -> None:
     """
     for draft in folder.glob(f".{FILE}.*.partial"):
         draft.unlink()
-    rounds = _lines([each.model_dump() for each in record.rounds])
+    rounds = _lines([each.model_dump(exclude_defaults=True) for each in record.rounds])
     runs = _lines(
         [
             {"id": run.id, "round": run.round, "status": run.status}

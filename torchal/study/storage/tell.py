@@ -1,7 +1,6 @@
 """What a filled-in sheet changes in the record."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from torchal.study.config.schema import Config
 from torchal.study.sheets.numerals import readings, rounded_copies, spell
 from torchal.study.sheets.rows import Layout, could_mean
 from torchal.study.sheets.table import Source, Table
-from torchal.study.sheets.text import folded
+from torchal.study.storage.identify import by_id, by_well
 from torchal.study.storage.record import Record, Result, Run, Settings, describe, now
 from torchal.study.storage.repeats import overlap
 
@@ -56,18 +55,23 @@ def tell(
     *,
     correct: bool,
     again: bool,
+    number: int | None = None,
 ) -> Told:
     """The `lab` takes a second to load, so it is asked only what the plan has not settled."""
     layout = config.layout
     hint = " Use this study's own sheet; runs that it never suggested go in with `torchal import`."
-    table = Table(source, layout.request("id", layout.response, hint=hint))
+    keys = ["id", "well"] if any(each.plate for each in record.rounds) else ["id"]
+    table = Table(source, layout.request(layout.response, one_of=keys, hint=hint))
     if len(table.replicates) > 1:
         raise ValueError(
             f"{table.name} has {layout.response} in {listed(table.replicates)}, but a run has one "
             "result; keep one, and add the others with `torchal import`."
         )
-    runs = _identify(table, record)
-    settings, remarks = _applied(config, table, runs)
+    has_ids = "id" in table.columns
+    runs = by_id(table, record) if has_ids else by_well(table, layout.response, record, number)
+    if number is not None and any(run.round != number for run in runs.values()):
+        raise ValueError(f"The ids of {table.name} are not all of round {number}; name no round.")
+    settings, remarks = _applied(config, table, runs, has_ids)
     results = {
         row: read_result(layout, table, row, settings[row], run.trials, strict=True)
         for row, run in runs.items()
@@ -97,8 +101,13 @@ def tell(
     table.raise_faults()
     if not again:
         _require_not_imported(table, record, arrivals)
-    remarks += table.remarks
-    return Told(table.name, changed, len(table) - len(changed), remarks if changed else [])
+    remarks += table.remarks if has_ids else table.account()
+    return Told(
+        table.name,
+        changed,
+        (len(table) if has_ids else len(runs)) - len(changed),
+        remarks if changed else [],
+    )
 
 
 def _require_not_imported(table: Table, record: Record, arrivals: Mapping[int, Result]) -> None:
@@ -115,36 +124,8 @@ def _require_not_imported(table: Table, record: Record, arrivals: Mapping[int, R
     table.raise_faults()
 
 
-def _identify(table: Table, record: Record) -> dict[int, Run]:
-    known = {folded(run.id): run for run in record.runs}
-    given = [text for row in range(len(table)) if (text := table.text(row, "id"))]
-    if given and known.keys().isdisjoint(map(folded, given)):
-        own = f"this study's are like {record.runs[-1].id}" if known else "this study has no runs"
-        raise ValueError(
-            f"{table.name} is not a sheet of this study: its ids are like {given[0][:80]!r}, and "
-            f"{own}. Check the folder, or add runs that it never suggested with `torchal import`."
-        )
-    runs: dict[int, Run] = {}
-    first_rows: dict[str, int] = {}
-    for row in range(len(table)):
-        text = table.text(row, "id")
-        if not text:
-            if any(re.search(r"\d", table.text(row, name)) for name in table.columns):
-                table.fault(
-                    row, "id", "it is blank; an unplanned run goes in with `torchal import`"
-                )
-        elif (run := known.get(folded(text))) is None:
-            table.fault(row, "id", f"{text[:80]!r} is not a run of this study")
-        elif first_rows.setdefault(run.id, row) != row:
-            first = table.row_numbers[first_rows[run.id]]
-            table.fault(row, "id", f"{run.id} is also in row {first}; keep one of the two")
-        else:
-            runs[row] = run
-    return runs
-
-
 def _applied(
-    config: Config, table: Table, runs: Mapping[int, Run]
+    config: Config, table: Table, runs: Mapping[int, Run], has_ids: bool
 ) -> tuple[dict[int, Settings], list[str]]:
     """Each row's settings, and remarks on any cell that was not taken at its word."""
     applied = {row: dict(run.settings) for row, run in runs.items()}
@@ -157,7 +138,7 @@ def _applied(
             for row, column in columns.items()
             if table.text(row, column) in labels or not table.is_blank(row, column)
         ]
-        if len(given) < len(runs):
+        if len(given) < len(runs) and has_ids:
             remarks.append(f"Where the sheet gives no {name}, the recorded one stands.")
         if labels:  # a spreadsheet saves the label 1.10 as 1.1
             texts = {row: table.text(row, columns[row]) for row in given}
@@ -176,6 +157,13 @@ def _applied(
             if (cell := shown[row]) is not None:
                 applied[row][name] = cell if isinstance(cell, str) else float(cell)
                 _check_reach(config, table, row, name, applied[row][name])
+    if not has_ids and 2 * sum(applied[row] != run.settings for row, run in runs.items()) > len(
+        runs
+    ):
+        raise ValueError(
+            f"Most wells of {table.name} have other settings than were planned, so it may be "
+            "another plate. Name its round with `round=N`, or use the round's sheet, with its ids."
+        )
     return applied, remarks
 
 
@@ -195,13 +183,14 @@ def read_result(
     layout: Layout, table: Table, row: int, settings: Settings, trials: int | None, *, strict: bool
 ) -> Result:
     """`trials` stands where the row gives no number of its own."""
-    status, value, reported, *_ = layout.outcome(table, row, strict=strict)
+    status, value, reported, limit, _ = layout.outcome(table, row, strict=strict)
     return Result(
         settings=settings,
         status=status,
         value=None if value is None else float(value),
         trials=layout.trial_count(table, row) or trials,
         reported=reported,
+        limit=limit and limit.value,
         note=table.text(row, "note"),
         source=table.name,
         told=now(),
@@ -227,10 +216,10 @@ def _kept(run: Run, new: Result) -> dict[str, object]:
     """What the run holds that a row's blank cells leave as it is."""
     fields = [] if new.note else ["note"]
     if new.status == "pending" and run.status != "pending":
-        fields += ["status", "value", "trials", "reported"]
+        fields += ["status", "value", "trials", "reported", "limit"]
         fields += ["settings"] if new.settings == run.planned else []  # the sheet as it went out
     elif new.value is None and not new.reported and new.status in ("failed", "excluded"):
-        fields += ["value", "reported"]
+        fields += ["value", "reported", "limit"]
     return {name: getattr(run, name) for name in fields}
 
 
