@@ -9,7 +9,7 @@ To try your own table, whose last column is the label: --csv FILE --kind regress
 
 import csv
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 import torchal as tal
 from experiments import common
+from experiments.pools.heads import HeadTask
 from experiments.pools.pickers import PEERS, PICKERS
 from experiments.pools.tasks import ERRORS, PUBLIC, Kind, Task, from_table, public
 
@@ -38,6 +39,7 @@ def curve(task: Task, method: str, seed: int) -> Iterator[tuple[int, float]]:
     """The number of labels and the test error, round by round."""
     order = torch.from_numpy(np.random.default_rng(seed).permutation(len(task.x)))
     test, rest = order.tensor_split([min(len(order) // 3, _TEST)])
+    rest = task.thin(rest)
     labelled, pool = rest[: task.batch], rest[task.batch :][:_POOL]
     batches = [*range(2, ROUNDS + 2), *(_CATCHING_UP if method == "random" else [])]
     network = task.train(labelled, seed)
@@ -54,6 +56,9 @@ def curve(task: Task, method: str, seed: int) -> Iterator[tuple[int, float]]:
 
 
 def methods_for(task: Task) -> list[str]:
+    if isinstance(task, HeadTask):
+        lcmd = [name for name in PEERS if name.endswith("LCMD")]
+        return ["random", "margin", "BADGE", "TypiClust", *lcmd, "torchal"]
     rivals = {"regression": PEERS, "counts": [], "classes": ["margin"]}
     return ["random", *rivals[task.kind], "torchal"]
 
@@ -104,11 +109,19 @@ def summarise(name: str, curves: Curves) -> Iterator[common.Row]:
         yield row
 
 
-def draw(tasks: list[Task], results: list[Curves]) -> Figure:
+def draw(tasks: Sequence[Task], results: list[Curves]) -> Figure:
     columns = min(len(tasks), 3)
     rows = -(-len(tasks) // columns)
     figure = Figure(figsize=(3.4 * columns, 2.9 * rows))
-    palette = (common.VERMILION, common.GREY, common.GREEN, common.BLUE, common.SKY)
+    palette = (
+        common.VERMILION,
+        common.GREY,
+        common.GREEN,
+        common.BLUE,
+        common.SKY,
+        "#E69F00",
+        "#CC79A7",
+    )
     colours = dict(zip(PICKERS, palette, strict=True))
     for place, (task, curves) in enumerate(zip(tasks, results, strict=True), start=1):
         axes = figure.add_subplot(rows, columns, place)

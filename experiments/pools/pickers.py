@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.cluster import KMeans
 from torch import Tensor
 
 import torchal as tal
@@ -46,6 +48,44 @@ def _margin(model: tal.Model, pool: Tensor, given: Tensor, n: int, seed: int) ->
     return (first - second).argsort()[:n].cpu()
 
 
+@torch.no_grad()
+def _badge(model: tal.Model, pool: Tensor, given: Tensor, n: int, seed: int) -> Tensor:
+    """k-means++ on a linear head's gradients at its own guesses (Ash and others 2020)."""
+    chances = model.module(pool).softmax(1)
+    errors = chances - torch.nn.functional.one_hot(chances.argmax(1), chances.shape[1])
+    lengths = errors.square().sum(1) * pool.square().sum(1)
+    generator, picks = torch.Generator().manual_seed(seed), [int(lengths.argmax())]
+    nearest = torch.full_like(lengths, torch.inf)
+    while len(picks) < n:
+        last = picks[-1]
+        distances = lengths + lengths[last] - 2 * (errors @ errors[last]) * (pool @ pool[last])
+        nearest = nearest.minimum(distances.clamp(min=1e-30))
+        nearest[last] = 0
+        picks.append(int(torch.multinomial(nearest, 1, generator=generator)))
+    return torch.tensor(picks)
+
+
+def _typiclust(model: tal.Model, pool: Tensor, given: Tensor, n: int, seed: int) -> Tensor:
+    """The densest row of each large cluster that has few labels (Hacohen and others 2022)."""
+    rows, count = torch.cat([pool, given]), min(len(given) + n, 500)
+    means = KMeans(count, init="random", n_init=1, max_iter=15, random_state=seed).fit(rows)
+    cluster, is_open = torch.from_numpy(means.labels_), torch.arange(len(rows)) < len(pool)
+    sizes, labels = (torch.bincount(part, minlength=count) for part in (cluster, cluster[~is_open]))
+    order = [c for c in (labels * len(rows) - sizes).argsort().tolist() if sizes[c] > 5]
+    picks: list[int] = []
+    for place in itertools.cycle(order):
+        (members,) = torch.where((cluster == place) & is_open)
+        if len(members):
+            distances = torch.cdist(rows[members], rows[members]).sort().values
+            picks.append(
+                int(members[distances[:, : min(20, len(members) // 2) + 1].sum(1).argmin()])
+            )
+            is_open[picks[-1]] = False
+        if len(picks) == n:
+            break
+    return torch.tensor(picks)
+
+
 def load_peer() -> tuple[Any, Any]:
     vars(np).setdefault("Inf", np.inf)  # bmdal_reg predates NumPy 2
     from bmdal_reg.bmdal.algorithms import select_batch
@@ -73,6 +113,8 @@ PICKERS: dict[str, Picker] = {
     "margin": _margin,
     "bmdal_reg BAIT": partial(_peer, "bait"),
     "bmdal_reg LCMD": partial(_peer, "lcmd"),
+    "BADGE": _badge,
+    "TypiClust": _typiclust,
 }
 
 PEERS = [name for name in PICKERS if name.startswith("bmdal_reg") and find_spec("bmdal_reg")]

@@ -39,6 +39,10 @@ class Task:
     def to(self, device: str) -> "Task":
         return replace(self, x=self.x.to(device), y=self.y.to(device))
 
+    def thin(self, rows: Tensor) -> Tensor:
+        """Those of the rows outside the test set that may be labelled."""
+        return rows
+
     @property
     def likelihood(self) -> tal.Likelihood:
         choices = {"regression": tal.Gaussian, "counts": tal.Poisson, "classes": tal.Categorical}

@@ -11,7 +11,7 @@ from torchal.pool.layers import Outer
 from torchal.pool.sketch import Sketch
 
 
-def each_output(outputs):
+def each_output(outputs, rows):
     return torch.eye(outputs.shape[1]).expand(len(outputs), -1, -1)
 
 
@@ -84,9 +84,7 @@ def test_sketches_keep_inner_products_on_average(make, width):
 def test_one_pass_serves_all_rows(make):
     module, rows = make()
     network, passes = network_of(module, rows), []
-    next(
-        network.gradients(rows, lambda outputs: passes.append(len(outputs)) or each_output(outputs))
-    )
+    next(network.gradients(rows, lambda y, x: passes.append(len(y)) or each_output(y, x)))
     assert passes == [7]
 
 

@@ -101,9 +101,11 @@ def test_a_stream_that_shuffles_is_no_pool_but_may_be_given():
 
 def test_longer_sequences_go_fewer_at_a_time(monkeypatch):
     monkeypatch.setattr(factors, "memory_budget", lambda device: 32_000)
-    chunks, compute = [], factors.Sketched._compute
+    chunks, compute = [], factors.FromGradients._compute
     monkeypatch.setattr(
-        factors.Sketched, "_compute", lambda self, x: chunks.append(x.shape) or compute(self, x)
+        factors.FromGradients,
+        "_compute",
+        lambda self, x: chunks.append(x.shape) or compute(self, x),
     )
     module = Wired(lambda m, x: m.body(x).mean(1), body=perceptron(3, 6, 1))
     sequences = [*normal(40, 1, 3), *normal(40, 200, 3)]
@@ -157,8 +159,6 @@ def test_what_cannot_be_a_pool_is_refused():
         select(MODEL, data.Dataset(), 3)
     with pytest.raises(TypeError, match="read only once"):
         select(MODEL, iter(POOL), 3)
-    with pytest.raises(TypeError, match="batches of dict"):
-        select(MODEL, data.DataLoader([{"x": row} for row in POOL], 8), 3)
 
 
 @pytest.mark.parametrize("width", [None, 16])

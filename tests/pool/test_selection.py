@@ -36,7 +36,7 @@ def test_a_small_model_gets_the_picks_of_brute_force(case, goal):
     rows = pool, given, target = 2 * normal(50, 2), normal(5, 2, seed=1), 1 + normal(9, 2, seed=2)
     options = {"target": {"target": target}, "determinant": {"criterion": tal.DOptimal()}}
     model = tal.Model(module, likelihood, prior_sd=2.0)
-    picked = select(model, pool, 12, given=given, **options.get(goal, {}))
+    picked = select(model, pool, 12, given=given, calibrate=False, **options.get(goal, {}))
 
     candidates, earlier, wanted = (dense_factors(module, each, information) for each in rows)
     wanted = wanted if goal == "target" else candidates
@@ -63,7 +63,7 @@ def test_sketched_picks_get_most_of_what_exact_ones_gain_over_random(case):
         precision = rows.T @ rows + torch.eye(rows.shape[1]) / 9
         return (torch.linalg.solve(precision, everything.T) * everything.T).sum()
 
-    sketched, exact = select(model, pool, 20, width=256), select(model, pool, 20)
+    sketched, exact = (select(model, pool, 20, width=w, calibrate=False) for w in (256, None))
     assert (sketched.method, sketched.width, exact.method) == ("sketched", 256, "exact")
     chance = sum(map(risk, torch.arange(140).split(20))) / 7
     assert chance - risk(sketched.indices) > 0.7 * (chance - risk(exact.indices)) > 0

@@ -20,7 +20,9 @@ from torchal.models.arrays import (
 )
 from torchal.models.bounds import Bounds, no_limits, read_limits, require_parameters
 from torchal.models.columns import Columns, column_names
+from torchal.models.derivatives.batch import Forward
 from torchal.models.derivatives.function import ModuleFunction
+from torchal.models.heads import is_linear_estimator, linear_head
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.linalg import gram, root_of_tiles
@@ -42,6 +44,9 @@ class Model:
 
     `inputs` names the columns of a module that does not name its own, so that tables are matched
     to them. Without it, each call takes the names from its first table or named space.
+
+    `forward=lambda module, batch: ...` is for a module that is not simply called on its inputs. A
+    fitted scikit-learn linear model may stand in for `module`, and becomes an `nn.Linear`.
     """
 
     module: nn.Module
@@ -51,13 +56,25 @@ class Model:
     positive: Collection[str] = field(default=(), kw_only=True)
     frozen: Collection[str] = field(default=(), kw_only=True)
     inputs: Sequence[str] | None = field(default=None, kw_only=True)
+    forward: Forward | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.module, nn.Module):
-            raise TypeError(f"module={self.module!r} is not valid; pass an nn.Module instance.")
         if not isinstance(self.likelihood, Likelihood):
             raise TypeError(
                 f"likelihood={self.likelihood!r} is not valid; pass one such as Gaussian(sd=0.3)."
+            )
+        if not isinstance(self.module, nn.Module):
+            if not is_linear_estimator(self.module):
+                raise TypeError(
+                    f"module={self.module!r} is not valid; pass an nn.Module instance, or a fitted "
+                    "scikit-learn linear model."
+                )
+            if self.inputs is None and hasattr(self.module, "feature_names_in_"):
+                object.__setattr__(self, "inputs", self.module.feature_names_in_)
+            object.__setattr__(self, "module", linear_head(self.module, self.likelihood))
+        if self.forward is not None and not callable(self.forward):
+            raise TypeError(
+                f"forward={self.forward!r} is not valid; pass lambda module, batch: ..."
             )
         if self.prior_sd is not None and self.prior_sd != "auto":
             require_positive(self.prior_sd, "prior_sd")
@@ -111,7 +128,7 @@ class BoundModel(ModuleFunction):
     def __init__(self, model: Model, rows: Tensor) -> None:
         self._model = model
         self.columns = dataclasses.replace(model.columns, shape=tuple(rows.shape[1:]))
-        super().__init__(model.module, rows, model.frozen)
+        super().__init__(model.module, rows, model.frozen, model.forward)
         self.likelihood = model.likelihood
         self.likelihood.check_last_step(self.last_step)
         self.device = rows.device

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchal.models.derivatives.torch_compat import write_count
 
-_CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
+CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 
 
 class Outer(NamedTuple):
@@ -39,61 +39,89 @@ Reader: TypeAlias = Callable[[Tensor, Tensor], Outer]
 
 
 class Use(NamedTuple):
-    name: str
+    weight: str | None
+    bias: str | None
+    """The unknowns that this call used, of which there is at least one."""
     argument: Tensor
     version: int
     """How often the argument had been written to. A later write would spoil the gradient."""
-    zero: Tensor
-    """Zeros in the shape of the result."""
+    shift: Tensor
+    """Zeros that were added to the result, from which its slope is read."""
     outer: Reader
 
 
 class Taps(TorchFunctionMode):
-    """Notes each linear, embedding or convolution of the `weights`, by id, and hides it from them.
+    """Notes each linear, embedding or convolution of the `unknowns`, by id, and hides it from them.
 
-    The slope in a result is read off the zero `shift` that is added to it.
+    Under `vmap` the `shifts` must be made outside, one for each use.
     """
 
-    def __init__(self, weights: dict[int, str], shifts: Sequence[Tensor] = ()) -> None:
+    def __init__(self, unknowns: dict[int, str], shifts: Sequence[Tensor] = ()) -> None:
         super().__init__()
-        self._weights, self._shifts = weights, shifts
+        self._unknowns, self._shifts = unknowns, shifts
         self.uses: list[Use] = []
         self.terms: Counter[str] = Counter()
-        """How many outer products a row adds to each weight's gradient."""
+        """How many outer products the rows add to each unknown's gradient."""
         self.activations = 0
-        """How many numbers the forward has produced, and its outer products will take."""
+        """How many numbers the forward has kept for a backward pass, or will need after one."""
+        self.largest = 0
+        """How many numbers its largest result held."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
-        is_watched = len(args) > 1 and id(args[1]) in self._weights
+        is_watched = any(id(item) in self._unknowns for item in args[1:3])
         if is_watched and (reader := _reader(func, *args[1:], **options)):
-            result = self._tap(func, reader, *args, **options)
+            result = self._tap(func, reader, list(args), options)
         else:
             result = (_look_up if func is functional.embedding else func)(*args, **options)
-        self.activations += result.numel() if isinstance(result, Tensor) else 0
+        if isinstance(result, Tensor):
+            self.activations += result.numel() * result.requires_grad
+            self.largest = max(self.largest, result.numel())
         return result
 
-    def _tap(
-        self,
-        func: Any,
-        reader: Reader,
-        /,
-        argument: Tensor,
-        weight: Tensor,
-        *rest: Any,
-        **options: Any,
-    ) -> Tensor:
-        result: Tensor = func(argument, weight.detach(), *rest, **options)
+    def _tap(self, func: Any, reader: Reader, args: list[Any], options: dict[str, Any]) -> Tensor:
+        weight, bias = (self._unknowns.get(id(item)) for item in [*args, None][1:3])
+        args[1:3] = [item.detach() if id(item) in self._unknowns else item for item in args[1:3]]
+        result: Tensor = func(*args, **options)
         if self._shifts:
-            result = result + self._shifts[len(self.uses)]
-        name = self._weights[id(weight)]
-        zero = result.new_zeros(()).expand_as(result)
-        self.uses.append(Use(name, argument, write_count(argument), zero, reader))
-        terms = result.numel() // weight.shape[1 if func is functional.embedding else 0]
-        self.terms[name] += terms
-        if func in _CONVOLUTIONS:
-            self.activations += terms * weight[0].numel()
+            shift = self._shifts[len(self.uses)]
+        else:
+            shift = torch.zeros((), dtype=result.dtype, device=result.device)
+            shift = shift.expand(result.shape).requires_grad_()
+        self.uses.append(Use(weight, bias, args[0], write_count(args[0]), shift, reader))
+        terms = result.numel() // args[1].shape[1 if func is functional.embedding else 0]
+        self.terms.update(dict.fromkeys(filter(None, (weight, bias)), terms))
+        if func in CONVOLUTIONS:
+            self.activations += terms * args[1][0].numel()
+        return result + shift
+
+
+class AssumePadding(TorchFunctionMode):
+    """Answers "no" where a forward asks whether `mask`, alone, is all ones, which `vmap` cannot.
+
+    transformers asks so as to skip the mask. Applying it is right for every row.
+    """
+
+    def __init__(self, mask: Tensor) -> None:
+        super().__init__()
+        self._size = mask.numel()
+        self._derived = {id(mask): mask}  # holding a tensor keeps its id unique
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [item for item in args if isinstance(item, Tensor)]
+        is_derived = bool(tensors) and all(id(item) in self._derived for item in tensors)
+        if is_derived and not kwargs and self._asks(getattr(func, "__name__", ""), *args):
+            return torch.tensor(False, device="cpu")
+        result = func(*args, **(kwargs or {}))
+        if is_derived and isinstance(result, Tensor):
+            self._derived[id(result)] = result
         return result
+
+    def _asks(self, name: str, value: Tensor, *rest: Any) -> bool:
+        """Whether this is `mask.all()`, or the comparison in `mask.sum() == mask.numel()`."""
+        if name in ("eq", "__eq__"):
+            return value.ndim == 0 and isinstance(rest[0], int) and rest[0] == self._size
+        return name == "all" and not rest
 
 
 def _reader(func: Any, weight: Tensor, /, *rest: Any, **options: Any) -> Reader | None:
@@ -104,7 +132,7 @@ def _reader(func: Any, weight: Tensor, /, *rest: Any, **options: Any) -> Reader 
         is_plain = options.get("max_norm") is None and not options.get("scale_grad_by_freq")
         padding = options.get("padding_idx")
         return partial(_embedding, padding and padding % len(weight)) if is_plain else None
-    if func in _CONVOLUTIONS:
+    if func in CONVOLUTIONS:
         settings: dict[str, Any] = {
             "bias": None,
             "stride": 1,

@@ -1,7 +1,6 @@
 """Choose the rows of a pool whose labels would teach a model the most."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -16,14 +15,18 @@ from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCr
 from torchal.errors import ModuleError
 from torchal.models.arrays import Array, as_names, require_count
 from torchal.models.derivatives.backends import Derivatives
-from torchal.models.derivatives.snapshot import recording, require_supported
+from torchal.models.derivatives.batch import tensors_in
+from torchal.models.derivatives.snapshot import require_supported
 from torchal.models.model import Model
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import join_roots
 from torchal.numerics.quadrature import Quadrature, equally_weighted
-from torchal.pool.factors import Factors, Whole, choose_factors
+from torchal.pool.calibration import class_weights
+from torchal.pool.chunking import require_model, undisturbed
+from torchal.pool.factors import Factors, FromJacobians, choose_factors
 from torchal.pool.memory import require_memory
-from torchal.pool.rows import Rows, read_population, read_rows
+from torchal.pool.reading import named_by, read_population, read_rows
+from torchal.pool.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,8 @@ class Selection:
     """(width,): the diagonal of the prior precision that was added to the information."""
     derivatives: Derivatives
     """The `way` by which the gradients came, and the `reason` why no faster one served."""
+    sharpness: float
+    """The factor on a classifier's logits at which their information was taken."""
 
 
 def select(
@@ -60,6 +65,7 @@ def select(
     parameters: str | Iterable[str] | None = None,
     width: int | None = None,
     rank: int | None = None,
+    calibrate: bool = True,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Selection:
@@ -68,7 +74,11 @@ def select(
     Each pick in turn lowers tr(L M^-1) the most. M is the Fisher information of the prior, the
     `given` inputs (labelled or pending) and the picks so far. L is the mean information of the
     `target` inputs, or of the pool. Without the model's `prior_sd`, a weak prior is scaled to the
-    pool. `pool`, `given` and `target` are arrays, memory maps, Datasets or DataLoaders.
+    pool. `pool`, `given` and `target` are arrays, memory maps, tables, dicts or tuples of tensors,
+    Datasets or DataLoaders.
+
+    A network's logits are scaled until it is fairly sure of the pool, and without a `target` its
+    predicted classes count alike in L. `calibrate=False` takes both as they are.
 
     `exclude` lists rows of the pool that must not be picked, as indices or a mask. `criterion` may
     be `DOptimal()`, or for a small model any other. `parameters` names the parameters or submodules
@@ -78,29 +88,25 @@ def select(
     with at most `width` mixtures of the parameters and `rank` of the outputs. A progress bar shows
     on a terminal, unless `progress` says otherwise.
     """
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"model is a {type(model).__name__}; pass Model(module, likelihood), such as "
-            "Model(network, Gaussian()) or Model(network, Categorical())."
-        )
+    require_model(model)
     n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
     width = None if width is None else require_count(width, "width")
     rank = None if rank is None else require_count(rank, "rank")
     criterion, target = _read_goal(criterion, target)
-    model = model.named_by(pool, given, target)
     unknowns = _unknowns(model, parameters)
+    frozen = [name for name, _ in model.module.named_parameters() if name not in unknowns]
+    model = replace(named_by(model, pool, given, target), frozen=frozen)
     bar = partial(tqdm, disable=None if progress is None else not progress, leave=False)
-    with _undisturbed(model.device):
+    with undisturbed(model.device):
         candidates = read_rows(pool, "pool", model)
-        available = _available(candidates, exclude, n).to(model.device)
+        available = candidates.available(pool, exclude, n).to(model.device)
         earlier = read_rows([] if given is None else given, "given", model)
         population = None if target is None else read_population(target, "target", model)
-        factors = choose_factors(model, candidates, unknowns, width, rank, seed)
-        goal = (
-            None
-            if isinstance(criterion, IOptimal)
-            else _on_parameters(criterion, factors, candidates)
+        is_plain = isinstance(criterion, IOptimal) or criterion == DOptimal()
+        factors = choose_factors(
+            model, candidates, width, rank, seed, calibrate=calibrate, by_parameter=not is_plain
         )
+        goal = None if isinstance(criterion, IOptimal) else _goal(criterion, factors, candidates)
         require_memory(candidates.count, factors)
 
         total = candidates.count + earlier.count + (population.count if population else 0)
@@ -111,55 +117,41 @@ def select(
                     counter.update(len(chunk))
                     yield chunk
 
-            known = factors.root(stream(earlier))
+            known, wanted = factors.root(stream(earlier)), None
             if population is not None:
-                goal = _trace(factors.root(stream(population)), population)
+                wanted = factors.root(stream(population)) / population.count**0.5
+                goal = TraceCriterion(wanted)
             stored = factors.store(stream(candidates), candidates.count)
-    if goal is None:
-        goal = _trace(factors.root(factors.tiles(stored)), candidates)
-    prior = _prior(model, factors, stored, None if population is None else goal.target)
-    fixed = join_roots(known, prior[None])
-    if stored.dtype == torch.float64:
-        # Inputs far from 0 make columns so alike that greedy's updates would lose their digits.
-        basis = Information.from_root(fixed).basis
-        for tile in factors.tiles(stored):
-            tile.copy_(tile @ basis[0])
-        fixed = fixed @ basis
-        goal = goal if goal.target is None else replace(goal, target=goal.target @ basis)
-    with _undisturbed(model.device), bar(total=n, desc="Picks", unit="pick") as counter:
-        picks = greedy(
-            stored[None],
-            goal,
-            n,
-            fixed=fixed,
-            repeats=False,
-            available=available[None],
-            progress=counter.update,
-        )
+        goal = goal or _pool_goal(factors, stored, balance=calibrate)
+        prior = _prior(model, factors, stored, wanted)
+        goal, fixed = _whitened(factors, stored, goal, join_roots(known, prior[None]))
+        with bar(total=n, desc="Picks", unit="pick") as counter:
+            picks = greedy(
+                stored[None],
+                goal,
+                n,
+                fixed=fixed,
+                repeats=False,
+                available=available[None],
+                progress=counter.update,
+            )
     indices, gains = (each[0].cpu() for each in picks)
     if not gains.isfinite().all() or gains[0] <= 0:
         raise ValueError(
             f"No row of the pool gains anything (the best gain is {gains[0]:g}); check that the "
             "module's outputs on the pool and the target depend on its trainable parameters."
         )
-    exact = isinstance(factors, Whole) and factors.rank == factors.outputs
     return Selection(
         candidates.numbers(indices),
         gains,
-        "exact" if exact else "sketched",
+        "exact" if factors.is_exact else "sketched",
         sum(unknowns.values()),
         factors.width,
         factors.rank,
         prior.square().sum(0).cpu(),
         factors.derivatives,
+        factors.responses.sharpness,
     )
-
-
-@contextmanager
-def _undisturbed(device: torch.device) -> Iterator[None]:
-    """Autograd on and autocast off, on this thread, whatever the caller has set."""
-    with recording(), torch.autocast(device.type, enabled=False):
-        yield
 
 
 def _read_goal(criterion: Criterion | None, target: Any) -> tuple[Criterion, Any]:
@@ -200,36 +192,49 @@ def _unknowns(model: Model, chosen: str | Iterable[str] | None) -> dict[str, int
     return {name: value.numel() for name, value in trainable.items()}
 
 
-def _available(pool: Rows, exclude: Array | None, n: int) -> Tensor:
-    if pool.count == 0:
-        raise ValueError("pool is empty; pass at least one unlabelled row.")
-    available = ~pool.marked([] if exclude is None else exclude, "exclude")
-    if n > (count := int(available.sum())):
-        where = "in the pool" if count == pool.count else "of the pool that are not excluded"
-        raise ValueError(f"n={n} is more than the {count} rows {where}; ask for at most {count}.")
-    return available
-
-
-def _on_parameters(criterion: Criterion, factors: Factors, pool: Rows) -> MatrixCriterion:
-    if isinstance(criterion, DOptimal) and criterion.parameters is None:
+def _goal(criterion: Criterion, factors: Factors, pool: Rows) -> MatrixCriterion:
+    if criterion == DOptimal():
         return DeterminantCriterion()
-    if not isinstance(factors, Whole):
+    if not isinstance(factors, FromJacobians):
         raise ValueError(
-            f"criterion={criterion!r} is about single parameters, which a sketch of width "
-            f"{factors.width} mixes; use IOptimal() or DOptimal(), name fewer parameters, or raise "
-            "width to their number."
+            f"criterion={criterion!r} is about single parameters, which needs one tensor of inputs "
+            f"and no sketch (here of width {factors.width}); use IOptimal() or DOptimal(), name "
+            "fewer parameters, or raise width to their number."
         )
 
     def population() -> Quadrature:
         return equally_weighted(
-            torch.cat([rows.double() for _, rows in pool.chunks(pool.count, factors.device)])
+            torch.cat(
+                [tensors_in(x)[0].double() for _, x in pool.chunks(pool.count, factors.device)]
+            )
         )
 
     return criterion.matrix(factors.bound, factors.bound.start[None], population)
 
 
-def _trace(root: Tensor, rows: Rows) -> TraceCriterion:
-    return TraceCriterion(root / rows.count**0.5)
+def _pool_goal(factors: Factors, stored: Tensor, balance: bool) -> TraceCriterion:
+    """The trace over the pool, in which a classifier's predicted classes may count alike."""
+    weights = torch.ones(len(stored), dtype=stored.dtype, device=stored.device)
+    if balance and factors.responses.is_classifier and not factors.is_curve:
+        weights = class_weights(torch.cat(factors.classes)).to(weights)
+    tiles = zip(factors.tiles(stored), factors.tiles(weights.sqrt()[:, None, None]), strict=True)
+    root = factors.root((tile * scale for tile, scale in tiles), rough=True)
+    return TraceCriterion(root / len(stored) ** 0.5)
+
+
+def _whitened(
+    factors: Factors, stored: Tensor, goal: MatrixCriterion, fixed: Tensor
+) -> tuple[MatrixCriterion, Tensor]:
+    """Change a curve's `stored` factors to parameters in which the `fixed` information is I.
+
+    Inputs far from 0 make its columns so alike that greedy's updates would lose their digits.
+    """
+    if not factors.is_curve:
+        return goal, fixed
+    basis = Information.from_root(fixed).basis
+    for tile in factors.tiles(stored):
+        tile.copy_(tile @ basis[0])
+    return goal if goal.target is None else replace(goal, target=goal.target @ basis), fixed @ basis
 
 
 def _prior(model: Model, factors: Factors, stored: Tensor, target: Tensor | None) -> Tensor:

@@ -431,7 +431,9 @@ def test_terms_that_cancel_are_not_taken_for_a_hidden_gradient(size, remainder):
 
 def test_parameters_that_the_forward_rejects_cost_only_their_own_replicate():
     x = draw(5, 1)
-    function = bind(Custom(lambda m, x: torch.distributions.Normal(m.a, m.b).cdf(x), b=1.0), x)
+    function = bind(
+        Custom(lambda m, x: torch.distributions.Normal(m.a, m.b, True).cdf(x), b=1.0), x
+    )
     theta = torch.tensor([[0.5, 2.0], [0.5, -2.0]], dtype=torch.float64)
     outputs, jacobian = function.jacobian(theta, x[None])
     normal = torch.distributions.Normal(*theta[0])

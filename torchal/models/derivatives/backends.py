@@ -5,12 +5,13 @@ Jacobians (R, n, c, P).
 """
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch.func import grad, jacrev, vmap
 
+from torchal.models.derivatives.batch import Inputs, each_tensor
 from torchal.models.derivatives.snapshot import Snapshot, gradient, recording
 from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
 from torchal.models.derivatives.unroll import MAX_SCALARS, Program, unroll
@@ -91,7 +92,7 @@ class Mapped:
         of_row = grad(self._only_output, has_aux=True) if is_single else _by_jacrev(snapshot)
         self._values, self._derivatives = vmap(self._of_rows), vmap(vmap(of_row, (None, 0)))
 
-    def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
+    def outputs(self, theta: Tensor, x: Inputs) -> Tensor:
         with self._snapshot.batchable():
             return self._values(theta, _for_each(theta, x))
 
@@ -99,13 +100,13 @@ class Mapped:
         # Under inference_mode, torch 2.11's jacrev silently returns zeros.
         with self._snapshot.batchable(), torch.inference_mode(False):
             theta, x = (part.clone() if part.is_inference() else part for part in (theta, x))
-            slopes, outputs = self._derivatives(theta, _for_each(theta, x).unsqueeze(2))
+            slopes, outputs = self._derivatives(theta, _for_each(theta, x[:, :, None]))
         return outputs.flatten(2), slopes.reshape(*outputs.shape[:2], -1, theta.shape[1])
 
     def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
         return _pullback(self.outputs, theta, x)
 
-    def _of_rows(self, theta: Tensor, rows: Tensor) -> Tensor:
+    def _of_rows(self, theta: Tensor, rows: Inputs) -> Tensor:
         outputs = self._snapshot(theta, rows)
         return outputs if self._weights is None else outputs @ self._weights
 
@@ -120,7 +121,7 @@ class Looped:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
-    def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
+    def outputs(self, theta: Tensor, x: Inputs) -> Tensor:
         pairs = zip(theta, _for_each(theta, x), strict=True)
         return torch.stack([self._values(*pair) for pair in pairs])
 
@@ -132,7 +133,7 @@ class Looped:
     def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
         return _pullback(self.outputs, theta, x)
 
-    def _values(self, theta: Tensor, rows: Tensor) -> Tensor:
+    def _values(self, theta: Tensor, rows: Inputs) -> Tensor:
         try:
             return self._snapshot(theta, rows)
         except Exception as error:
@@ -238,8 +239,8 @@ def _leaf(theta: Tensor) -> Tensor:
     return theta.detach().clone().requires_grad_()
 
 
-def _for_each(theta: Tensor, x: Tensor) -> Tensor:
-    return x.expand(len(theta), *x.shape[1:])
+def _for_each(theta: Tensor, x: Inputs) -> Any:
+    return each_tensor(x, lambda part: part.expand(len(theta), *part.shape[1:]))
 
 
 def _run(program: Program, theta: Tensor, x: Tensor) -> Tensor:

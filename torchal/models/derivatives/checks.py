@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchal.errors import ModuleError
 from torchal.models.derivatives.backends import Evaluator, Looped, Mapped
+from torchal.models.derivatives.batch import Batch, Forward, Inputs
 from torchal.models.derivatives.probe import LARGE, Probe, trial
 from torchal.models.derivatives.snapshot import Snapshot
 from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
@@ -21,14 +22,21 @@ _SOLVER_ERROR = 1e-3
 """An adaptive solver's results, and their derivatives, are only about this accurate."""
 
 
-def checked_copy(module: nn.Module, rows: Tensor, frozen: Collection[str]) -> Probe:
-    """The probe of a copy in the module's own dtype. A float64 copy settles any doubt."""
+def checked_copy(
+    module: nn.Module,
+    rows: Inputs,
+    frozen: Collection[str],
+    forward: Forward | None = None,
+    *,
+    precise: bool = False,
+) -> Probe:
+    """The probe of a copy, in the module's own dtype unless `precise`. Float64 settles a doubt."""
     with trial():
-        probe = Probe(Snapshot(module, rows, frozen, precise=False), rows)
+        probe = Probe(Snapshot(module, rows, frozen, forward, precise=precise), rows)
         if probe.leaves_autograd or _mixing(probe):
-            precise = Probe(Snapshot(module, rows, frozen), rows)
-            require_independent_rows(precise)
-            require_true_gradient(precise, Looped(precise.snapshot))
+            judge = probe if precise else Probe(Snapshot(module, rows, frozen, forward), rows)
+            require_independent_rows(judge)
+            require_true_gradient(judge, Looped(judge.snapshot))
     return probe
 
 
@@ -50,7 +58,7 @@ def _mixing(probe: Probe) -> str:
         raise_if_out_of_memory(error)
     # A solver chooses its steps for the whole batch, which moves the last digits.
     looped, theta, rows = Looped(probe.snapshot), probe.theta[None], probe.rows
-    if len(probe.theta) > LARGE or not probe.snapshot.is_precise:
+    if len(probe.theta) > LARGE or not probe.snapshot.is_precise or isinstance(rows, Batch):
         alone = torch.cat([looped.outputs(theta, row[None]) for row in rows.split(1)], 1)
         return _difference(alone, probe.outputs[None], _slack(probe, probe.outputs[None]))
     outputs, backwards = zip(*(looped.pullback(theta, r[None]) for r in rows.split(1)), strict=True)

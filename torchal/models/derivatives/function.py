@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from torchal.errors import ModuleError
 from torchal.models.derivatives.backends import (
     Derivatives,
     Evaluator,
@@ -19,6 +20,7 @@ from torchal.models.derivatives.backends import (
     Unrolled,
     reason_for,
 )
+from torchal.models.derivatives.batch import Forward
 from torchal.models.derivatives.checks import require_independent_rows, require_true_gradient
 from torchal.models.derivatives.copies import AnyPrecision, float64_copy
 from torchal.models.derivatives.probe import LARGE, Probe, probe_rows, trial
@@ -35,11 +37,22 @@ class ModuleFunction:
     is random, or whose gradient disagrees with finite differences is refused.
     """
 
-    def __init__(self, module: nn.Module, rows: Tensor, frozen: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        rows: Tensor,
+        frozen: Collection[str] = (),
+        forward: Forward | None = None,
+    ) -> None:
         self.row_shape = tuple(rows.shape[1:])
         with trial():
             rows = probe_rows(rows)
-            self._snapshot = Snapshot(module, rows, frozen)
+            self._snapshot = Snapshot(module, rows, frozen, forward)
+            if len(shape := self._snapshot.output_shape) > 1:
+                raise ModuleError(
+                    f"{self._snapshot.name} returned the shape {tuple(shape)} for each row; only "
+                    "select takes that. Flatten it to (n,) or (n, outputs)."
+                )
             self.start = self._snapshot.start
             self.shapes = {name: p.shape for name, p in self._snapshot.trainable.items()}
             self.output_count = self._snapshot.output_count

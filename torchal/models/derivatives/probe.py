@@ -5,12 +5,14 @@ It runs a little away from the module's parameters, since zeros there sit on kin
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchal.errors import ModuleError
 from torchal.models.derivatives.backends import Looped, Mapped, Unrolled, transposed_product
+from torchal.models.derivatives.batch import Inputs
 from torchal.models.derivatives.snapshot import Snapshot, not_differentiable, recording
 from torchal.models.derivatives.torch_compat import last_step, quietly, raise_if_out_of_memory
 from torchal.models.derivatives.watch import Exits, is_random
@@ -42,7 +44,7 @@ def trial() -> Iterator[None]:
 class Probe:
     """Refuses a module that does not repeat itself, or whose gradient cannot reach `theta`."""
 
-    def __init__(self, snapshot: Snapshot, rows: Tensor) -> None:
+    def __init__(self, snapshot: Snapshot, rows: Inputs) -> None:
         self.snapshot = snapshot
         start = snapshot.start
         normal = Streams(0, range(1), start.device).normal
@@ -90,7 +92,7 @@ class Probe:
         return Mapped(self.snapshot)
 
     @torch.no_grad()
-    def _choose_point(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _choose_point(self, rows: Inputs) -> tuple[Tensor, Any, Tensor]:
         """Parameters near the start, the rows that are defined there, and their outputs."""
         start, looped = self.snapshot.start, Looped(self.snapshot)
         move = torch.where(start == 0, self.direction.abs(), start * self.direction)

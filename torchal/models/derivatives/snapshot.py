@@ -2,12 +2,21 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchal.errors import ModuleError
+from torchal.models.derivatives.batch import (
+    Batch,
+    Forward,
+    Inputs,
+    call,
+    each_tensor,
+    join,
+    tensors_in,
+)
 from torchal.models.derivatives.copies import Float64, deep_copy, private_copy, shallow_copy
 from torchal.models.derivatives.kernels import Differentiable, Unfused
 from torchal.models.derivatives.torch_compat import (
@@ -17,6 +26,8 @@ from torchal.models.derivatives.torch_compat import (
 )
 from torchal.models.derivatives.watch import NoDraws
 
+_Rows = TypeVar("_Rows", bound=Inputs)
+
 
 class Snapshot:
     """An eval-mode copy of a module, and the way to call it on inputs like `rows`.
@@ -25,11 +36,18 @@ class Snapshot:
     """
 
     def __init__(
-        self, module: nn.Module, rows: Tensor, frozen: Collection[str], *, precise: bool = True
+        self,
+        module: nn.Module,
+        rows: Inputs,
+        frozen: Collection[str],
+        forward: Forward | None = None,
+        *,
+        precise: bool = True,
     ) -> None:
-        self.name, self.is_precise = type(module).__name__, precise
+        self.name, self.is_precise, self._call = type(module).__name__, precise, forward
         require_supported(module)
-        self.module, tensors = private_copy(module, rows.device, torch.float64 if precise else None)
+        device = next(iter([*tensors_in(rows), *module.parameters(), torch.empty(0)])).device
+        self.module, tensors = private_copy(module, device, torch.float64 if precise else None)
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and name not in frozen)
         self.trainable = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
@@ -48,7 +66,7 @@ class Snapshot:
         for part in self.module.modules():
             if isinstance(part, nn.TransformerEncoder):
                 part.use_nested_tensor = False  # it would branch on the mask, which vmap cannot
-        self._on_cudnn = rows.is_cuda and self._prepare_recurrences()
+        self._on_cudnn = device.type == "cuda" and self._prepare_recurrences()
         self.outsiders = [t for t in (*tensors, *module.parameters()) if t.requires_grad]
         """Tensors that want a gradient but cannot get one through `theta`."""
 
@@ -58,7 +76,9 @@ class Snapshot:
         """Whether the forward makes float32 for itself, which a precise copy must widen."""
         self._is_fused = self._one_at_a_time = self._needs_two_rows = False
         self._input_dtypes: dict[torch.dtype, torch.dtype] = {}
-        self.output_count = self.adapt(rows)
+        self.output_shape = self.adapt(rows)
+        """Of one row like the first: (c,), or more axes for outputs at each token or pixel."""
+        self.output_count = self.output_shape.numel()
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
         named = zip(self.trainable.items(), theta.split_with_sizes(self._sizes), strict=True)
@@ -68,9 +88,9 @@ class Snapshot:
         """`theta`, (..., P), with the padding rows of embeddings as they started."""
         return theta if self._padding is None else torch.where(self._padding, self.start, theta)
 
-    def __call__(self, theta: Tensor, rows: Tensor) -> Tensor:
+    def __call__(self, theta: Tensor, rows: Inputs) -> Tensor:
         """The outputs, (n, c), differentiable in `theta`, (P,)."""
-        return self.run(self._at(theta), rows)
+        return self.run(self._at(theta), rows).flatten(1)
 
     def holding(self, values: Mapping[str, Tensor]) -> nn.Module:
         """A throwaway module, with these values in place of the parameters that they name."""
@@ -79,13 +99,13 @@ class Snapshot:
             return shallow_copy(self.module, replacements)
         return deep_copy(self.module, {id(t): t for t in self.outsiders} | replacements)
 
-    def run(self, module: nn.Module, rows: Tensor) -> Tensor:
-        """The outputs, (n, c), of a module from `holding`."""
+    def run(self, module: nn.Module, rows: Inputs) -> Tensor:
+        """The outputs, (n, c) or (n, ...), of a module from `holding`."""
         if self._one_at_a_time:
-            return torch.cat([self._forward(module, row).reshape(1, -1) for row in rows.split(1)])
+            return torch.cat([_by_row(self._forward(module, row), 1) for row in rows.split(1)])
         if self._needs_two_rows and len(rows) == 1:
-            return self._forward(module, torch.cat([rows, rows])).reshape(2, -1)[:1]
-        return self._forward(module, rows).reshape(len(rows), -1)
+            return _by_row(self._forward(module, join([rows, rows])), 2)[:1]
+        return _by_row(self._forward(module, rows), len(rows))
 
     @contextmanager
     def batchable(self) -> Iterator[None]:
@@ -93,10 +113,12 @@ class Snapshot:
         with quietly(UNBATCHED_KERNEL), Unfused() if self._is_fused else nullcontext():
             yield
 
-    def checked(self, rows: Tensor) -> Tensor:
+    def checked(self, rows: _Rows) -> _Rows:
         """`rows`, unless the module takes whole numbers and they hold a fraction."""
         if _kind(rows) not in self._input_dtypes:
             self.adapt(rows[:2])
+        if isinstance(rows, Batch):
+            return rows
         is_cut = rows.is_floating_point() and not self._input_dtypes[_kind(rows)].is_floating_point
         if is_cut and (fractional := rows.frac().abs() > 0).any():
             raise ValueError(
@@ -106,13 +128,13 @@ class Snapshot:
         return rows
 
     @torch.no_grad()
-    def adapt(self, rows: Tensor) -> int:
-        """Find the dtype and the number of such rows that the forward takes; count its outputs."""
-        rows = rows if len(rows) > 1 else torch.cat([rows, rows])
+    def adapt(self, rows: Inputs) -> torch.Size:
+        """Find the dtype and number of such rows that the forward takes, and a row's outputs."""
+        rows = rows if len(rows) > 1 else join([rows, rows])
         errors: list[Exception] = []
         widening, unfused = Float64(), Unfused()
 
-        def count(*batches: Tensor) -> int | None:
+        def count(*batches: Inputs) -> torch.Size | None:
             try:
                 module = self._at(self.start)
                 with unfused, widening if self.is_precise else nullcontext():
@@ -123,7 +145,7 @@ class Snapshot:
                 raise_if_out_of_memory(error)
                 errors.append(error)
                 return None
-            return count_outputs(self.name, outputs[0], batches[0])
+            return _output_shape(self.name, outputs[0], batches[0])
 
         before = self._input_dtypes
         for dtype in self._dtypes_for(rows):
@@ -138,24 +160,26 @@ class Snapshot:
             self._input_dtypes = before
             reasons = "; then, in another dtype: ".join(dict.fromkeys(map(str, errors[::2])))
             raise ModuleError(
-                f"{self.name} failed on inputs of shape {tuple(rows.shape)}: {reasons.rstrip('.')}"
+                f"{self.name} failed on inputs of shape {_shapes(rows)}: {reasons.rstrip('.')}"
                 ". Check its forward, and give one column for each input that it takes."
             ) from errors[0]
-        if alone not in (found, None):
+        if alone is not None and alone != found:
             raise ModuleError(
-                f"{self.name} returned {together} outputs a row for {len(rows)} rows, but {alone} "
-                "for one. Shapes (n, 1) and (n,) broadcast to (n, n); use x[:, 0]."
+                f"{self.name} returned {found.numel()} outputs a row for {len(rows)} rows, but "
+                f"{alone.numel()} for one. Shapes (n, 1) and (n,) broadcast to (n, n); use x[:, 0]."
             )
         self._one_at_a_time, self._needs_two_rows = together is None, alone is None
         self.widens |= widening.was_needed
         self._is_fused |= unfused.was_needed
         return found
 
-    def _dtypes_for(self, rows: Tensor) -> list[torch.dtype]:
+    def _dtypes_for(self, rows: Inputs) -> list[torch.dtype]:
         own = {value.dtype for value in self.module.parameters() if value.is_floating_point()}
         # Half precision comes last: it would round a column of category numbers.
         own |= {torch.promote_types(dtype, torch.float32) for dtype in own}
         floats = sorted(own, key=lambda dtype: (-dtype.itemsize, str(dtype)))
+        if isinstance(rows, Batch):
+            return floats
         if not rows.is_floating_point():
             return [rows.dtype, *floats, torch.long]
         return [*floats, torch.long] if rows.equal(rows.round()) else floats
@@ -183,33 +207,48 @@ class Snapshot:
         # Copies, since a forward may clip its parameters in place.
         return self.holding({k: v.to(self.trainable[k].dtype, copy=True) for k, v in named.items()})
 
-    def _forward(self, module: nn.Module, rows: Tensor) -> Any:
+    def _forward(self, module: nn.Module, rows: Inputs) -> Any:
         # A copy, since a forward may write to its argument.
-        rows = rows.to(self._input_dtypes[_kind(rows)], copy=True)
+        dtype, is_whole = self._input_dtypes[_kind(rows)], isinstance(rows, Tensor)
+        rows = each_tensor(
+            rows,
+            lambda t: t.to(dtype, copy=True) if is_whole or t.is_floating_point() else t.clone(),
+        )
         with Float64() if self.widens else nullcontext():
             if not self._on_cudnn:
-                return module(rows)
+                return call(module, rows, self._call)
             with Differentiable(), quietly("RNN module weights are not part of single"):
-                return module(rows)
+                return call(module, rows, self._call)
 
 
-def _kind(rows: Tensor) -> torch.dtype:
+def _kind(rows: Inputs) -> torch.dtype:
     """Floats of every precision are passed alike."""
-    return torch.float64 if rows.is_floating_point() else rows.dtype
+    return torch.float64 if isinstance(rows, Batch) or rows.is_floating_point() else rows.dtype
 
 
-def count_outputs(name: str, outputs: object, rows: Tensor) -> int:
-    """The outputs a row in what the module called `name` returned for `rows`."""
+def _by_row(outputs: Tensor, count: int) -> Tensor:
+    return outputs if outputs.ndim > 1 else outputs.reshape(count, -1)
+
+
+def _shapes(rows: Inputs) -> object:
+    if isinstance(rows, Batch):
+        return {key: tuple(part.shape) for key, part in rows.parts.items()}
+    return tuple(rows.shape)
+
+
+def _output_shape(name: str, outputs: object, rows: Inputs) -> torch.Size:
+    """The shape of one row's part of what the module called `name` returned for `rows`."""
     if isinstance(outputs, Tensor) and outputs.is_floating_point() and outputs.numel():
         squeezed = len(rows) == 1 and outputs.ndim < 2
-        if squeezed or (outputs.ndim in (1, 2) and len(outputs) == len(rows)):
-            return outputs.numel() // len(rows)
+        if squeezed or (outputs.ndim and len(outputs) == len(rows)):
+            return _by_row(outputs, len(rows)).shape[1:]
     found = type(outputs).__name__
     if isinstance(outputs, Tensor):
         found = f"{outputs.dtype} of shape {tuple(outputs.shape)}"
     raise ModuleError(
-        f"{name} returned {found} for inputs of shape {tuple(rows.shape)}; it must "
-        "return one floating-point tensor of shape (n,) or (n, outputs)."
+        f"{name} returned {found} for inputs of shape {_shapes(rows)}; it must return one "
+        "floating-point tensor of shape (n,) or (n, outputs), or a mapping that holds one as "
+        "'logits'. Model(forward=lambda module, batch: ...) can pick one out."
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 UNBATCHED_KERNEL = "There is a performance drop"
@@ -59,6 +60,11 @@ def raise_if_out_of_memory(error: Exception) -> None:
         raise error
     if "DefaultCPUAllocator" in str(error) or "std::bad_alloc" in str(error):
         raise MemoryError(str(error)) from error
+
+
+def register_container(kind: type, flatten: Any, unflatten: Any) -> None:
+    """Let `vmap` map over the tensors inside a class."""
+    _pytree.register_pytree_node(kind, flatten, unflatten)
 
 
 def write_count(tensor: Tensor) -> int:

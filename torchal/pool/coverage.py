@@ -1,0 +1,143 @@
+"""A first batch that stands for the whole pool, chosen with no labels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from torchal.errors import ModuleError
+from torchal.models.arrays import Array, require_count
+from torchal.models.derivatives.batch import Inputs, tensors_in
+from torchal.models.model import Model
+from torchal.numerics.chunks import slices
+from torchal.pool.chunking import Runner, require_model
+from torchal.pool.layers import CONVOLUTIONS
+from torchal.pool.outputs import padding_mask
+from torchal.pool.reading import named_by, read_rows
+from torchal.pool.rows import Rows
+
+_SAMPLE, _ROUND = 6144, 768
+"""So many random rows of the pool are compared at a time, for at most so many picks."""
+_REACH = 0.5
+"""The kernel's squared length scale, as a share of the mean squared distance between rows."""
+_RECHECKED = 64
+
+
+def cover(
+    model: Model,
+    pool: Any,
+    n: int,
+    *,
+    given: Any = None,
+    exclude: Array | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """The indices, (n,), of a first batch to label: rows that between them are near all the others.
+
+    It needs no labels and no trained head. A table of numbers is compared in its standardised
+    columns, and anything else in the features that the module's last linear layer takes. The
+    arguments are those of `select`.
+    """
+    require_model(model)
+    n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
+    model = named_by(model, pool, given)
+    rows = read_rows(pool, "pool", model)
+    available = rows.available(pool, exclude, n).numpy()
+    features = _features(model, rows)
+    earlier = read_rows([] if given is None else given, "given", model)
+    known = [features(earlier.spread(_SAMPLE))] if earlier.count else []
+    generator, picks = np.random.default_rng(seed), []
+    for part in slices(n, _ROUND):
+        drawn = np.sort(generator.permutation(np.flatnonzero(available))[:_SAMPLE])
+        points = features(rows.only(torch.from_numpy(drawn)))
+        chosen = _facilities(points, known, part.stop - part.start, _is_table(rows))
+        known.append(points[chosen])
+        picks.append(drawn[chosen])
+        available[picks[-1]] = False
+    return rows.numbers(torch.from_numpy(np.concatenate(picks)))
+
+
+def _facilities(points: Tensor, known: list[Tensor], n: int, standardise: bool) -> list[int]:
+    """Greedy facility location: each pick most raises the rows' likeness to their nearest pick."""
+    sd, mean = torch.std_mean(points, 0, correction=0)
+    scale = torch.ones_like(sd)
+    if standardise:  # an indicator of a rare level has a tiny sd, but is no more telling for that
+        scale = torch.maximum(sd, (points.amax(0) - points.amin(0)) / 10).where(sd > 0, 1)
+    ours, *others = (((each - mean) / scale).float() for each in (points, *known))
+    reach = (2 * _REACH * ours.square().sum(1).mean()).clamp(min=1e-30)
+
+    def likeness(rows: Tensor) -> Tensor:
+        return torch.cdist(rows, ours).square_().div_(-reach).exp_()
+
+    served = torch.zeros_like(ours[:, 0])
+    for rows in others:
+        served = served.maximum(likeness(rows).amax(0))
+    kernel = likeness(ours)
+    chosen: list[int] = []
+    # Gains only fall, so a stale one is a bound, and only the leaders need a fresh look.
+    bounds = kernel.sum(1)
+    while len(chosen) < n:
+        leaders = bounds.topk(min(_RECHECKED, len(bounds) - len(chosen))).indices
+        bounds[leaders] = kernel[leaders].sub_(served).clamp_(min=0).sum(1)
+        best = int(leaders[bounds[leaders].argmax()])
+        if bounds[best] >= bounds.max():
+            chosen.append(best)
+            served, bounds[best] = served.maximum(kernel[best]), -1
+    return chosen
+
+
+def _is_table(rows: Rows) -> bool:
+    probe = rows.probe
+    return isinstance(probe, Tensor) and probe.ndim == 2 and probe.is_floating_point()
+
+
+def _features(model: Model, pool: Rows) -> Callable[[Rows], Tensor]:
+    """A map from rows to float64 points, (n, d)."""
+    if _is_table(pool):
+        return lambda rows: torch.cat(
+            [tensors_in(x)[0].double() for _, x in rows.chunks(_SAMPLE, model.device)]
+        )
+    run = Runner(model, pool)
+
+    def of_chunk(rows: Inputs) -> Tensor:
+        with _LastLayer() as last:
+            run(rows)
+        return last.features(rows, run.snapshot.name)
+
+    def of_rows(rows: Rows) -> Tensor:
+        points = torch.cat([chunk for _, chunk in run.chunker.map(of_chunk, rows)])
+        rows.require_finite(points, f"The module's last layer on {rows.name}", 0)
+        return points
+
+    return of_rows
+
+
+class _LastLayer(TorchFunctionMode):
+    """Keeps the argument of the last linear layer or convolution, with its channels last."""
+
+    argument: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear:
+            self.argument = args[0]
+        elif func in CONVOLUTIONS:
+            self.argument = args[0].movedim(1, -1)
+        return func(*args, **(kwargs or {}))
+
+    def features(self, rows: Inputs, name: str) -> Tensor:
+        """(n, d): the mean over any positions that are not padding."""
+        if self.argument is None or len(self.argument) != len(rows):
+            raise ModuleError(
+                f"{name} does not end in a linear layer or a convolution on its rows; pass cover "
+                "a table of features as the pool."
+            )
+        values = self.argument.double().reshape(len(rows), -1, self.argument.shape[-1])
+        mask = padding_mask(rows, self.argument.shape[:-1])
+        if mask is None:
+            return values.mean(1)
+        weights = mask.flatten(1)[..., None]
+        return values.where(weights, 0).sum(1) / weights.sum(1).clamp(min=1)

@@ -1,0 +1,131 @@
+"""Whatever a user passes as a pool, as rows."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from torchal.models.derivatives.batch import Batch
+from torchal.models.model import Model
+from torchal.models.population import as_population, is_distribution
+from torchal.pool.indexing import is_batch_of_tokens, is_hub_dataset, reload
+from torchal.pool.inputs import Collator, Reader
+from torchal.pool.rows import ArrayRows, LoadedRows, Rows, StreamedRows
+
+_BATCH = 256
+
+
+def named_by(model: Model, *sources: Any) -> Model:
+    """The model with the names of the first source that is a table of one input's columns."""
+    read = Reader.of(model, "pool")
+    tables = (s for s in sources if not isinstance(s, Mapping) or read.is_table(s))
+    return model.named_by(*(table for table in tables if not is_hub_dataset(table)))
+
+
+def read_rows(source: Any, name: str, model: Model) -> Rows:
+    """`source`, which may be empty, as rows. Arrays, memory maps and data sets are not copied."""
+    read = Reader.of(model, name)
+    if hasattr(source, "tocsr") or (isinstance(source, Tensor) and source.layout != torch.strided):
+        raise TypeError(f"{name} is sparse; make it dense, or pass a Dataset of dense rows.")
+    if isinstance(source, Iterator):
+        raise TypeError(
+            f"{name} is an iterator, which can be read only once; pass an array, a Dataset or a "
+            "DataLoader."
+        )
+    if type(source) is data.TensorDataset:  # a subclass may transform its items
+        return _in_memory(read(source.tensors), name)
+    if isinstance(source, data.DataLoader):
+        return _read_loader(source, read)
+    if isinstance(source, Sized) and getattr(source, "ndim", None) != 0 and len(source) == 0:
+        return ArrayRows(name, np.empty((0, 1)))
+    if isinstance(source, data.Dataset) or is_hub_dataset(source):
+        return _read_loader(data.DataLoader(source, _BATCH), read)
+    if isinstance(source, Mapping):
+        return _in_memory(read.named(source), name)
+    if isinstance(source, list | tuple) and (rows := _read_sequence(source, read)) is not None:
+        return rows
+    numeric = type(source) in (np.ndarray, np.memmap) and source.dtype.kind in "biuf"
+    direct = numeric or (isinstance(source, Tensor) and not source.is_complex())
+    if not direct or source.ndim == 0 or model.columns.names:
+        source = model.columns.rows(source, name)
+    return _in_memory(source, name)
+
+
+def read_population(source: Any, name: str, model: Model) -> Rows:
+    """As `read_rows`, but never empty, and a distribution stands for its quadrature."""
+    weights = None
+    if is_distribution(source):
+        source, weights = as_population(source, model).quadrature(model.device)
+    rows = read_rows(source, name, model)
+    rows.weights = None if weights is None else weights * rows.count
+    if rows.count == 0:
+        raise ValueError(f"{name} is empty; pass at least one row, or leave it out.")
+    return rows
+
+
+def _in_memory(array: Any, name: str) -> Rows:
+    rows = ArrayRows(name, array)
+    return rows if isinstance(array, Batch) else rows.check()
+
+
+def _read_sequence(source: Any, read: Reader) -> Rows | None:
+    """A list or a tuple that holds something other than plain rows of numbers."""
+    first = source[0]
+    takes_several = read.has_forward or len(read.places) > 1
+    if isinstance(source, tuple) and takes_several and getattr(first, "ndim", 0) > 0:
+        return _in_memory(read.in_order(source), read.name)
+    if isinstance(first, str) and read.has_forward:
+        return _in_memory(read.in_order([source]), read.name)
+    if not isinstance(first, Mapping):
+        return None
+    if is_batch_of_tokens(first):
+        return _read_batches(data.DataLoader(source, None, collate_fn=dict), read)
+    if all(getattr(part, "ndim", 0) < 2 for part in first.values()):
+        return _read_loader(data.DataLoader(source, _BATCH), read)
+    raise ValueError(
+        f"{read.name} is a list of dicts that may be rows or batches. Pass DataLoader({read.name}) "
+        "for rows, or join batches into one dict."
+    )
+
+
+def _read_loader(loader: data.DataLoader[Any], read: Reader) -> Rows:
+    """A loader's rows, numbered as in its data set, whatever order it would shuffle them into."""
+    name, items, collate = read.name, loader.dataset, Collator(loader.collate_fn, read)
+    if isinstance(items, data.IterableDataset):
+        if loader.batch_size is None:  # the stream makes its own batches
+            return _read_batches(loader, read)
+        return StreamedRows.counted(name, reload(loader, items, collate))
+    if loader.batch_sampler is None:
+        raise ValueError(f"{name} is a DataLoader with batch_size=None; give it a batch size.")
+    if not isinstance(items, Sized):
+        raise TypeError(f"{name} is a data set of unknown length; give it a __len__ method.")
+    numbering = _reachable(loader.batch_sampler, len(items))
+    return LoadedRows(name, reload(loader, items, collate, numbering), len(items), numbering)
+
+
+def _read_batches(loader: data.DataLoader[Any], read: Reader) -> Rows:
+    """A loader whose items are batches already. Their rows are numbered end to end."""
+    loader = copy.copy(loader)
+    loader.collate_fn = Collator(loader.collate_fn, read, takes_batch=True)
+    loader.generator = torch.Generator("cpu")
+    return StreamedRows.counted(read.name, loader)
+
+
+def _reachable(batches: Iterable[list[int]], extent: int) -> list[int] | None:
+    """The indices that a batch sampler can give, in order, or None for all `extent` of them."""
+    sampler = getattr(batches, "sampler", None)
+    indices: Iterable[int]
+    if isinstance(sampler, data.SequentialSampler | data.RandomSampler):
+        indices = range(len(sampler.data_source))
+    elif isinstance(sampler, data.SubsetRandomSampler):
+        indices = sampler.indices
+    elif isinstance(sampler, data.WeightedRandomSampler):
+        indices = sampler.weights.nonzero()[:, 0].tolist()
+    else:
+        indices = itertools.chain.from_iterable(batches) if sampler is None else sampler
+    return None if indices == range(extent) else sorted(set(map(int, indices)))
