@@ -46,7 +46,8 @@ def test_a_derived_quantity_matches_the_fit_that_has_it_as_a_parameter():
     direct = fit_formula("y ~ b*(x + r)", {"b": 1, "r": 1}, positive=["r"]).derive("r")
     derived = fit_line().derive(lambda p: p["a"] / p["b"], log=True)
     np.testing.assert_allclose(derived, direct, rtol=1e-7)
-    assert derived.low * derived.high == pytest.approx(derived.estimate**2)
+    wald = fit_line().derive(lambda p: p["a"] / p["b"], log=True, method="wald")
+    assert wald.low * wald.high == pytest.approx(wald.estimate**2)
     assert fit_line().derive(lambda p: [p["a"], p["a"] + p["b"]]).low.shape == (2,)
 
 

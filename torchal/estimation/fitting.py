@@ -1,34 +1,31 @@
 """One model fitted to one data set."""
 
 from dataclasses import replace
-from typing import Literal
 
-import numpy as np
-import torch
-from torch import Tensor
-
+from torchal.estimation.controls import with_controls
 from torchal.estimation.diagnostics.convergence import overflows, require_differentiable
+from torchal.estimation.diagnostics.verdict import require_begun
 from torchal.estimation.fitter import Fitter, checked_fit
+from torchal.estimation.groups.fitting import grouped_fit, in_groups
+from torchal.estimation.growth import with_growth
 from torchal.estimation.observations import Observations
+from torchal.estimation.responses import Errors, with_censoring, with_trials, with_weights
 from torchal.estimation.result import Fit, warned
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.pipeline import estimate
 from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan
 from torchal.estimation.solve.refinement import refined
 from torchal.estimation.solve.starts import starting_points
+from torchal.models.adapted import AdaptedModel
 from torchal.models.arrays import (
     Array,
-    as_columns,
-    as_tensor,
     require_count,
-    require_finite,
     require_same_index,
 )
+from torchal.models.group_sd import read_random
 from torchal.models.likelihoods import Gaussian, Likelihood
-from torchal.models.likelihoods.base import missing_outputs, refuse
-from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel, Model
 from torchal.numerics.streams import Streams
-
-Errors = Literal["model", "sandwich"]
 
 
 def fit(
@@ -39,6 +36,7 @@ def fit(
     weights: Array | None = None,
     trials: Array | None = None,
     censored: Array | None = None,
+    groups: object = None,
     errors: Errors | None = None,
     restarts: int | None = None,
     seed: int = 0,
@@ -59,6 +57,7 @@ def fit(
     declares that they are inverse variances.
 
     `censored` is -1 where the response is only known to be below y, +1 where above, and else 0.
+    `groups` labels each row, for a model with `separate` or `random` parameters.
     """
     return warned(
         quiet_fit(
@@ -68,6 +67,7 @@ def fit(
             weights=weights,
             trials=trials,
             censored=censored,
+            groups=groups,
             errors=errors,
             restarts=restarts,
             seed=seed,
@@ -84,6 +84,7 @@ def quiet_fit(
     weights: Array | None = None,
     trials: Array | None = None,
     censored: Array | None = None,
+    groups: object = None,
     errors: Errors | None = None,
     restarts: int | None = None,
     seed: int = 0,
@@ -95,105 +96,86 @@ def quiet_fit(
     if errors not in (None, "model", "sandwich"):
         raise ValueError(f"errors={errors!r} is not valid; use 'model' or 'sandwich'.")
     max_iterations = require_count(max_iterations, "max_iterations")
-    require_same_index({"x": x, "y": y, "weights": weights, "trials": trials, "censored": censored})
+    columns = {"weights": weights, "trials": trials, "censored": censored, "groups": groups}
+    require_same_index({"x": x, "y": y, **columns})
     stated = model.likelihood
-    if isinstance(stated, Gaussian) and stated.limits is not None:
-        model = replace(model, likelihood=replace(stated, limits=None))
-    model = model.named_by(x)
+    model = replace(model, likelihood=_to_begin_with(stated)).named_by(x)
     rows = model.rows(x)
-    streams = Streams(require_count(seed, "seed", minimum=0), range(1), rows.device)
+    seed = require_count(seed, "seed", minimum=0)
+    restarts = None if restarts is None else require_count(restarts, "restarts", minimum=0)
     bound = BoundModel(model, rows)
     shape = len(rows), bound.output_count
     if trials is None:
         data = Observations(rows[None], model.likelihood.encode(y, "y", shape, rows.device)[None])
     else:
-        data = _with_trials(model.likelihood, rows, y, trials, shape)
-    data = _with_censoring(_with_weights(data, weights, errors), censored, stated)
+        data = with_trials(model.likelihood, rows, y, trials, shape)
+    data = with_censoring(with_weights(data, weights, errors), censored, stated)
+    bound = with_controls(bound, data)
+    _require_groups(model, data, groups)
 
-    plan = FitPlan.of(bound, data)
-    restarts = None if restarts is None else require_count(restarts, "restarts", minimum=0)
+    grouped = None if groups is None else in_groups(bound, data, groups, model)
+    is_plain = grouped is not None or data.censored is not None or isinstance(bound, AdaptedModel)
+    best = _searched(bound, data, restarts, seed, max_iterations, is_plain)
+    if grouped is None:
+        result = checked_fit(bound, data, best if best.ridge.any() else refined(bound, data, best))
+    else:
+        require_begun(bound, data, best)
+        result = grouped_fit(*grouped, best, read_random(model.random))
+    if isinstance(stated, Gaussian) and stated.learns_power:
+        return with_growth(result, stated)
+    return result
+
+
+def _searched(
+    model: BoundModel,
+    data: Observations,
+    restarts: int | None,
+    seed: int,
+    max_iterations: int,
+    is_plain: bool,
+) -> Estimate:
+    """The best fit to all the rows as one group. A plain one is never left to the evidence."""
+    plan, rows = FitPlan.of(model, data), data.x[0]
     searches = plan.restarts if restarts is None else restarts
-    starts = starting_points(bound, data, streams, searches, "starts", thorough=True)
+    streams = Streams(seed, range(1), rows.device)
+    starts = starting_points(model, data, streams, searches, "starts", thorough=True)
     guessed = starts.shape[1] > 1 and not plan.model_starts_itself
     if (
         guessed
         and plan.affords_fisher
         and not plan.has_many_rows
-        and not overflows(bound, rows, bound.start[None])
+        and not overflows(model, rows, model.start[None])
     ):
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
-        require_differentiable(bound, rows, bound.start[None])
+        require_differentiable(model, rows, model.start[None])
     solver = plan.precise_solver(starts.shape[1], max_iterations)
-    fitter = Fitter(bound, seed, DEFAULT_RESTARTS if restarts is None else restarts, solver)
-    best = fitter(data, starts)
-    return checked_fit(bound, data, best if best.ridge.any() else refined(bound, data, best))
-
-
-def _with_trials(
-    likelihood: Likelihood, rows: Tensor, y: Array, trials: Array, shape: tuple[int, int]
-) -> Observations:
-    """Each row's successes, as that many observations of the likelihood's own number of tries."""
-    if (own := likelihood.traits(shape[1], rows.device).trials) is None:
+    if not is_plain:
+        members = DEFAULT_RESTARTS if restarts is None else restarts
+        return Fitter(model, seed, members, solver)(data, starts)
+    if model.learns_prior:
         raise ValueError(
-            f"trials= does not apply to {likelihood}; use Binomial(), or leave it out."
+            "prior_sd='auto' cannot serve groups, censored readings or untreated controls; give "
+            "prior_sd a number, or leave it out."
         )
-    tries = as_tensor(trials, "trials", rows.device)
-    if tries.shape != shape:
-        tries = _per_row(tries.expand(len(rows)) if tries.ndim == 0 else tries, "trials", rows)
-    require_finite(tries, "trials")
-    refuse((tries < 1) | is_fractional(tries), tries, "trials", "give whole numbers, 1 or more")
-    successes = likelihood.arrange(y, "y", shape, rows.device)
-    require_finite(successes.masked_fill(missing_outputs(successes), 0), "y")
-    impossible = (successes < 0) | (successes > tries) | is_fractional(successes)
-    refuse(impossible, successes, "y", "give a whole number of successes, from 0 to its trials")
-    y = (successes / tries * own)[None]
-    return Observations(rows[None], y, precision=(tries / own)[None])
+    return estimate(model, data, starts, solver=solver)
 
 
-def _with_weights(data: Observations, weights: Array | None, errors: Errors | None) -> Observations:
-    rows = data.x[0]
-    if weights is None and errors != "sandwich":
-        return data
-    values = rows.new_ones(len(rows), 1) if weights is None else _per_row(weights, "weights", rows)
-    require_finite(values, "weights")
-    refuse(values < 0, values, "weights", "give weights of 0 or more")
-    if not values.any():
-        raise ValueError("Every weight is 0; give at least one row a weight above 0.")
-    only_selects = bool(((values == 0) | (values == 1)).all())
-    if errors == "model" or (errors is None and only_selects):
-        return data.sharpened(values[None])
-    return Observations(data.x, data.y, values.T, data.precision)
+def _to_begin_with(stated: Likelihood) -> Likelihood:
+    """Limits become marks on the data, and a power that is to be found starts at 0."""
+    if not isinstance(stated, Gaussian) or not (stated.limits or stated.learns_power):
+        return stated
+    stated = replace(stated, limits=None)
+    return replace(stated, power=0.0, floor=0.0) if stated.learns_power else stated
 
 
-def _with_censoring(data: Observations, censored: Array | None, stated: Likelihood) -> Observations:
-    """The sides that were given, and those that follow from the likelihood's limits."""
-    y = data.y[0]
-    has_limits = isinstance(stated, Gaussian) and stated.limits is not None
-    if censored is None and not has_limits:
-        return data
-    sides = torch.zeros_like(y)
-    if censored is not None:
-        if np.asarray(censored.cpu() if isinstance(censored, Tensor) else censored).dtype == bool:
-            raise ValueError(
-                "censored holds True and False, which do not say on which side; give -1 where the "
-                "response is below y, +1 where it is above, and 0 elsewhere."
-            )
-        sides = as_columns(censored, "censored", (len(y), y.shape[1]), y.device)
-        remedy = "give -1 for a response below y, +1 for one above, and otherwise 0"
-        refuse((sides != 0) & (sides.abs() != 1), sides, "censored", remedy)
-    if isinstance(stated, Gaussian):
-        low, high = stated.range
-        y = y.where(sides != 0, y.clamp(low, high))
-        sides = sides.where(sides != 0, (y >= high).to(y) - (y <= low).to(y))
-    sides = sides.masked_fill(y.isnan(), 0)
-    if not sides.any():
-        return data
-    data = replace(data, y=y[None], censored=sides[None])
-    data.tail(stated, data.y)  # a likelihood that has none says so
-    if not (data.measured & ~data.y.isnan()).any():
-        raise ValueError("Every response is censored; add some that are inside the limits.")
-    return data
-
-
-def _per_row(values: Array, name: str, rows: Tensor) -> Tensor:
-    return as_columns(values, name, (len(rows), 1), rows.device)
+def _require_groups(model: Model, data: Observations, groups: object) -> None:
+    if (groups is None) == bool(model.separate or model.random):
+        raise ValueError(
+            "groups= and a Model with separate= or random= go together: give each row's label, "
+            "and name the parameters that differ between the groups."
+        )
+    if model.random and data.weights is not None:
+        raise ValueError(
+            "Sandwich errors cannot serve random=; if the weights are inverse variances, pass "
+            "errors='model', and otherwise leave them out."
+        )

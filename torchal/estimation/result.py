@@ -1,7 +1,7 @@
 """A single fit as its user sees it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,20 +18,23 @@ from torchal.estimation.diagnostics.residuals import (
     studentised,
 )
 from torchal.estimation.diagnostics.verdict import describe, warn
+from torchal.estimation.growth import uneven_noise
 from torchal.estimation.log_likelihood import log_likelihood
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import differs_by_output
+from torchal.estimation.solve.pipeline import estimate
 from torchal.estimation.solve.plan import FitPlan, traits_of
 from torchal.estimation.summary import Summary, summarise
-from torchal.estimation.uncertainty.delta_method import Uncertainty
+from torchal.estimation.uncertainty.delta_method import Method, Uncertainty
 from torchal.estimation.uncertainty.intervals import BandKind, Interval, band
 from torchal.estimation.uncertainty.levels import require_level
 from torchal.models.arrays import Array, require_count
+from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import BoundModel, Model
 from torchal.models.quantities import Quantity, entry_names
-from torchal.numerics.optimiser.lbfgs import Status
+from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 from torchal.prose import listed
 
 
@@ -46,6 +49,8 @@ class Fit:
     ) -> None:
         self._model, self._data, self._best, self._notes = model, data, best, tuple(notes)
         self._status = int(best.status)
+        self._intervals: dict[tuple[float, Method], Interval] = {}
+        self._growth_was_sought, self._growth_parameters = False, 0
         self.parameters = model.unflatten(best.theta[0].clone())
         """The estimates: each trainable parameter's name, and a tensor of its shape."""
         self.converged = self._status == Status.CONVERGED
@@ -167,19 +172,59 @@ class Fit:
         """The estimates' covariance, (P, P): infinite or NaN for an undetermined entry."""
         return self._uncertainty.matrix()
 
-    def intervals(self, level: float = 0.95) -> dict[str, Interval]:
-        """Confidence intervals inside the bounds, on the log scale for positive parameters."""
-        fields = list(map(self._model.unflatten, self._uncertainty.intervals(level)))
+    def intervals(self, level: float = 0.95, *, method: Method = None) -> dict[str, Interval]:
+        """Confidence intervals. An end that the data leave open is infinite, or at its bound.
+
+        A nonlinear fit's come from the profile likelihood. `method="wald"` asks for the estimate
+        plus or minus so many errors, on the log scale for a positive parameter.
+        """
+        if (key := (require_level(level), method)) not in self._intervals:
+            self._intervals[key] = self._uncertainty.intervals(level, method)
+        fields = [self._model.unflatten(field.clone()) for field in self._intervals[key]]
         return {name: Interval(*(field[name] for field in fields)) for name in self.parameters}
 
-    def derive(self, quantity: Quantity, level: float = 0.95, *, log: bool = False) -> Interval:
+    def derive(
+        self, quantity: Quantity, level: float = 0.95, *, log: bool = False, method: Method = None
+    ) -> Interval:
         """A differentiable function of the dict of parameters, or a name, with its uncertainty.
 
-        With `log`, the limits of a positive quantity are the estimate times or divided by a factor.
+        `log` says that it is positive, so that its limits are sought on the log scale.
         """
-        return Interval(
-            *(part.squeeze(0) for part in self._uncertainty.derive(quantity, level, log))
+        parts = self._uncertainty.derive(quantity, level, log, method)
+        return Interval(*(part.squeeze(0) for part in parts))
+
+    def ratio(
+        self, name: str, group: Hashable, reference: Hashable, level: float = 0.95
+    ) -> Interval:
+        """A separate parameter in one group over that in another, such as a relative potency."""
+        above, below = f"{name}[{group}]", f"{name}[{reference}]"
+        positive = bool(
+            (
+                self.derive(above, method="wald").estimate
+                * self.derive(below, method="wald").estimate
+                > 0
+            ).all()
         )
+        return self.derive(lambda p: p[above] / p[below], level, log=positive)
+
+    @property
+    def groups(self) -> list[Hashable] | None:
+        """Each row's label, if the fit has groups."""
+        return None
+
+    @property
+    def group_parameters(self) -> dict[Hashable, dict[str, Tensor]]:
+        """The module's parameters in each group. Random ones lean towards the typical value."""
+        return {}
+
+    @property
+    def group_sd(self) -> dict[str, float]:
+        """Each random parameter's sd between groups: of its logarithm, if it is positive."""
+        return {}
+
+    def by_group(self) -> "Fit":
+        """The fit in which the random parameters are separate: each group's own estimates."""
+        return self
 
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
         """Plausible parameters, each (count, ...), inside the bounds: log-normal where positive.
@@ -189,14 +234,19 @@ class Fit:
         count, seed = require_count(count, "count"), require_count(seed, "seed", minimum=0)
         return torch.vmap(self._model.unflatten)(self._uncertainty.sample(count, seed))
 
-    def predict(self, x: Array) -> Tensor:
-        """The fitted module's output: (n,), or (n, c) for several outputs."""
-        rows = self._model.rows(x)
+    def predict(self, x: Array, *, groups: object = None) -> Tensor:
+        """The fitted module's output: (n,), or (n, c) for several outputs.
+
+        `groups` is one label, or one for each row. Without it, the group is a typical one.
+        """
+        rows = self._rows(x, groups)
         return self._best.outputs(self._model, rows[None])[0].squeeze(1)
 
-    def band(self, x: Array, level: float = 0.95, *, kind: BandKind = "mean") -> Interval:
+    def band(
+        self, x: Array, level: float = 0.95, *, kind: BandKind = "mean", groups: object = None
+    ) -> Interval:
         """Pointwise limits on the mean response, the module's output, or one new observation."""
-        rows = self._model.rows(x)
+        rows = self._rows(x, groups)
         limits = band(self._model, self._best, self._uncertainty.covariance, rows, level, kind)
         return Interval(*(field.squeeze(1) for field in limits))
 
@@ -212,6 +262,10 @@ class Fit:
         """
         residuals, level = self._residuals, require_level(level)
         flags = outlying(residuals, float(self._best.freedom), level)
+        if flags.any() and (uneven := self._uneven_noise) is not None:
+            sizes = uneven.noise_variance(self._best.outputs(self._model, self._data.x)[0]).sqrt()
+            residuals = residuals / sizes / (residuals / sizes).square().nanmean(0).sqrt()
+            flags &= outlying(residuals, float(self._best.freedom), level)
         if flags.any() and FitPlan(self._model).affords_covariance and self._scatters_too_much:
             # The stated variance is then no yardstick, so a row must also stand out from the rest.
             spare = int(residuals.isfinite().sum()) - self._rank
@@ -221,7 +275,7 @@ class Fit:
 
     def lack_of_fit(self) -> LackOfFit | None:
         """A test of the model's shape, or None if the data leave no room for one."""
-        tests = lack_of_fit(self._model, self._data, self._best)
+        tests = lack_of_fit(self._model, self._data, self._best, self._spent_on_groups)
         statistic, freedom, spare, p_value, pure_error = map(float, tests)
         if math.isnan(p_value) or self.separated:
             return None
@@ -259,6 +313,46 @@ class Fit:
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
+    def _rows(self, x: Array, groups: object) -> Tensor:
+        if groups is not None:
+            raise ValueError("This fit has no groups; leave groups out.")
+        return self._model.rows(x)
+
+    def _refitted(self, likelihood: Likelihood) -> "Fit":
+        model = self._model.with_likelihood(likelihood)
+        best = estimate(model, self._data, self._best.theta[:, None], solver=LBFGS(1e-14))
+        return type(self)(model, self._data, best._replace(starts=self._best.starts))
+
+    def _remarks(self) -> Iterator[str]:
+        """What the summary has to say of the noise, beyond its size."""
+        if self._growth_was_sought and self._traits.grows:
+            yield f"The data chose noise that grows with the mean: {self._model.likelihood}."
+        elif self._growth_was_sought:
+            yield "The noise is taken as constant: the data do not show it growing with the mean."
+        elif self._uneven_noise is not None:
+            yield (
+                f"The noise clearly grows with the mean, about as in {self._uneven_noise}, so "
+                'these errors are unreliable; fit again with power="auto".'
+            )
+
+    @cached_property
+    def _uneven_noise(self) -> Likelihood | None:
+        likelihood = self._model.likelihood
+        is_plain = isinstance(likelihood, Gaussian) and likelihood.estimates_dispersion
+        if not is_plain or self._traits.grows or self.sandwich or self._growth_was_sought:
+            return None
+        is_small = FitPlan(self._model).affords_fisher
+        return uneven_noise(self) if is_small and self._has_residuals else None
+
+    @property
+    def _has_residuals(self) -> bool:
+        """Whether they show the noise: they are more than rounding, and no fitted prior's doing."""
+        return not (self.regularised or is_exact(self._model, self._data, self._best))
+
+    @property
+    def _spent_on_groups(self) -> int:
+        return 0
+
     @cached_property
     def _uncertainty(self) -> Uncertainty:
         return Uncertainty(self._model, self._data, self._best)
@@ -284,7 +378,7 @@ class Fit:
     @property
     def _noise_parameters(self) -> int:
         sds = self._model.output_count if differs_by_output(self._model) else 1
-        return sds * self._model.likelihood.estimates_dispersion
+        return sds * self._model.likelihood.estimates_dispersion + self._growth_parameters
 
     @property
     def _scatters_too_much(self) -> bool:

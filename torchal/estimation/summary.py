@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from torchal.estimation.controls import BACKGROUND
 from torchal.estimation.solve.plan import MAX_PARAMETERS
 from torchal.prose import counted, listed
 
@@ -21,6 +22,8 @@ class Summary(str):
     """Plain text, which a notebook shows as a table."""
 
     html: str
+    notes: list[str]
+    """Its sentences, unwrapped."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -41,7 +44,8 @@ def summarise(fit: "Fit", level: float, row_names: Sequence[object] | None) -> S
     elif len(fit.names) > MAX_PARAMETERS:
         notes = [fit.message, f"Its {len(fit.names):,} parameters are too many for errors."]
     else:
-        table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *_checks(fit, row_names)]
+        table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *fit._remarks()]
+        notes += _checks(fit, row_names)
 
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
@@ -49,6 +53,7 @@ def summarise(fit: "Fit", level: float, row_names: Sequence[object] | None) -> S
     ]
     wrapped = [textwrap.fill(note, 88, subsequent_indent="  ") for note in notes]
     summary = Summary("\n\n".join("\n".join(part) for part in ([title], lines, wrapped) if part))
+    summary.notes = notes
     rows = ["".join(_tag("td" if i else "th", cell) for cell in row) for i, row in enumerate(table)]
     summary.html = (
         f"<table>{_tag('caption', title)}{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
@@ -86,6 +91,10 @@ def _verdicts(fit: "Fit") -> Iterator[str]:
             yield "No data can fix a shift of all the logits; derive differences between classes."
     if fit.at_bounds:
         yield f"On a bound: {listed(fit.at_bounds)}. The errors take no account of that."
+    if BACKGROUND in fit.parameters and BACKGROUND not in dict(
+        fit._model.module.named_parameters()
+    ):
+        yield f"Some untreated controls responded; {BACKGROUND} is that chance (Abbott's formula)."
     if fit.sandwich:
         yield "The errors are sandwich estimates (HC3)."
 

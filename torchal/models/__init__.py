@@ -1,5 +1,6 @@
 """Modules, likelihoods and their Fisher information."""
 
+from torchal.models.group_sd import GroupSd
 from torchal.models.likelihoods import (
     Bernoulli,
     Binomial,
@@ -31,6 +32,7 @@ __all__ = [
     "Formula",
     "FourParameterLogistic",
     "Gaussian",
+    "GroupSd",
     "Likelihood",
     "MichaelisMenten",
     "Model",

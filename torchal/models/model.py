@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from torchal.models.bounds import Bounds, no_limits, read_limits, require_parame
 from torchal.models.columns import Columns, column_names
 from torchal.models.derivatives.batch import Forward
 from torchal.models.derivatives.function import ModuleFunction
+from torchal.models.group_sd import Random, read_random
 from torchal.models.heads import is_linear_estimator, linear_head
 from torchal.models.likelihoods import Likelihood
 from torchal.numerics.chunks import slices, tile_size
@@ -42,6 +43,10 @@ class Model:
     The other settings take names from `named_parameters()`: `bounds={"K": (0, 10)}`, with None for
     no limit; `positive=["K"]`; and `frozen=["slope"]`, which acts as `requires_grad=False` does.
 
+    In a fit to groups, each has its own value of the `separate` parameters, and the `random` ones
+    vary between them: on the log scale if positive. `random={"ka": 0.8}` guesses that sd, and a
+    `GroupSd` states it or gives it a prior.
+
     `inputs` names the columns of a module that does not name its own, so that tables are matched
     to them. Without it, each call takes the names from its first table or named space.
 
@@ -55,6 +60,8 @@ class Model:
     bounds: Bounds = field(default_factory=dict, kw_only=True, hash=False)
     positive: Collection[str] = field(default=(), kw_only=True)
     frozen: Collection[str] = field(default=(), kw_only=True)
+    separate: Collection[str] = field(default=(), kw_only=True)
+    random: Random = field(default=(), kw_only=True, hash=False)
     inputs: Sequence[str] | None = field(default=None, kw_only=True)
     forward: Forward | None = field(default=None, kw_only=True)
 
@@ -81,10 +88,13 @@ class Model:
         if not isinstance(self.bounds, Mapping):
             raise TypeError(f"bounds={self.bounds!r} is not valid; pass {{name: (low, high)}}.")
         object.__setattr__(self, "bounds", dict(self.bounds))
-        for setting in ("positive", "frozen"):
+        for setting in ("positive", "frozen", "separate"):
             object.__setattr__(self, setting, as_names(getattr(self, setting), setting))
-        for setting in ("bounds", "positive", "frozen"):
+        for setting in ("bounds", "positive", "frozen", "separate"):
             require_parameters(self.module, getattr(self, setting), setting)
+        object.__setattr__(self, "random", read_random(self.random))
+        if both := [name for name in self.random if name.split("[")[0] in self.separate]:
+            raise ValueError(f"{both[0]} is both separate and random; choose one.")
         if self.inputs is not None:
             names = (self.inputs,) if isinstance(self.inputs, str) else tuple(self.inputs)
             if len(set(names)) < len(names) or Columns.of(self.module, names).names != names:
@@ -166,6 +176,18 @@ class BoundModel(ModuleFunction):
     def at(self, theta: Tensor) -> Model:
         """A new model whose module holds `theta`, (P,)."""
         return dataclasses.replace(self._model, module=self.module_at(theta))
+
+    def copy(self) -> Self:
+        """A shallow one, which shares the recorded operations as `copy.copy` would not."""
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
+        return model
+
+    def with_likelihood(self, likelihood: Likelihood) -> Self:
+        model = self.copy()
+        model.likelihood = likelihood
+        model._model = dataclasses.replace(self._model, likelihood=likelihood)
+        return model
 
     def factors(self, theta: Tensor, x: Tensor) -> Tensor:
         """Fisher factors F, (R, n, c, P): a row's information is F'F."""

@@ -46,7 +46,7 @@ def fit(
     is_curve = x[0].numel() == 1 and not columns.levels
     points = _points(result, is_curve)
     if is_curve:
-        grid = _set_input_scale((main, lower), x.flatten().unique().numpy(), log_x)
+        grid = set_input_scale((main, lower), x.flatten().unique().numpy(), log_x)
         _draw_curves(main, result, grid, level)
         name = str((columns.names or ["x"])[0])
     else:
@@ -89,7 +89,7 @@ def _points(result: Fit, is_curve: bool) -> _Points:
     return _Points(across, *rest)
 
 
-def _set_input_scale(panels: Sequence[Axes], inputs: np.ndarray, log_x: bool | None) -> np.ndarray:
+def set_input_scale(panels: Sequence[Axes], inputs: np.ndarray, log_x: bool | None) -> np.ndarray:
     """Choose the axis for the sorted, distinct `inputs`, and return an even grid along it."""
     positive = inputs[inputs > 0]
     possible = inputs[0] >= 0 and len(positive) > 0

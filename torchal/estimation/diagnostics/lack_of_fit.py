@@ -53,10 +53,11 @@ class Tests(NamedTuple):
     pure_error: Tensor
 
 
-def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate) -> Tests:
+def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate, spent: int = 0) -> Tests:
     """Against a free mean for each input if inputs repeat, and else against smooth departures.
 
     Data with `weights` get a test that trusts neither the weights nor the likelihood's variance.
+    `spent` counts parameters beside theta, such as random effects.
     """
     require_dense(model)
     traits = traits_of(model)
@@ -71,7 +72,7 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate) -> Tests:
     if data.censored is not None:  # a reading that was bound to be censored tests nothing
         counted = data.measured | (counted & (data.tail(model.likelihood, outputs).share > 0.2))
         slope, information = slope * counted, information * counted
-    rank, count = basis.any(1).sum(1), counted.sum((1, 2))
+    rank, count = basis.any(1).sum(1) + spent, counted.sum((1, 2))
     if traits.is_choice:
         count = count - data.counted[..., 0].sum(1)
 

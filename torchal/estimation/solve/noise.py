@@ -9,6 +9,7 @@ from torch import Tensor
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
+from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import gram_root
@@ -56,6 +57,18 @@ def with_noise(model: BoundModel, data: Observations, noise: Noise) -> Observati
     return data.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else data
 
 
+def with_noise_at(model: BoundModel, data: Observations, means: Tensor) -> Observations:
+    """Noise that grows, held at its size for these means. `Gaussian(1.0)` then serves."""
+    return data.sharpened(1 / model.likelihood.noise_variance(means))
+
+
+def held(model: BoundModel, data: Observations, theta: Tensor) -> tuple[Observations, Likelihood]:
+    """Data and a likelihood whose objective is least at the fits `theta`."""
+    if not (grows(model) and model.likelihood.estimates_dispersion):
+        return data, model.likelihood
+    return with_noise_at(model, data, fitted_outputs(model, data.x, theta)), Gaussian(1.0)
+
+
 def _with_scale(data: Observations, variances: Tensor) -> Observations:
     least = 1e-15 * data.y.abs().amax(1) + 1e-100
     return replace(data, noise_scale=variances.sqrt().fmax(least)[:, None].expand_as(data.y))
@@ -100,9 +113,18 @@ def measure_noise(
 
 
 def noise_of(
-    model: BoundModel, data: Observations, outputs: Tensor, spent: Tensor, used: Noise
+    model: BoundModel,
+    data: Observations,
+    outputs: Tensor,
+    spent: Tensor,
+    used: Noise,
+    *,
+    always_pays: bool = False,
 ) -> Noise:
-    """The noise around `outputs`. The parameters `spent` on them are (R, c) or (R, 1), as it is."""
+    """The noise around `outputs`. The parameters `spent` on them are (R, c) or (R, 1), as it is.
+
+    Censored data get the likeliest noise, as is usual, unless it `always_pays` for them.
+    """
     apart, scaled = differs_by_output(model), needs_scale(model, data)
     if scaled:
         squares = data.scaled((data.y - outputs).square()).sum(1)
@@ -117,10 +139,10 @@ def noise_of(
     freedom = counts - spent
     variances = torch.where(freedom > 1e-4, squares / weights * counts / freedom, torch.nan)
     if data.censored is not None:
-        # Maximum likelihood, as is usual there. Intervals allow for the parameters instead.
         censored = (counted & ~data.measured).sum(1).sum_to_size(counts.shape)
+        share = counts / (weights * freedom) if always_pays else 1 / weights
         freedom = freedom - censored
-        sizes = _likeliest_scale(model, data, outputs, variances, 1 / weights)
+        sizes = _likeliest_scale(model, data, outputs, variances, share)
         variances = sizes.where((freedom > 1e-4) | (counts == 0), torch.nan)
     elif scaled:
         variances = _likeliest_scale(model, data, outputs, variances, counts / (weights * freedom))

@@ -18,6 +18,7 @@ from torchal.estimation.solve.noise import (
     measure_noise,
     needs_scale,
     with_noise,
+    with_noise_at,
 )
 from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan, sample_rows, traits_of
 from torchal.estimation.solve.scouting import scouted_starts
@@ -129,7 +130,7 @@ def _with_known_noise(
 ) -> Minimum:
     if grows(model):
         # The likelihood is infinite wherever a mean crosses 0, so approach with the noise held.
-        held = _with_noise_at(model, data, _rough_means(data))
+        held = with_noise_at(model, data, _rough_means(data))
         starts = search(model, Gaussian(1.0), held, starts, prior, solver).point[:, None]
     return search(model, model.likelihood, data, starts, prior, solver)
 
@@ -149,7 +150,7 @@ def _with_unknown_noise(
         held = with_noise(model, own, noise)
         if grows(model):
             means = _rough_means(own) if first else fitted_outputs(model, own.x, starts[:, 0])
-            held, likelihood = _with_noise_at(model, held, means), Gaussian(1.0)
+            held, likelihood = with_noise_at(model, held, means), Gaussian(1.0)
         if first and scaled:  # least squares needs no scale, and shows one
             held, likelihood = replace(held, noise_scale=None, censored=None), Gaussian(1.0)
         minimum = search(model, likelihood, held, starts, pull, solver)
@@ -183,7 +184,3 @@ def _rough_means(data: Observations) -> Tensor:
     sizes = data.y.abs()
     rank = min(sizes.shape[1] // 10 + 2, sizes.shape[1])
     return sizes.maximum(sizes.kthvalue(rank, dim=1, keepdim=True).values)
-
-
-def _with_noise_at(model: BoundModel, data: Observations, means: Tensor) -> Observations:
-    return data.sharpened(1 / model.likelihood.noise_variance(means))

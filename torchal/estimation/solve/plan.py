@@ -67,6 +67,12 @@ class FitPlan:
         """Whether to spend a Jacobian, or a search, on each parameter."""
         return self._parameters <= 50 and not self.model.is_looped
 
+    def affords_profiles(self, count: int) -> bool:
+        """Whether to spend some dozens of Jacobians on each end of so many intervals."""
+        return (
+            self.affords_fisher and not self.model.is_looped and count * self._derivatives <= 2**20
+        )
+
     @property
     def affords_refinement(self) -> bool:
         """Whether the Jacobian is small enough for sums in twice the precision."""

@@ -1,28 +1,49 @@
 """How well a single fit knows its parameters, and functions of them."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from torchal.estimation.diagnostics.convergence import on_plateau
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve import objective as solve
 from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.noise import held
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.uncertainty.covariance import Covariance, covariance
 from torchal.estimation.uncertainty.intervals import Interval, wald
+from torchal.estimation.uncertainty.profile import profile_limits
 from torchal.models.model import BoundModel
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 from torchal.numerics.linalg import identity_like
+from torchal.numerics.optimiser.lbfgs import Objective
 from torchal.numerics.streams import Streams
+
+Method = Literal["profile", "wald"] | None
 
 
 class Uncertainty:
-    """The delta method for a batch of one fit, with bounds and runaway parameters allowed for."""
+    """One fit's errors and intervals, with bounds and runaway parameters allowed for."""
 
     def __init__(
-        self, model: BoundModel, data: Observations, fit: Estimate, known: Covariance | None = None
+        self,
+        model: BoundModel,
+        data: Observations,
+        fit: Estimate,
+        known: Covariance | None = None,
+        objective: Callable[[int], Objective] | None = None,
     ) -> None:
-        self._model, self._theta = model, fit.theta[0]
+        """A covariance that is `known` comes with the `objective` to profile, in nats, if any."""
+        self._model, self._data, self._theta = model, data, fit.theta[0]
+        self._objective, self._unit = objective, 1.0
+        if known is None and data.weights is None and data.error_weights is None:
+            self._objective, self._unit = (
+                partial(_objective, model, data, fit),
+                float(fit.dispersion.sqrt()),
+            )
         self.covariance = covariance(model, data, fit) if known is None else known
         self.freedom = float(self.covariance.freedom)
         self._root = self.covariance.root[0]
@@ -42,14 +63,25 @@ class Uncertainty:
         matrix = (self._root @ self._root.T).masked_fill(lost | lost[:, None], torch.nan)
         return matrix.diagonal_scatter(self.errors.square())
 
-    def intervals(self, level: float) -> Interval:
-        model, reach = self._model, self.covariance.reach(identity_like(self._root), level)
-        theta, errors = self._theta.clone(), self.errors.clone()
-        _, _, low, high = wald(theta, errors, reach, model.positive & ~self.at_zero)
-        return Interval(theta, errors, low.maximum(model.lower), high.minimum(model.upper))
+    def intervals(self, level: float, method: Method, entries: list[int] | None = None) -> Interval:
+        """Of every entry, or of those."""
+        model, units = self._model, identity_like(self._root)[entries or slice(None)]
+        index = units.argmax(1)
+        reach, logs = self.covariance.reach(units, level), (model.positive & ~self.at_zero)[index]
+        limits = wald(self._theta[index], self.errors[index], reach, logs)
+        if self._profiles(method, len(index), curved=False):
+            limits = self._profiled(
+                limits,
+                lambda theta: (theta[:, index], units.expand(len(theta), -1, -1)),
+                reach,
+                logs,
+            )
+        low, high = limits.low.maximum(model.lower[index]), limits.high.minimum(model.upper[index])
+        return limits._replace(low=low, high=high)
 
-    def derive(self, quantity: Quantity, level: float, log: bool) -> Interval:
-        values, gradients = quantity_jacobian(self._model, quantity, self._theta[None])
+    def derive(self, quantity: Quantity, level: float, log: bool, method: Method) -> Interval:
+        evaluate = partial(quantity_jacobian, self._model, quantity)
+        values, gradients = evaluate(self._theta[None])
         if not (values.sum() + gradients.sum()).isfinite() or (log and (values <= 0).any()):
             raise ValueError(
                 f"The quantity is {values[0, :6].tolist()} at the estimates; it must be finite"
@@ -57,12 +89,57 @@ class Uncertainty:
             )
         if isinstance(quantity, str) and not log:
             entries = entry_indices(self._model, [quantity], "The quantity")
-            return Interval(*(field[entries] for field in self.intervals(level)))
+            return self.intervals(level, method, entries)
         errors = self.covariance.stderr(gradients)[0]
         # What rests on a parameter that has run away is no better known than that parameter.
         own = (gradients[0] * self._linear_errors).abs().masked_fill(~self._runaway, 0).amax(1)
         errors = errors.masked_fill((own > 0) & (errors > 1e-3 * own), torch.inf)
-        return wald(values[0], errors, self.covariance.reach(gradients[0], level), log)
+        reach = self.covariance.reach(gradients[0], level)
+        limits = wald(values[0], errors, reach, log)
+        if not self._profiles(method, len(errors), curved=True):
+            return limits
+        return self._profiled(
+            limits, evaluate, reach, torch.full_like(errors, log, dtype=torch.bool)
+        )
+
+    def _profiles(self, method: Method, count: int, curved: bool) -> bool:
+        if method not in (None, "profile", "wald"):
+            raise ValueError(f"method={method!r} is not valid; use 'profile' or 'wald'.")
+        if method == "profile" and self._objective is None:
+            raise ValueError(
+                "Sandwich errors and ensembles have no profile likelihood; leave method out."
+            )
+        if method is not None or self._objective is None:
+            return method == "profile"
+        is_curved = curved or not self._model.is_linear or self._data.censored is not None
+        return is_curved and FitPlan.of(self._model, self._data).affords_profiles(count)
+
+    def _profiled(
+        self,
+        limits: Interval,
+        evaluate: Callable[[Tensor], tuple[Tensor, Tensor]],
+        reach: Tensor,
+        logs: Tensor,
+    ) -> Interval:
+        """Wald's `limits` stay where they are rounding, or where the fit has no noise to go by."""
+        assert self._objective is not None
+        margins = reach * limits.stderr / limits.estimate.where(logs, 1.0)
+        (kept,) = torch.where(limits.stderr > 1e-7 * limits.estimate.abs())
+        if len(kept) == 0 or not self._root.isfinite().all():
+            return limits
+
+        def targets(theta: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
+            rows, which = torch.arange(len(theta), device=theta.device), kept[which]
+            values, gradients = (part[rows, which] for part in evaluate(theta))
+            scales = values.where(logs[which], 1.0)
+            return values.log().where(logs[which], values), gradients / scales[:, None]
+
+        scales = margins[kept], reach[kept] * self._unit, logs[kept]
+        ends = profile_limits(self._model, self._objective, self._theta, targets, *scales)
+        low, high = (end.exp().where(logs[kept], end) for end in ends)
+        return limits._replace(
+            low=limits.low.index_copy(0, kept, low), high=limits.high.index_copy(0, kept, high)
+        )
 
     def sample(self, count: int, seed: int) -> Tensor:
         """(count, P)."""
@@ -76,3 +153,9 @@ class Uncertainty:
         scaled = theta * (shifts / theta).clamp(-20, 20).exp()
         draws = torch.where(model.positive & ~self.at_zero, scaled, theta + shifts)
         return torch.where(model.positive, draws.abs(), draws).clamp(model.lower, model.upper)
+
+
+def _objective(model: BoundModel, data: Observations, fit: Estimate, count: int) -> Objective:
+    data, likelihood = held(model, fit.weighed(model, data), fit.theta)
+    owners = fit.status.new_zeros(count)
+    return solve.Objective(model, data, owners, fit.prior_precision(model), likelihood)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from torchal.models.derivatives.torch_compat import quietly
-from torchal.plot.fit import _set_input_scale
+from torchal.plot.fit import set_input_scale
 from torchal.study.output.slices import Floats, Points, Slice, Subject, slices_of
 
 Part = Literal["curves", "residuals"]
@@ -99,7 +99,7 @@ class Picture:
     def _scaled(self, stack: list[Axes], name: str) -> Floats:
         """Give an input the same axis in every panel, and return a grid along it."""
         values = np.concatenate([each.values for each in self._slices if each.name == name])
-        grid = _set_input_scale(stack, np.unique(values), None)
+        grid = set_input_scale(stack, np.unique(values), None)
         for axes in stack if len(self._slices) > 2 else ():
             axes.tick_params(axis="x", which="minor", labelbottom=False)
             if axes.get_xscale() == "symlog":  # the lowest power of ten would run into the 0

@@ -1,0 +1,71 @@
+"""Untreated controls in a quantal assay, where a formula in log(dose) is minus infinity."""
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.observations import Observations
+from torchal.estimation.tiles import fitted_outputs
+from torchal.models.adapted import AdaptedModel
+from torchal.models.likelihoods import Binomial
+from torchal.models.likelihoods.links import LINKS
+from torchal.models.model import BoundModel, Model
+from torchal.numerics.optimiser.curvature import Limits
+
+BACKGROUND = "background"
+_NEGLIGIBLE = 1e-30
+
+
+class WithControls(AdaptedModel):
+    """Abbott's formula: the chance is c + (1 - c) p, for the base's p and a background c.
+
+    If no control responded, c is 0 and no parameter. `guess` is their share that did.
+    """
+
+    def __init__(self, base: BoundModel, guess: float) -> None:
+        assert isinstance(base.likelihood, Binomial)
+        self._link_name, self._width = base.likelihood.link, len(base.start)
+        start, limits, prior = base.unflatten(base.start), base.limits, base.prior_precision
+        if guess:
+            start[BACKGROUND] = base.start.new_tensor(min(guess, 0.9))
+            pairs = zip(limits, (0.0, 1.0, True), strict=True)
+            limits = Limits(*(torch.cat([field, field.new_tensor([end])]) for field, end in pairs))
+            prior = torch.cat([prior, prior.new_zeros(1)])
+        super().__init__(base, start, limits, prior)
+        self.is_bounded = base.is_bounded or bool(guess)
+
+    def at(self, theta: Tensor) -> Model:
+        """The base, which gives the response to the dose alone."""
+        return self.base.at(theta[: self._width])
+
+    def data_start(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
+        return None
+
+    def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        link, has_background = LINKS[self._link_name], theta.shape[1] > self._width
+        own, jacobian = self.base.jacobian(theta[:, : self._width], x)
+        untreated = own == -torch.inf
+        jacobian = jacobian.masked_fill(untreated[..., None], 0)
+        if not has_background:
+            return own.where(~untreated, link.output(own.new_tensor(_NEGLIGIBLE))), jacobian
+        background, own = theta[:, -1, None, None], own.clamp(min=-1e100)
+        log_q = link.logs(own)[1]
+        spared = (-background).log1p() + log_q
+        outputs = link.output((-spared.expm1()).clamp(_NEGLIGIBLE, 1 - 1e-15))
+        # The log chance of being spared is a sum, so the hazards of the two causes add.
+        hazard = link.rates(outputs)[1]
+        by_own, by_background = link.rates(own)[1] / hazard, 1 / ((1 - background) * hazard)
+        return outputs, torch.cat([jacobian * by_own[..., None], by_background[..., None]], dim=3)
+
+
+def with_controls(model: BoundModel, data: Observations) -> BoundModel:
+    """The model, made to take any rows at which it gives no chance at all of a response."""
+    if not isinstance(model.likelihood, Binomial) or model.is_linear or BACKGROUND in model.shapes:
+        return model
+    theta = torch.stack([model.start, model.start * 1e-3])  # an overflow is gone at the second
+    outputs = fitted_outputs(model, data.x.expand(2, *data.x.shape[1:]), theta)
+    untreated = (outputs == -torch.inf).all(0, keepdim=True)
+    if not untreated.any() or untreated.all():
+        return model
+    tries = data.scaled(untreated.to(data.y))
+    responded = (tries * data.y.nan_to_num(0)).sum() / (tries.sum() * model.likelihood.trials)
+    return WithControls(model, float(responded.nan_to_num(0)))

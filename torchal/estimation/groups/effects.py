@@ -1,0 +1,138 @@
+"""The objective of a mixed model, with each group's random effects at their likeliest.
+
+A group's effects touch only its own rows, so all are solved side by side and then eliminated, in
+time linear in the groups. They are measured in units of their sd, which may thus be 0.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from torchal.estimation.groups.model import GroupedModel
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.noise import held
+from torchal.numerics.linalg import gram_root, identity_like
+from torchal.numerics.optimiser.step import Evaluation
+
+_MOST_STEPS = 40
+_TOLERANCE = 1e-9
+
+
+class Linearisation(NamedTuple):
+    """B problems, each of m responses, with the noise's size divided out."""
+
+    losses: Tensor
+    """Each group's, (B, G)."""
+    gradient: Tensor
+    """In theta, (B, P)."""
+    pulls: Tensor
+    """The gradient in each group's effects, (B, G, q)."""
+    fixed: Tensor
+    """X, the Fisher factors of theta, (B, m, P)."""
+    random: Tensor
+    """Z, those of each response's own effects, (B, m, q)."""
+    grams: Tensor
+    """Each group's Z'Z, (B, G, q, q)."""
+
+
+class Marginal:
+    """A function of theta alone, for `count` problems that begin at one `fit` and its effects."""
+
+    def __init__(
+        self, model: GroupedModel, data: Observations, fit: Estimate, sds: Tensor, count: int = 1
+    ) -> None:
+        self._model, self._sds = model, sds
+        self._data, self._likelihood = held(model, fit.weighed(model, data), fit.theta)
+        self._dispersion, self.prior = fit.dispersion, model.prior_precision
+        self._numbers = model.split(data.x[0])[1]
+        self.groups = self._numbers.repeat_interleave(model.output_count)
+        """Each response's, (m,)."""
+        # Each problem's best point so far, from which the effects at the next are predicted.
+        self._value = fit.theta.new_full((count,), torch.inf)
+        self._theta = fit.theta.repeat(count, 1)
+        self._standard = (model.effects / sds).where(sds > 0, 0.0).repeat(count, 1, 1)
+        self._offsets = self._standard.new_zeros(*self._standard.shape, fit.theta.shape[1])
+
+    def __call__(self, point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
+        standard, local, step, fall = self._settled(point, self._predicted(point, rows))
+        offsets, factors = self.eliminated(local)
+        pull, slopes = self.prior * point, local.pulls * self._sds + standard
+        value = local.losses.sum(1) + standard.square().sum((1, 2)) / 2 - fall.sum(1)
+        value = value + vecdot(pull, point) / 2
+        gradient = local.gradient + pull - (slopes[..., None] * offsets).sum((1, 2))
+        better = value <= self._value[rows]
+        kept = self._value, self._theta, self._standard, self._offsets
+        for field, new in zip(kept, (value, point, standard + step, offsets), strict=True):
+            field[rows[better]] = new[better]
+        root = gram_root(factors, self.prior.expand_as(point)) if with_root else None
+        return Evaluation(value, gradient, root)
+
+    def effects(self, theta: Tensor) -> Tensor:
+        """(1, G, q), at or very near the best point that the first problem has seen."""
+        return self._predicted(theta, self.groups.new_zeros(1)) * self._sds
+
+    def linearised(self, theta: Tensor, effects: Tensor) -> Linearisation:
+        data, likelihood, width = self._data, self._likelihood, theta.shape[1]
+        outputs, *jacobians = self._model.with_effects(effects).linearised(theta, data.x)
+        jacobian = torch.cat(jacobians, dim=3)
+        losses = data.scaled(data.loss(likelihood, outputs)).flatten(1) / self._dispersion
+        slope = data.scaled(data.slope(likelihood, outputs)) / self._dispersion
+        scores = (slope[..., None] * jacobian).flatten(1, 2)
+        factors = data.factors(likelihood, outputs, jacobian).flatten(1, 2)
+        factors = factors * self._dispersion.rsqrt()
+        fixed, random = factors[..., :width], factors[..., width:]
+        gradient, pulls = scores[..., :width].sum(1), self.summed(scores[..., width:])
+        grams = self.summed(random[..., None] * random[..., None, :])
+        return Linearisation(self.summed(losses), gradient, pulls, fixed, random, grams)
+
+    def eliminated(self, local: Linearisation) -> tuple[Tensor, Tensor]:
+        """How far the effects give way to theta, (B, G, q, P), and the factors that are left."""
+        random = local.random * self._sds
+        mixed = self.summed(random[..., None] * local.fixed[..., None, :])
+        offsets = self._covariances(local) @ mixed
+        left = local.fixed - (random[..., None] * offsets[:, self.groups]).sum(2)
+        return offsets, torch.cat([left, offsets.flatten(1, 2)], dim=1)
+
+    def own_leverages(self, local: Linearisation) -> Tensor:
+        """How far each response, (B, m), pulls its fitted value through its group's effects."""
+        random, covariances = local.random * self._sds, self._covariances(local)[:, self.groups]
+        return (random[..., None] * covariances * random[..., None, :]).sum((2, 3))
+
+    def summed(self, terms: Tensor) -> Tensor:
+        """Over each group's responses: (B, m, ...) to (B, G, ...)."""
+        totals = terms.new_zeros(len(terms), len(self._model.labels), *terms.shape[2:])
+        return totals.index_add_(1, self.groups, terms)
+
+    def _covariances(self, local: Linearisation) -> Tensor:
+        grams = local.grams * self._sds.outer(self._sds)
+        return torch.linalg.inv_ex(grams + identity_like(grams)).inverse
+
+    def _predicted(self, point: Tensor, rows: Tensor) -> Tensor:
+        before = self._theta[rows]
+        change = torch.where(self._model.positive, before * (point / before).log(), point - before)
+        return self._standard[rows] - (self._offsets[rows] * change[:, None, None]).sum(3)
+
+    def _settled(
+        self, point: Tensor, trial: Tensor
+    ) -> tuple[Tensor, Linearisation, Tensor, Tensor]:
+        """The effects, by Gauss-Newton steps; and the step and the fall in value that are left."""
+        best, least = trial, trial.new_full(trial.shape[:2], torch.inf)
+        step, fall = torch.zeros_like(trial), torch.zeros_like(least)
+        for remaining in reversed(range(_MOST_STEPS)):
+            local = self.linearised(point, trial * self._sds)
+            values = local.losses + trial.square().sum(2) / 2
+            slopes = local.pulls * self._sds + trial
+            newton = -(self._covariances(local) * slopes[:, :, None]).sum(3)
+            rose, moved = ~(values <= least), (trial != best).any(2)
+            fresh = ~rose & (moved | least.isinf())
+            best, least = trial.where(fresh[..., None], best), values.where(fresh, least)
+            step = newton.where(fresh[..., None], step.where(~rose[..., None], step / 4))
+            fall = (-vecdot(newton, slopes) / 2).where(fresh, fall.where(~rose, fall / 4))
+            going = fall > _TOLERANCE * (1 + least.abs())
+            if not remaining or not (going | (rose & moved)).any():
+                break
+            trial = best + step.where(going[..., None] & (remaining > 1), 0.0)
+        return best, local, step.where(~going[..., None], 0.0), fall.where(~going, 0.0)

@@ -1,0 +1,134 @@
+"""Mixed models, by Lindstrom and Bates's alternation.
+
+With the variances held, theta and the effects minimise a penalised objective. With the model
+linearised there, the variances take a step of Fisher scoring, and the noise is measured again.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.groups.effects import Marginal
+from torchal.estimation.groups.model import GroupedModel
+from torchal.estimation.groups.variances import LinearMixed, Scores, scores
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.noise import Noise, differs_by_output, noise_of
+from torchal.models.group_sd import GroupSd
+from torchal.models.quantities import entry_indices
+from torchal.numerics.optimiser.lbfgs import LBFGS, Status
+
+_MOST_ROUNDS = 100
+_SETTLED = 1e-3
+"""In standard errors: how little a round must move theta and the variances."""
+_LEAST_NOISE = 1e-5
+"""As a share of the noise with the groups pooled. Less would leave the variances no digits."""
+
+
+class Beliefs(NamedTuple):
+    """What was stated of each of the q sds."""
+
+    sds: Tensor
+    """NaN for nothing."""
+    known: Tensor
+    has_prior: Tensor
+
+    @classmethod
+    def of(cls, model: GroupedModel, random: Mapping[str, GroupSd | None]) -> "Beliefs":
+        stated = [sd for name, sd in random.items() for _ in entry_indices(model.base, [name], "")]
+        sds = model.start.new_tensor([sd.sd if sd else torch.nan for sd in stated])
+        marks = ([bool(sd and sd.kind == kind) for sd in stated] for kind in ("known", "prior"))
+        return cls(sds, *(sds.new_tensor(each, dtype=torch.bool) for each in marks))
+
+    def with_prior(self, found: Scores, variances: Tensor) -> tuple[Tensor, Tensor]:
+        """The slope and the information of the posterior of the log sds, whose mode is never 0."""
+        slope = (0.5 / variances - 0.5 / self.sds.square()).where(self.has_prior, 0.0)
+        curvature = (0.5 / variances.square()).where(self.has_prior, found.floor)
+        return found.slope + slope, found.information + curvature.diag()
+
+
+class Mixed(NamedTuple):
+    """One data set's fit. The `model` holds the effects."""
+
+    model: GroupedModel
+    fit: Estimate
+    sds: Tensor
+
+
+def first_guess(
+    model: GroupedModel, data: Observations, pooled: Estimate, beliefs: Beliefs
+) -> Mixed:
+    """Where nothing is stated, the groups differ by three of their own standard errors."""
+    # A fit with no residuals still has estimates, which do not depend on the noise's size.
+    size = data.y.square().mean() + 1e-100
+    pooled = pooled._replace(dispersion=pooled.dispersion.nan_to_num(0).maximum(1e-12 * size))
+    marginal = Marginal(model, data, pooled, torch.ones_like(beliefs.sds))
+    grams = marginal.linearised(pooled.theta, model.effects).grams[0]
+    sds = (3 * grams.diagonal(0, 1, 2).mean(0).rsqrt()).nan_to_num(1, 1)
+    sds = sds.where(~model.base.positive[model.random], sds.clamp(max=0.5))
+    return Mixed(model, pooled, beliefs.sds.where(~beliefs.sds.isnan(), sds))
+
+
+def mixed_estimate(
+    data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool = True
+) -> Mixed:
+    """By restricted maximum likelihood, or by the plain kind."""
+    model, fit, sds = start
+    solver, least = LBFGS(1e-8, max_iterations=3), _LEAST_NOISE**2 * fit.dispersion
+    box, before, pace = model.limits if model.is_bounded else None, torch.zeros_like(sds), 1.0
+    status = Status.OUT_OF_ITERATIONS
+    for rounds in range(1, _MOST_ROUNDS + 1):  # noqa: B007
+        marginal = Marginal(model, data, fit, sds)
+        minimum = solver.minimize(marginal, fit.theta, box=box)
+        if minimum.status == Status.NOT_FINITE:
+            status = Status.STALLED
+            break
+        model = model.with_effects(marginal.effects(minimum.point))
+        linear = LinearMixed(marginal, minimum.point, model.effects)
+        moved = (linear.information.root[0] @ (minimum.point - fit.theta)[0]).norm()
+        fit = fit._replace(theta=minimum.point, objective=minimum.value * fit.dispersion)
+
+        found = scores(linear.solved(sds[None]), restricted)
+        step, errors = _scoring_step(found, sds.square(), beliefs)
+        change = 0.0 * moved
+        if model.likelihood.estimates_dispersion:
+            noise = _noise(model, data, fit, linear, restricted)
+            noise = noise._replace(dispersion=noise.dispersion.fmax(least))
+            change = (noise.dispersion * noise.spread / (fit.dispersion * fit.spread)).log()
+            fit = fit._replace(
+                dispersion=noise.dispersion, spread=noise.spread, freedom=noise.freedom
+            )
+        if max(moved, errors.abs().max(), 10 * change.abs().max()) < _SETTLED:
+            status = Status.CONVERGED
+            break
+        # Scoring can overshoot by turns where the groups are unlike.
+        pace = pace / 2 if errors @ before < -0.5 * (before @ before) else min(1.5 * pace, 1.0)
+        sds, before = (sds.square() + pace * step).sqrt(), errors
+        solver = replace(solver, damping=solver.damping / 100)
+    counts = torch.full_like(fit.status, status), torch.full_like(fit.status, rounds)
+    return Mixed(model, fit._replace(status=counts[0], iterations=counts[1]), sds)
+
+
+def _scoring_step(found: Scores, variances: Tensor, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
+    """The change in the variances, which leaves none below 0; and that in standard errors."""
+    slope, information = beliefs.with_prior(found, variances)
+    free = ~beliefs.known & ((variances > 0) | (slope > 0))
+    sizes = information.diag().abs().rsqrt()
+    matrix = (information * sizes.outer(sizes) * free.outer(free)).fill_diagonal_(1 + 1e-6)
+    step = sizes * torch.linalg.solve_ex(matrix, sizes * slope * free).result
+    step = step.nan_to_num(0).maximum(-variances * torch.where(beliefs.has_prior, 0.9, 1.0))
+    return step, step / sizes
+
+
+def _noise(
+    model: GroupedModel, data: Observations, fit: Estimate, linear: LinearMixed, restricted: bool
+) -> Noise:
+    spent = linear.leverages.view_as(data.y).sum(1)
+    if not restricted:  # theta is not paid for, but the effects are
+        spent = linear.own_leverages.view_as(data.y).sum(1)
+    spent = spent if differs_by_output(model) else spent.sum(1, keepdim=True)
+    used = Noise(fit.dispersion, fit.spread, fit.freedom)
+    return noise_of(model, data, fit.outputs(model, data.x), spent, used, always_pays=True)

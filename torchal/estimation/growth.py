@@ -1,0 +1,156 @@
+"""How the noise grows with the mean, from the likelihood of the residuals around a fit."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.log_likelihood import log_likelihood_at
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.noise import known_noise, noise_of
+from torchal.models.derivatives.backends import transposed_product
+from torchal.models.likelihoods import Gaussian
+from torchal.models.model import BoundModel
+from torchal.numerics.information import Information
+from torchal.numerics.quadrature import product
+from torchal.numerics.samplers import golden
+
+if TYPE_CHECKING:
+    from torchal.estimation.result import Fit
+
+_MOST_ROUNDS = 12
+_MOST_ROWS = 2048
+_NODES = 9
+_SHOWN, _CLEAR = 3.84 / 2, 6.63 / 2
+"""Gains in log-likelihood that chance gives in 2.5% and in 0.5% of fits to even noise."""
+_FLOORS = math.log(0.01), math.log(3)
+"""As shares of the greatest mean. A lower one would let a reading near 0 take all the weight."""
+
+
+class Growth(NamedTuple):
+    likelihood: Gaussian
+    gain: float
+    """In log-likelihood, over constant noise."""
+
+
+class Scatter(NamedTuple):
+    """One fit's responses around its means, under a `model` with constant noise."""
+
+    model: BoundModel
+    data: Observations
+    means: Tensor
+
+    @classmethod
+    def of(cls, fit: "Fit", unbiased: bool) -> "Scatter":
+        """`unbiased` gives the residuals back what their leverage took, which few rows need."""
+        model, data = fit._model, fit._data.filled()
+        assert isinstance(model.likelihood, Gaussian)
+        if has_many := (rows := data.y.shape[1]) > _MOST_ROWS:
+            data = data[:, (rows * golden(_MOST_ROWS, model.device)).long()]
+        means = fit._best.outputs(model, data.x)
+        if unbiased and not has_many and (leverage := fit._leverage()) is not None:
+            y = means + (data.y - means) * (1 - leverage).clamp(min=1e-3).rsqrt()
+            data = replace(data, y=y.where(data.measured, data.y)).sharpened(
+                (leverage < 0.99).to(y)
+            )
+        constant = Gaussian(shared=model.likelihood.shared)
+        return cls(model.with_likelihood(constant), data, means)
+
+    @property
+    def is_one_signed(self) -> bool:
+        """Whether noise may vanish at a mean of 0: no mean or reading gets there."""
+        values = torch.cat([self.means[self.data.counted], self.data.y[self.data.counted]])
+        return bool((values > 0).all() | (values < 0).all()) and self.data.censored is None
+
+    def estimated(self, floor: float) -> Growth:
+        """The likeliest power, with a floor too if none is stated and one is needed."""
+        if floor or self.is_one_signed:
+            return self._best((0, 3), None, floor, zooms=7)
+        return self._best((0, 3), _FLOORS, zooms=5)
+
+    def chosen(self, floor: float, zooms: int = 3) -> Growth:
+        """The likelier of two shapes with one parameter each: a power, or a floor at power 1."""
+        shapes = [] if floor else [self._best((1, 1), _FLOORS, zooms=zooms)]
+        if floor or self.is_one_signed:
+            shapes.append(self._best((0, 1.25), None, floor, zooms=zooms))
+        return max(shapes, key=lambda shape: shape.gain)
+
+    def without_the_wildest(self, theta: Tensor) -> "Scatter":
+        """The others, around the means that one step from `theta` gives them alone."""
+        errors = self.data.y - self.means
+        sizes = self.data.scaled(errors.square())
+        data = self.data.sharpened((sizes < sizes.max()).to(sizes))
+        jacobian = self.model.jacobian(theta, data.x)[1]
+        basis = Information.of(data.scaled_factors(jacobian).flatten(1, 2)).basis[0]
+        step = transposed_product(jacobian, data.scaled(errors))[0] @ basis @ basis.T
+        return Scatter(self.model, data, self.means + jacobian @ step)
+
+    def _best(
+        self,
+        powers: tuple[float, float],
+        floors: tuple[float, float] | None,
+        floor: float = 0,
+        *,
+        zooms: int,
+    ) -> Growth:
+        """By grids that close in, within those ranges. The floors' is on a log scale."""
+        size = float(self.means.abs().max())
+        lowest, highest = self.means.new_tensor([powers, floors or (0, 0)]).T
+        low, high, gain = lowest, highest, 0.0
+        for _ in range(zooms):
+            axes = [
+                torch.linspace(a, b, _NODES if b > a else 1).to(low)
+                for a, b in zip(low.tolist(), high.tolist(), strict=True)
+            ]
+            nodes = torch.cat([torch.zeros_like(low)[None], product(axes)])
+            levels = size * nodes[:, 1].exp() if floors else torch.full_like(nodes[:, 1], floor)
+            values = self._log_likelihoods(nodes[:, 0], levels).nan_to_num(-torch.inf)
+            best = 1 + int(values[1:].argmax())
+            gain, step = float(values[best] - values[0]), (high - low) / (_NODES - 1)
+            low, high = (nodes[best] - step).maximum(lowest), (nodes[best] + step).minimum(highest)
+        power = round(float(nodes[best, 0]), 3)
+        shape = {"power": power, "floor": float(f"{levels[best]:.3g}") if power else 0.0}
+        assert isinstance(self.model.likelihood, Gaussian)
+        return Growth(replace(self.model.likelihood, **shape), gain)  # type: ignore[arg-type]
+
+    def _log_likelihoods(self, powers: Tensor, floors: Tensor) -> Tensor:
+        """The shapes are a batch of data sets, each with its own precisions."""
+        precision = (self.means.square() + floors.square()[:, None, None]) ** -powers[:, None, None]
+        data = self.data[torch.zeros_like(powers, dtype=torch.long)].sharpened(precision)
+        means, spent = self.means.expand_as(data.y), torch.zeros_like(powers[:, None])
+        noise = noise_of(self.model, data, means, spent, known_noise(data.y))
+        return log_likelihood_at(self.model, data, means, noise)
+
+
+def with_growth(constant: "Fit", stated: Gaussian) -> "Fit":
+    """From a fit under `constant` noise, find the noise's shape and fit again, by turns."""
+    fit, choosing = constant, stated.power == "choose"
+    for _ in range(_MOST_ROUNDS if constant._has_residuals else 0):
+        scatter = Scatter.of(fit, unbiased=choosing)
+        found = scatter.chosen(stated.floor) if choosing else scatter.estimated(stated.floor)
+        if choosing and fit is constant and not found.gain > _SHOWN:
+            break
+        before, means = fit._model.likelihood.noise_variance(scatter.means), scatter.means
+        change = (found.likelihood.noise_variance(means) / before).log().std()
+        if not change > (0.05 if choosing else 1e-4):
+            break
+        again = fit._refitted(found.likelihood)
+        if not again.converged and fit.converged:
+            break
+        fit = again
+    shape = fit._model.likelihood
+    assert isinstance(shape, Gaussian)
+    fit._growth_was_sought = True
+    fit._growth_parameters = (shape.power not in (0, 1)) + (shape.floor not in (0, stated.floor))
+    return fit
+
+
+def uneven_noise(fit: "Fit") -> Gaussian | None:
+    """Noise that suits a least-squares fit clearly better, and not for one wild reading's sake."""
+    scatter = Scatter.of(fit, unbiased=True)
+    if not scatter.chosen(0, zooms=1).gain > _CLEAR:
+        return None
+    rest = scatter.without_the_wildest(fit._best.theta)
+    return scatter.chosen(0).likelihood if rest.chosen(0, zooms=1).gain > _SHOWN else None
