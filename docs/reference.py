@@ -37,6 +37,7 @@ ONLY_RECEIVED = {
     *("AutoStage", "Batch", "ExactDesign", "Fit", "Interval", "LabelCount"),
     *("LackOfFit", "OptimalDesign", "PilotStage", "Result", "Risk", "ScoredDesign"),
     *("Selection", "Setting", "Stage", "State"),
+    *("ErrorEstimate", "PoolResult", "PoolState"),
 }
 """Users do not construct these, so their signatures are left out."""
 NOT_FOR_SUBCLASSING = {"Criterion", "Space"}

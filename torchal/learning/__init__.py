@@ -1,5 +1,10 @@
 """The active learning loop, its strategies, and their Monte Carlo risk."""
 
+from torchal.learning.pools.pool import Pool
+from torchal.learning.pools.result import PoolResult
+from torchal.learning.pools.sample import ErrorEstimate
+from torchal.learning.pools.state import PoolState
+from torchal.learning.pools.training import Trained
 from torchal.learning.run.result import Result
 from torchal.learning.run.state import RunError, State
 from torchal.learning.simulation.replay import Replay
@@ -21,12 +26,16 @@ __all__ = [
     "Auto",
     "AutoStage",
     "Batch",
+    "ErrorEstimate",
     "Fixed",
     "LabelCount",
     "Look",
     "Passive",
     "PilotStage",
     "Plan",
+    "Pool",
+    "PoolResult",
+    "PoolState",
     "Replay",
     "Result",
     "Risk",
@@ -37,6 +46,7 @@ __all__ = [
     "Stage",
     "State",
     "Strategy",
+    "Trained",
     "Trainer",
     "best_pilot",
     "conditional_risk",

@@ -47,9 +47,7 @@ class Result:
 
         None if they cannot test it, as with no more distinct inputs than parameters.
         """
-        small = sum(map(Tensor.numel, self.fit.parameters.values())) <= MAX_PARAMETERS
-        test = self.fit.lack_of_fit() if small else None
-        return None if test is None else test.p_value < 0.01
+        return is_contradicted(self.fit)
 
     @cached_property
     def error(self) -> float:
@@ -70,6 +68,12 @@ class Result:
         verdict = _VERDICTS[self.contradicted]
         head = f"Result({len(self.y)} labels, {len(self.stages)} looks; {verdict})"
         return "\n".join([head, repr(self.fit), *caveats(self.reached)])
+
+
+def is_contradicted(fit: Fit) -> bool | None:
+    small = sum(map(Tensor.numel, fit.parameters.values())) <= MAX_PARAMETERS
+    test = fit.lack_of_fit() if small else None
+    return None if test is None else test.p_value < 0.01
 
 
 def caveats(reached: Design | None) -> tuple[str, ...]:

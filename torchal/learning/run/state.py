@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchal.learning.run.storage import Saved
 from torchal.learning.strategy import Batch
-from torchal.models.model import BoundModel
+from torchal.models.model import BoundModel, Model
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,7 +18,7 @@ class State:
 
     batch: Batch
     budget: int
-    model: BoundModel
+    model: BoundModel | Model
     given: int = 0
     """How many of the first labels were in hand at the start. The budget does not count them."""
     until: float | None = None
@@ -50,8 +50,11 @@ class State:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file, which `Trainer.load` opens in this release and every later one."""
+        self._saved().write(path)
+
+    def _saved(self) -> Saved:
         counts = self.budget, self.given, self.checked
-        Saved.of(self.batch, self.model, *counts, self.error).write(path)
+        return Saved.of(self.batch, self.model.columns, *counts, self.error)
 
     def __repr__(self) -> str:
         given = f", and {self.given} given" * bool(self.given)

@@ -1,7 +1,7 @@
 """A run as a JSON file. It holds what was asked and told, and nothing that a strategy concluded.
 
 So no strategy needs to be saved, a user's own included. Its memory comes back when the loop is
-played again on the same labels.
+played again on the same labels. A run on a pool has the pool's indices as its rows.
 """
 
 import json
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from torchal.files import write_whole
-from torchal.learning.loop import Loop, enqueued, recorded
+from torchal.learning.loop import enqueued, recorded
 from torchal.learning.strategy import Batch
-from torchal.models.model import BoundModel
+from torchal.models.columns import Columns
+from torchal.models.likelihoods import Likelihood
 
 _KIND, _FORMAT = "torchal Trainer state", 1
 
@@ -43,12 +44,14 @@ class Saved:
     x: list[Any]
     y: list[list[float | None]]
     """One number for each output, as the likelihood encodes it; null where missing."""
+    pool: dict[str, Any] | None = None
+    """Only in a run on a pool: the fields of its `Ledger`."""
 
     @staticmethod
     def of(
-        batch: Batch, model: BoundModel, budget: int, given: int, checked: int, error: float | None
+        batch: Batch, columns: Columns, budget: int, given: int, checked: int, error: float | None
     ) -> "Saved":
-        y, names = batch.data.y[0].cpu().numpy(), model.columns.names
+        y, names = batch.data.y[0].cpu().numpy(), columns.names
         return Saved(
             seed=batch.streams.seed,
             replicate=batch.streams.replicates.start,
@@ -66,6 +69,8 @@ class Saved:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         content = {"kind": _KIND, "format": _FORMAT} | vars(self)
+        if self.pool is None:
+            del content["pool"]
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
         write_whole(Path(path), ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
@@ -87,31 +92,19 @@ class Saved:
         except TypeError:
             is_whole = False
         if not is_whole:
-            raise ValueError(f"{path} has been changed, and its parts disagree; restore a copy.")
+            raise changed(path)
         return saved
 
-    def restore(self, loop: Loop, *, replay: bool) -> Batch:
-        """The batch. If `loop` would have asked for other rows, it is given all of these."""
-        model = loop.setting.model
-        if self.inputs and model.columns.names:
-            require_alike("inputs", tuple(self.inputs), model.columns.names)
-        empty = loop.begin(self.seed, range(self.replicate, self.replicate + 1))
+    def restore(self, empty: Batch, likelihood: Likelihood) -> Batch:
+        """`empty` with all that was asked and told, and no looks."""
         asked = _rows(self.asked, empty.data.x, "input shape")
         x, y = _rows(self.x, empty.data.x, "input shape"), _rows(self.y, empty.data.y, "outputs")
-        if not (model.likelihood.usable(y).all() and x.isfinite().all()):
+        if not (likelihood.usable(y).all() and x.isfinite().all()):
             raise ValueError(
-                f"The state holds labels that {model.likelihood} rules out; open it with a Trainer "
+                f"The state holds labels that {likelihood} rules out; open it with a Trainer "
                 "like the one that started it."
             )
-        batch = replace(enqueued(empty, asked[:, : self.unplanned]), given=self.unplanned)
-        while replay:
-            told = slice(batch.labels, batch.asked.shape[1])
-            batch = recorded(batch, x[:, told], y[:, told], self.ids[told])
-            if told.stop == len(self.asked):
-                return batch
-            batch = loop.plan(batch)
-            replay = _agree(batch.asked, asked[:, : batch.asked.shape[1]])
-        return loop.adopt(recorded(enqueued(empty, asked), x, y, self.ids))
+        return replace(recorded(enqueued(empty, asked), x, y, self.ids), given=self.unplanned)
 
     def _is_whole(self) -> bool:
         counts = self.seed, self.replicate, self.budget, self.given, self.unplanned, self.checked
@@ -139,6 +132,13 @@ def require_alike(name: str, theirs: object, ours: object) -> None:
         )
 
 
-def _agree(planned: Tensor, saved: Tensor) -> bool:
-    """Another machine may round the same plan differently."""
-    return planned.shape == saved.shape and torch.allclose(planned, saved, rtol=1e-12, atol=0)
+def other_kind(*, on_pool: bool) -> ValueError:
+    theirs, ours = ("on", "none") if on_pool else ("without", "one")
+    return ValueError(
+        f"The state is from a run {theirs} a Pool, but this Trainer has {ours}; resume it with a "
+        "Trainer like the one that started it."
+    )
+
+
+def changed(name: object) -> ValueError:
+    return ValueError(f"{name} has been changed, and its parts disagree; restore a copy.")

@@ -1,0 +1,1 @@
+"""A run on a finite pool, whose rows go by their indices."""
