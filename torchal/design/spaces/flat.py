@@ -85,8 +85,9 @@ class Flat:
         low, high = self.low.to(origins.device), self.high.to(origins.device)
         free = (origins > low) & (origins < high)
         rows = self._settled((origins + offsets).clamp(low, high), free)
-        astray = ((rows < low) | (rows > high)).any(-1) | (self._excess(rows).abs() > 1e-14).any(-1)
-        return rows.index_put_((astray,), self.project(rows[astray]))
+        is_outside = (rows.clamp(low, high) != rows).any(-1)
+        astray = torch.where(is_outside | (self._excess(rows).abs().amax(-1) > 1e-14))
+        return rows.index_put_(astray, self.project(rows[astray])) if len(astray[0]) else rows
 
     def solved(self, rows: Tensor) -> Tensor:
         """Rows on the flat, though not always within the ends. Uniform rows stay uniform."""
@@ -108,7 +109,11 @@ class Flat:
     def _settled(self, rows: Tensor, free: Tensor) -> Tensor:
         """The least change of the `free` inputs that meets the equalities, where one does."""
         normals = self.normals.to(rows.device)
+        if len(normals) == 1:  # far quicker, and a mixture's search spends much of its time here
+            pull = normals[0] * self.scales.square().to(rows.device) * free
+            return rows.addcmul(
+                self._excess(rows), pull / (pull @ normals.T).clamp(min=1e-300), value=-1
+            )
         pulls = normals * (self.scales.square().to(rows.device) * free)[..., None, :]
-        gram, excess = pulls @ normals.T, self._excess(rows)[..., None, :]
-        inverse = (1 / gram).nan_to_num(0, 0, 0) if len(normals) == 1 else torch.linalg.pinv(gram)
-        return rows - ((excess @ inverse).mT * pulls).sum(-2)
+        shifts = self._excess(rows)[..., None, :] @ torch.linalg.pinv(pulls @ normals.T)
+        return rows - (shifts @ pulls)[..., 0, :]
