@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchal.design.greedy.updates import _product_dtype
+from torchal.design.greedy.updates import product_dtype
 from torchal.models.arrays import as_tensor
 from torchal.models.derivatives.backends import Derivatives
 from torchal.models.derivatives.batch import Inputs
@@ -110,7 +110,7 @@ class Factors(ABC):
         bands = slices(self.width, max(self.width // 8, 64))
         for chunk in chunks:
             rows = chunk.flatten(0, 1)
-            rows = rows.to(_product_dtype(rows) if rough and self.is_sketched else torch.float64)
+            rows = rows.to(product_dtype(rows) if rough and self.is_sketched else torch.float64)
             for band in bands:
                 total[band, band.start :] += rows[:, band].T @ rows[:, band.start :]
         return root_of(total.triu() + total.triu(1).T)

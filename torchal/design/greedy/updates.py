@@ -92,7 +92,7 @@ class Selector:
     def project(self, rows: Tensor, finish: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         """`finish` of the candidates' products, (S, R, m, c, K), with `rows`, (S, R, m, P)."""
         _, count, rank, _ = self.factors.shape
-        rows = rows.to(_product_dtype(self.factors))
+        rows = rows.to(product_dtype(self.factors))
         for part in slices(count, self.tile):
             tile = self.factors[:, part].flatten(1, 2).to(rows.dtype).squeeze(0)
             result = finish((rows @ tile.mT).unflatten(-1, (-1, rank)).mT.contiguous())
@@ -204,7 +204,7 @@ class Selector:
         along = kept[None, :, None, None]
         return replace(
             self,
-            factors=_gather(self.factors, kept).to(_product_dtype(self.factors)),
+            factors=_gather(self.factors, kept).to(product_dtype(self.factors)),
             basis=self.basis.clone(),
             closed=None if self.closed is None else self.closed.gather(1, kept),
             moments=[moment.take_along_dim(along, -1) for moment in self.moments],
@@ -212,7 +212,7 @@ class Selector:
         )
 
 
-def _product_dtype(factors: Tensor) -> torch.dtype:
+def product_dtype(factors: Tensor) -> torch.dtype:
     """The type to multiply in: float32 only where it cannot turn into TF32 or bfloat16."""
     honest = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     return factors.dtype if factors.device.type == "cpu" and honest else torch.float64
