@@ -29,7 +29,7 @@ def test_the_chances_are_how_often_rows_are_drawn_though_the_doubts_change():
     assert np.allclose(stated.reshape(6, -1).mean(1) / 400, 1, atol=0.06)
 
 
-@pytest.mark.parametrize(("slope", "shift", "widest"), [(2.5, -3, 0.9), (0, -1, 1.15), (2, -6, 1)])
+@pytest.mark.parametrize(("slope", "shift", "widest"), [(2.5, -3, 0.9), (0, -1, 1.15), (2, -6, 1.1)])
 def test_the_interval_covers_and_is_narrow_where_doubt_foretells_errors(slope, shift, widest):
     generator = np.random.default_rng(0)
     truth = scipy.stats.norm.expect(lambda doubt: scipy.special.expit(slope * doubt + shift))
@@ -56,11 +56,11 @@ def test_the_interval_for_an_rms_covers(noise):
     assert ((low <= noise.std()) & (noise.std() <= high)).mean() >= 0.92
 
 
-@pytest.mark.parametrize("count", [1, 2, 50])
+@pytest.mark.parametrize("count", [1, 2, 10, 50])
 @pytest.mark.parametrize("wrong", [0.0, 1.0])
 def test_labels_that_all_agree_leave_some_doubt(count, wrong):
     rate, low, high = error_rate(
         np.full(count, wrong), np.ones(count), np.arange(count), np.zeros(99)
     )
-    assert rate == pytest.approx(wrong, abs=1e-9)
-    assert 1 / (count + 1) < high - low <= 1
+    assert rate == wrong
+    assert 3.84 / (count + 3.84) < high - low <= 1  # Wilson's width

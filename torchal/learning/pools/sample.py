@@ -105,11 +105,12 @@ def error_rate(
 
     curve = scipy.special.expit(terms @ scipy.optimize.minimize(loss, np.zeros(2), jac=True).x)
     residuals = wrong - curve[places]
-    rate = float(np.clip(curve.mean() + weights @ residuals, 0, 1))
+    rate = float(np.clip(curve.mean() + weights @ residuals, wrong.min(), wrong.max()))
     # Sure rows weigh much and seldom err, so their residuals alone would hide their variance.
     curve = (count * curve + 0.5) / (count + 1)
-    spread = (curve[places] * (1 - curve[places]) + residuals**2) / 2
-    variance = weights**2 @ spread * count / max(count - 2, 0.5) + curve.var() / len(curve)
+    foreseen, seen = weights**2 @ (curve * (1 - curve))[places], weights**2 @ residuals**2
+    variance = max(foreseen, (foreseen + seen) / 2) * count / max(count - 2, 0.5)
+    variance += curve.var() / len(curve)
     slack = _NORMAL**2 * variance / (curve.mean() * (1 - curve.mean()))
     half = math.sqrt(slack * rate * (1 - rate) + slack**2 / 4)
     low, high = ((rate + slack / 2 + side * half) / (1 + slack) for side in (-1, 1))
