@@ -121,5 +121,5 @@ def _tiles(
     model: BoundModel, member: Member, x: Tensor
 ) -> Iterator[tuple[slice, tuple[Tensor, Tensor]]]:
     width = member.theta.numel() * model.output_count
-    for part in slices(x.shape[1], max(tile_size(model.device) // width, 64)):
+    for part in slices(x.shape[1], max(4 * tile_size(model.device) // width, 64)):
         yield part, member.linearised(model, x[:, part])

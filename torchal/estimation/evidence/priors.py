@@ -14,10 +14,10 @@ _FIRST_GAIN, _HIDDEN_GAIN, _LAST_GAIN = 0.7, 1.5, 2.0
 """A weight's first width, times the root of its unit's inputs: a smooth function of y's size."""
 _VARIETY = 2.0
 """The members' first layers range from this much smoother than that to this much rougher."""
-_START, _ANCHOR = 0.6, 0.4
+_START, _ANCHOR = 0.6, 0.5
 """A member's start and its prior's mean are these multiples of one draw from the prior at 0.
 With a mean of 0, spare units would fall silent, and could not be woken when the widths grow."""
-_FIRST_NOISE = 0.03
+_FIRST_NOISE = 0.012
 """As a share of y's variance. From much more, all of a rough function is put down to noise."""
 _FIRST_WIDTH = 10.0
 

@@ -4,6 +4,7 @@ A few steps of the optimiser alternate with one update. Beginning with much nois
 degrees, a search learns the coarse shape first, and stops where finer detail would be noise.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,12 +23,15 @@ from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.optimiser.step import Descent, Evaluation
 
+_Linear = tuple[Tensor, Tensor]
+"""The outputs, and their Jacobian in standard coordinates."""
+
 _STEPS = 3
 """Of the optimiser, between updates."""
 _FIRST_DAMPING = 10.0
 _FIRST_ROUNDS = 4
 """In these the fit is too rough to say that the noise is larger than was guessed."""
-_WIDENING, _QUIETING = 2.0, 4.0
+_WIDENING, _QUIETING = 2.0, 2.5
 """The most that one update changes a width, and lowers the noise's variance."""
 _LEAST_NOISE = 1e-10
 """As a share of y's variance. Below it, the posterior's variances lose their digits."""
@@ -68,7 +72,7 @@ class Tuner:
         entries = data.y[0].numel() * len(model.start)
         parts = [
             self._tune(model, data[owners[part]], units.select(owners[part]), searches.select(part))
-            for part in slices(count, tile_size(model.device) // entries)
+            for part in slices(count, 4 * tile_size(model.device) // entries)
         ]
         return Tuned(*map(torch.cat, zip(*parts, strict=True)))
 
@@ -77,20 +81,24 @@ class Tuner:
         noise, least = _first_noise(model, data, search)
         most = noise.dispersion if _has_noise(model) else least
         damping = torch.full_like(least, 0 if model.is_linear else _FIRST_DAMPING)
-        outputs = data.y
+
+        def linearise(point: Tensor) -> _Linear:
+            outputs, jacobian = model.jacobian(units.theta(point), data.x)
+            return outputs, units.chain(jacobian)
+
+        linear = linearise(search.point)
         for round_ in range(self.rounds):
-            held, likelihood = under_noise(model, data, noise, outputs)
-            rows = _descend(model, held, likelihood, units, search, damping)
+            held = under_noise(model, data, noise, linear[0])
+            rows, linear = _descend(model, *held, search, damping, linear, linearise)
             assert rows.root is not None
             search, damping = search._replace(point=rows.point), rows.damping
-            outputs = model.outputs(units.theta(rows.point), data.x)
             factors = rows.root * search.widths[:, None]
             posterior = Posterior.of(factors)
             determined = posterior.determined
             spent = determined.sum(1, keepdim=True)
             if differs_by_output(model):
                 spent = posterior.variances(factors).view_as(data.y).sum(1)
-            measured = noise_of(model, data, outputs, spent, noise)
+            measured = noise_of(model, data, linear[0], spent, noise)
             if round_ + 1 < self.rounds:
                 search = self._rescaled(search, determined)
                 if round_ >= _FIRST_ROUNDS and _has_noise(model):
@@ -149,15 +157,16 @@ def _descend(
     model: BoundModel,
     data: Observations,
     likelihood: Likelihood,
-    units: Units,
     search: Search,
     damping: Tensor,
-) -> Descent:
+    linear: _Linear,
+    linearise: Callable[[Tensor], _Linear],
+) -> tuple[Descent, _Linear]:
+    """A few steps from the search's point, at which the module is `linear`."""
     precision, mean = search.widths**-2, search.mean
 
-    def evaluate(point: Tensor) -> Evaluation:
-        outputs, jacobian = model.jacobian(units.theta(point), data.x)
-        jacobian, pull = units.chain(jacobian), precision * (point - mean)
+    def evaluate(point: Tensor, outputs: Tensor, jacobian: Tensor) -> Evaluation:
+        pull = precision * (point - mean)
         loss = data.scaled(data.loss(likelihood, outputs)).sum((1, 2))
         slope = transposed_product(jacobian, data.scaled(data.slope(likelihood, outputs)))
         factors = data.scaled_factors(likelihood.factors(outputs, jacobian)).flatten(1, 2)
@@ -165,10 +174,15 @@ def _descend(
 
     # Bounded parameters belong to no layer, so their units are unchanged.
     box = model.limits if model.is_bounded else None
-    rows = Descent.begin(search.point, evaluate(search.point), 0, torch.zeros_like(damping), box)
-    rows = rows.under(precision, damping)
-    always = torch.ones_like(damping, dtype=torch.bool)
+    first = evaluate(search.point, *linear)
+    rows = Descent.begin(search.point, first, 0, torch.zeros_like(damping), box)
+    rows, always = rows.under(precision, damping), torch.ones_like(damping, dtype=torch.bool)
     for _ in range(_STEPS):
         step = rows.propose()
-        rows.advance(step, evaluate(step.target), always, step.promised <= step.noise())
-    return rows
+        trial = linearise(step.target)
+        rows.advance(step, evaluate(step.target, *trial), always, step.promised <= step.noise())
+        (stayed,) = torch.where((rows.point != step.target).any(1))
+        for new, old in zip(trial, linear, strict=True):
+            new[stayed] = old[stayed]
+        linear = trial
+    return rows, linear

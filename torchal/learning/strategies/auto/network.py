@@ -22,12 +22,12 @@ from torchal.numerics.matching import first_rows
 
 _PILOT_PER_INPUT, _LEAST_PILOT = 10, 32
 """The pilot is a third of the budget, unless that is more than both of these."""
-_ROUNDS = 5
+_ROUNDS = 4
 """Or more, where a round would otherwise add over half to the labels."""
 _MOST_PICKS = 256
-_CANDIDATES = 2048
+_CANDIDATES = 1024
 """For each look, and at least four for each pick. Several outputs share them."""
-_LANDMARKS = 384
+_LANDMARKS = 256
 """The rank to which the covariance among the candidates is kept."""
 
 
