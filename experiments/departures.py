@@ -128,15 +128,19 @@ def draw(rows: list[common.Row]) -> Figure:
 def main(options: argparse.Namespace) -> None:
     with sweep.sweep(options, "departures") as points:
         rows = [
-            points.point(
-                {"case": name, "strategy": type(strategy).__name__},
-                tal.Trainer(case.model, strategy, case.population, case.budget),
-                measure=excess_risk,
-                truth=case.truth,
+            dict(
+                points.point(
+                    {"case": name, "strategy": type(strategy).__name__},
+                    tal.Trainer(case.model, strategy, case.population, case.budget),
+                    measure=excess_risk,
+                    truth=case.truth,
+                )
             )
             for name, case in cases().items()
             for strategy in (tal.Passive(), tal.Auto(case.space))
         ]
+        for row, case in zip(rows[1::2], cases().values(), strict=True):
+            row |= coverage(case, options.replicates, options.seed)
         common.print_table(rows)
         common.save(options.output, "departures", rows, draw(rows))
 

@@ -6,6 +6,7 @@ paired by task and seed.
 
 import argparse
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise, product
@@ -92,12 +93,13 @@ def cases(part: str) -> Iterator[tuple[str, str, Callable[[int], Iterator[common
     if part == "shapes":
         run = partial(trial, methods=ALL[:3])
         for (shape, options), name in product(SHAPES.items(), SHAPE_TASKS):
-            yield shape, name, partial(run, of(STANDARD[name]), **options)
+            if shape != "20,000 parameters" or name == SHAPE_TASKS[0]:  # a minute a run
+                yield shape, name, partial(run, of(STANDARD[name]), **options)
         yield "two outputs", "robot arm", partial(run, of(ROBOT_ARM))
         for name in SHAPE_TASKS:
-            yield "three classes", name, partial(run, of(STANDARD[name], classes=3))
+            yield "three classes", name, partial(run, of(STANDARD[name], 0.3, classes=3))
     if part == "real":
-        for name, budget in product(("diamonds", "bikeshare"), (50, 100, 200, 400)):
+        for name, budget in product(("diamonds", "bikeshare"), (50, 100, 200)):
             task, methods = partial(tasks.recorded, name), list(STRATEGIES)
             yield f"{name}, {budget}", name, partial(trial, task, methods=methods, budget=budget)
 
@@ -145,6 +147,8 @@ def draw(table: pd.DataFrame, part: str) -> Figure:
 
 
 def main(options: argparse.Namespace) -> None:
+    # Plain maximum likelihood, which the baselines give a small network, often runs off.
+    warnings.simplefilter("ignore", tal.ConvergenceWarning)
     for part in options.parts:
         rows = [
             {"group": group, "task": name, **row}

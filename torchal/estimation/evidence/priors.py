@@ -32,6 +32,8 @@ class Search(NamedTuple):
     """The prior's mean is `centre` plus this many `widths`."""
     groups: Tensor
     """Entries with one number here change their widths together."""
+    tensors: Tensor
+    """The same for whole tensors, which may hold several groups."""
     first_noise: Tensor
     """The share of y's variance that is taken for noise at first, (B,)."""
 
@@ -53,6 +55,7 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
     widths, groups = sizes_of(model), torch.empty_like(model.start, dtype=torch.long)
     for number, part in enumerate(model.unflatten(groups).values()):
         part.fill_(number)
+    tensors = groups.clone()
     drawn, first = torch.zeros(2, size, dtype=torch.bool, device=model.device)
     for layer in layers_of(model, data.x):
         _, inputs, taps = layer.weights.shape
@@ -60,7 +63,9 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
         gain = inner if layer.reach is None else _LAST_GAIN
         widths[layer.weights] = gain / (inputs * taps) ** 0.5
         if layer.is_first and inputs <= data.y.shape[1]:  # more widths than rows would overfit
-            groups[layer.weights] = groups.max() + 1 + torch.arange(inputs).to(groups)[:, None]
+            groups[layer.weights] = (
+                groups.max() + 1 + torch.arange(inputs, device=model.device)[:, None]
+            )
         if layer.biases is not None:
             widths[layer.biases] = 1.0
         for places in (layer.weights, layer.biases):
@@ -77,7 +82,8 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
     point, anchor = centre + _START * widths * normal, _ANCHOR * normal
     point, widths, centre, anchor = (each.flatten(0, 1) for each in (point, widths, centre, anchor))
     noise = (_FIRST_NOISE / roughness).repeat(count)
-    return Search(point, widths, centre, anchor, groups.expand(len(noise), -1), noise)
+    groups, tensors = groups.expand_as(point), tensors.expand_as(point)
+    return Search(point, widths, centre, anchor, groups, tensors, noise)
 
 
 def one_width(model: BoundModel, starts: Tensor) -> Search:
@@ -85,7 +91,8 @@ def one_width(model: BoundModel, starts: Tensor) -> Search:
     sizes = sizes_of(model)
     width = (starts / sizes).square().mean(1, keepdim=True).sqrt().clamp(min=_FIRST_WIDTH)
     zeros = torch.zeros_like(starts)
-    return Search(starts, width * sizes, zeros, zeros, zeros.long(), zeros[:, 0] + _FIRST_NOISE)
+    group, noise = zeros.long(), zeros[:, 0] + _FIRST_NOISE
+    return Search(starts, width * sizes, zeros, zeros, group, group, noise)
 
 
 def sizes_of(model: BoundModel) -> Tensor:

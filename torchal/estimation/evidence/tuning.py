@@ -33,6 +33,9 @@ _FIRST_ROUNDS = 4
 """In these the fit is too rough to say that the noise is larger than was guessed."""
 _WIDENING, _QUIETING = 2.0, 2.5
 """The most that one update changes a width, and lowers the noise's variance."""
+_INERTIA = 0.5
+"""So many parameters' worth of weight keeps a tensor's width as it is, and an input's in step with
+its tensor's. That decides the widths that the data hardly see, such as a rare category's."""
 _LEAST_NOISE = 1e-10
 """As a share of y's variance. Below it, the posterior's variances lose their digits."""
 
@@ -122,15 +125,17 @@ class Tuner:
 
     def _rescaled(self, search: Search, determined: Tensor) -> Search:
         """Each group's width moves toward the scatter of the parameters that the data determine."""
-        distances = ((search.point - search.mean) / search.widths).square()
-        scatter, count = (
-            terms.new_zeros(len(terms), 2 * terms.shape[1] + 1).scatter_add_(
-                1, search.groups, terms
+        scatter = (self.thrift * (search.point - search.mean) / search.widths).square()
+        change = torch.ones_like(scatter)
+        for groups in (search.tensors, search.groups):
+            pooled, count = (
+                terms.new_zeros(len(terms), 2 * terms.shape[1] + 1)
+                .scatter_add_(1, groups, terms)
+                .gather(1, groups)
+                for terms in (scatter, determined)
             )
-            for terms in (distances, determined)
-        )
-        factors = (self.thrift * (scatter / count).sqrt()).nan_to_num(1.0)
-        factors = factors.clamp(1 / _WIDENING, _WIDENING).gather(1, search.groups)
+            change = (pooled + _INERTIA * change) / (count + _INERTIA)
+        factors = change.sqrt().nan_to_num(1.0).clamp(1 / _WIDENING, _WIDENING)
         return search._replace(widths=search.widths * factors)
 
     def _toward(self, noise: Noise, measured: Noise, least: Tensor, most: Tensor) -> Noise:

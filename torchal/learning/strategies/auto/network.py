@@ -20,8 +20,9 @@ from torchal.models.model import BoundModel
 from torchal.numerics.linalg import identity_like
 from torchal.numerics.matching import first_rows
 
+_PILOT_SHARE = 1 / 3
 _PILOT_PER_INPUT, _LEAST_PILOT = 10, 32
-"""The pilot is a third of the budget, unless that is more than both of these."""
+"""A large budget's pilot is the greater of these, and not its share."""
 _ROUNDS = 4
 """Or more, where a round would otherwise add over half to the labels."""
 _MOST_PICKS = 256
@@ -57,7 +58,7 @@ class NetworkAuto(Strategy):
 
     def plan(self, setting: Setting, batch: Batch) -> Plan:
         most = max(_PILOT_PER_INPUT * math.prod(setting.model.row_shape), _LEAST_PILOT)
-        pilot = min(math.ceil(setting.budget / 3), most)
+        pilot = min(math.ceil(_PILOT_SHARE * setting.budget), most)
         if batch.labels < pilot:
             spread = setting.spread(batch, "space-filling", pilot)
             return Plan(self._reachable(spread[:, batch.labels :]))

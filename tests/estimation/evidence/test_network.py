@@ -1,0 +1,236 @@
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.linear_model import BayesianRidge
+from torch import nn
+
+import torchal as tal
+from tests.estimation.evidence.networks import (
+    LEVEL,
+    SIZE,
+    TEST,
+    draws,
+    error,
+    natural,
+    noisy,
+    perceptron,
+    seeded,
+    smooth,
+    truth,
+    unit_rows,
+)
+from tests.estimation.test_fitting import LargestTensor
+
+UNIT = unit_rows(60)
+X = natural(UNIT)
+Y = noisy(X)
+
+
+class ByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.shift = nn.Parameter(torch.randn(3, 16) / 2), nn.Parameter(torch.zeros(16))
+        self.outer, self.level = nn.Parameter(torch.randn(16) / 4), nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return torch.tanh(x @ self.inner + self.shift) @ self.outer + self.level
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line, self.rest = nn.Linear(3, 1), perceptron(16)
+
+    def forward(self, x):
+        return self.line(x) + self.rest(x)
+
+
+class Scaling(nn.Module):
+    """One that takes logs, and has been told the size of y."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = perceptron(16)
+
+    def forward(self, x):
+        return 1e3 * self.body(torch.cat([x[:, :1].log(), x[:, 1:]], 1)) + 2e5
+
+
+NETWORKS = {
+    "tanh": lambda: perceptron(16),
+    "relu": lambda: perceptron(32, activation=lambda: nn.ReLU(inplace=True)),
+    "deep": lambda: perceptron(8, 8, activation=nn.SiLU),
+    "norm": lambda: nn.Sequential(nn.Linear(3, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 1)),
+    "convolution": lambda: nn.Sequential(
+        nn.Unflatten(1, (3, 1)), nn.Conv1d(3, 16, 1), nn.Tanh(), nn.Flatten(), nn.Linear(16, 1)
+    ),
+    "by hand": ByHand,
+    "skipping": Skipping,
+    "scaling": Scaling,
+}
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return tal.fit(tal.Model(perceptron(16), tal.Gaussian()), X, Y)
+
+
+@pytest.mark.parametrize("build", NETWORKS.values(), ids=NETWORKS)
+def test_any_network_learns_in_natural_units(build):
+    assert error(tal.fit(tal.Model(seeded(build), tal.Gaussian()), X, Y, restarts=1).predict) < 0.13
+
+
+def test_the_noise_is_found_and_not_interpolated(fit):
+    assert error(fit.predict) < 0.05
+    assert fit.sd == pytest.approx(float((Y - truth(X)).std()), rel=0.25)
+    assert 0.7 < float(fit.residuals.std()) < 1.3
+    assert fit.regularised
+    assert not fit.identified
+    assert "evidence" in fit.summary()
+
+
+def test_bands_are_finite_and_cover(fit):
+    _, stderr, low, high = fit.band(TEST)
+    assert ((low < truth(TEST)) & (truth(TEST) < high)).double().mean() > 0.88
+    assert stderr.square().mean().sqrt() < 0.1 * SIZE
+    assert fit.band(natural(3 + UNIT)).stderr.mean() > 10 * stderr.mean()
+    _, _, low, high = fit.band(TEST, kind="observation")
+    assert 0.88 < ((low < noisy(TEST)) & (noisy(TEST) < high)).double().mean() < 0.999
+
+
+def test_an_idle_input_is_switched_off(fit):
+    effects = (fit.parameters["0.weight"] * X.std(0)).norm(dim=0)
+    assert effects[2] < 0.1 * effects[:2].min()
+
+
+def test_the_answer_does_not_depend_on_the_units(fit):
+    standard = tal.fit(tal.Model(perceptron(16), tal.Gaussian()), UNIT, (Y - LEVEL) / SIZE)
+    apart = standard.predict(unit_rows(500, seed=9)) - (fit.predict(TEST) - LEVEL) / SIZE
+    assert apart.square().mean().sqrt() < 0.015
+
+
+def test_the_module_gives_the_predictions_in_the_users_units_and_dtype(fit):
+    module = pickle.loads(pickle.dumps(copy.deepcopy(fit.model.module)))
+    torch.testing.assert_close(module(TEST)[:, 0], fit.predict(TEST))
+    assert module(TEST.float()).dtype == torch.float32
+    torch.testing.assert_close(module(TEST.float())[:, 0], fit.predict(TEST.float()).float())
+    own = perceptron(16).double()
+    own.load_state_dict(fit.parameters)
+    assert error(lambda x: own(x).detach()) < 0.08
+
+
+def test_a_pretrained_start_is_kept():
+    many = natural(unit_rows(80, seed=1))
+    trained = perceptron(16).double()
+    trained.load_state_dict(
+        tal.fit(tal.Model(trained, tal.Gaussian()), many, truth(many)).parameters
+    )
+    tuned, fresh = (
+        error(tal.fit(tal.Model(network, tal.Gaussian()), X[:15], Y[:15]).predict)
+        for network in (trained, perceptron(16))
+    )
+    assert tuned < 0.03 < fresh / 2
+
+
+def test_frozen_layers_and_named_inputs_survive():
+    network, table = perceptron(12, 12), pd.DataFrame(UNIT.numpy(), columns=["p", "d", "t"])
+    model = tal.Model(network, tal.Gaussian(), frozen=["0.weight", "0.bias"])
+    found = tal.fit(model, table, smooth(UNIT), restarts=1)
+    for name, value in found.model.module.named_parameters():
+        assert not name.endswith("0.weight") or torch.equal(value.float(), network[0].weight)
+    assert torch.equal(found.model.rows(table[["t", "p", "d"]]), UNIT)
+    torch.testing.assert_close(found.predict(table), smooth(UNIT), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("sd", [0, 0.05 * SIZE])
+def test_a_stated_sd_or_none_at_all(sd):
+    found = tal.fit(tal.Model(perceptron(16), tal.Gaussian(sd)), X, Y if sd else truth(X))
+    assert error(found.predict) < (0.05 if sd else 0.01)
+    assert found.band(TEST).stderr.isfinite().all()
+
+
+def test_two_outputs_in_different_units_each_get_their_noise():
+    y = torch.stack([Y, 1e-6 * (UNIT[:, 1] ** 2 + 0.2 * draws(60))], 1)
+    y[0, 1] = torch.nan
+    found = tal.fit(tal.Model(perceptron(16, outputs=2), tal.Gaussian()), X, y, restarts=1)
+    assert found.sd.tolist() == pytest.approx([0.05 * SIZE, 2e-7], rel=0.3)
+    assert error(lambda x: found.predict(x)[:, 0]) < 0.07
+
+
+def test_counts_and_classes():
+    counts = np.random.default_rng(0).poisson(500 * smooth(UNIT).exp())
+    found = tal.fit(tal.Model(perceptron(16), tal.Poisson()), X, counts, restarts=1)
+    assert error(lambda x: LEVEL + SIZE * (found.predict(x) - np.log(500))) < 0.08
+    classes = tal.fit(tal.Model(perceptron(16, outputs=2), tal.Categorical()), X, Y > LEVEL)
+    assert (classes.predict(TEST).argmax(1) == (truth(TEST) > LEVEL)).double().mean() > 0.93
+    _, _, low, high = classes.band(TEST)
+    assert ((low >= 0) & (low < high) & (high <= 1)).all()
+
+
+def test_an_unseen_category_gets_no_wild_prediction():
+    def with_indicator(x, value):
+        return torch.cat([x, torch.full_like(x[:, :1], value)], 1)
+
+    found = tal.fit(tal.Model(perceptron(16, inputs=4), tal.Gaussian()), with_indicator(X, 0), Y)
+    assert error(lambda x: found.predict(with_indicator(x, 1))) < 0.7
+    unseen, seen = (found.band(with_indicator(TEST, value)).stderr.mean() for value in (1, 0))
+    assert unseen > 3 * seen
+
+
+def test_no_matrix_is_square_in_the_parameters():
+    model = tal.Model(perceptron(70, 70), tal.Gaussian())
+    with LargestTensor() as largest:
+        found = tal.fit(model, X[:20], Y[:20], restarts=0)
+        assert found.band(X[:20]).stderr.isfinite().all()
+        assert "evidence" in found.summary()
+    assert largest.size < 50 * len(found.names)
+
+
+@pytest.mark.filterwarnings("ignore::torchal.ConvergenceWarning")  # spare units may run off
+def test_plenty_of_labels_get_plain_maximum_likelihood_in_any_units():
+    x = natural(unit_rows(300))
+    found = tal.fit(tal.Model(perceptron(5), tal.Gaussian()), x, noisy(x), max_iterations=100)
+    assert not found.regularised
+    assert error(found.predict) < 0.03
+
+
+def test_a_stated_prior_and_a_formula_are_left_alone():
+    network = tal.Model(perceptron(8), tal.Gaussian(0.05), prior_sd=1)
+    assert not tal.fit(network, UNIT[:20], smooth(UNIT[:20])).regularised
+    few = tal.fit(tal.Model(tal.Polynomial(3), tal.Gaussian(1)), [0, 1], [1, 2])
+    assert not few.regularised
+    assert not few.identified
+
+
+def test_one_width_agrees_with_bayesian_ridge():
+    x, y = draws(12), 40 * draws(12, seed=1) + 100
+    y = y + 60 * x - 30 * x**2
+    found = tal.fit(tal.Model(tal.Polynomial(3), tal.Gaussian(), "auto"), x, y)
+    flat = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
+    ridge = BayesianRidge(tol=1e-10, fit_intercept=False, **flat).fit(np.vander(x, 4, True), y)
+    assert found.parameters["coefficients"].tolist() == pytest.approx(ridge.coef_, rel=1e-3)
+    assert found.sd == pytest.approx(ridge.alpha_**-0.5, rel=1e-2)
+    np.testing.assert_allclose(found.covariance, ridge.sigma_, rtol=2e-2)
+
+
+def test_a_linear_layer_finds_the_few_inputs_that_matter():
+    x = 1e3 + 50 * draws(40, 30)
+    y = 0.1 * x[:, 0] - 0.2 * x[:, 1] + draws(40, seed=1)
+    chosen, plain = (
+        tal.fit(tal.Model(nn.Linear(30, 1), tal.Gaussian(), prior), x, y)
+        for prior in ("auto", None)
+    )
+    assert chosen.parameters["weight"][0, 2:].norm() < plain.parameters["weight"][0, 2:].norm() / 2
+    _, stderr, low, high = chosen.intervals()["weight"]
+    assert low[0, 0] < 0.1 < high[0, 0]
+    assert float(stderr[0, 0]) == pytest.approx(1 / (50 * 40**0.5), rel=0.5)
+
+
+def test_too_large_a_request_for_the_evidence_is_refused():
+    model = tal.Model(perceptron(100, 100), tal.Gaussian(), "auto")
+    with pytest.raises(ValueError, match="give prior_sd a number"):
+        tal.fit(model, unit_rows(5000), draws(5000))
