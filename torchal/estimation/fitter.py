@@ -81,7 +81,11 @@ def checked_fit(
     model: BoundModel, data: Observations, best: Estimate, notes: Sequence[str] = ()
 ) -> Fit:
     """A final fit, or an error if its search never began or some row blocked it."""
-    if best.ensemble is None or best.status != Status.CONVERGED:
+    # A network is searched in standard coordinates, and the signs of its weights mean nothing.
+    is_standardised = best.ensemble is not None or (
+        not model.has_prior and is_network(model, data.x)
+    )
+    if not is_standardised or best.status == Status.NOT_FINITE:
         require_begun(model, data, best)
         best = with_starting_signs(model, data, best)
     return as_fit(model, data, best, notes)

@@ -6,7 +6,6 @@ Every function takes one leading batch axis. A NaN in one matrix reaches no othe
 from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import chain
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +24,6 @@ _MOST_RIGHT_SIDES = 2**18
 """With twice as many, some CUDA builds' batched triangular solve is silently wrong."""
 _MOST_EIGENPROBLEMS = 4096
 """cuSOLVER keeps a workspace for each matrix, and counts it in 32 bits."""
-_LEANING = 1e-6
 
 
 def identity_like(matrices: Tensor) -> Tensor:
@@ -80,7 +78,7 @@ def solve_gram(factors: Tensor, ridge: Tensor, vector: Tensor, min_pivot: float)
     lower, rough = _cholesky(gram(factors), ridge, min_pivot)
     solution = torch.cholesky_solve(vector.unsqueeze(2), lower).squeeze(2)
     if rough.numel():
-        basis = whiten(gram_root(factors[rough], ridge[rough], min_pivot=min_pivot)).basis
+        basis = whiten(gram_root(factors[rough], ridge[rough], min_pivot=min_pivot))[0]
         solution[rough] = vector[rough, None].bmm(basis).bmm(basis.mT)[:, 0]
     return solution
 
@@ -112,7 +110,7 @@ def root_of_tiles(tiles: Callable[[], Iterator[Tensor]]) -> Tensor:
     first = gram_root(next(rest))
     if (second := next(rest, None)) is None:
         return first
-    null, lengths = whiten(first).null, torch.linalg.vector_norm(first, dim=1)
+    null, lengths = whiten(first)[1], torch.linalg.vector_norm(first, dim=1)
     mixture = null @ torch.arange(2, null.shape[2] + 2, device=null.device).to(null).log()[:, None]
     total, seen = gram(first), torch.zeros_like(lengths[:, 0])
     for tile in chain([second], rest):
@@ -135,18 +133,12 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(values), torch.cat(vectors)
 
 
-class Whitening(NamedTuple):
-    """A basis in which U'U is the identity on its range. Each field is (B, P, P)."""
+def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> tuple[Tensor, Tensor]:
+    """`Information`'s basis and null space of U'U, given `gram_root`'s U, in any units.
 
-    basis: Tensor
-    """W, with a zero column for each direction that U does not see. W W' inverts U'U."""
-    null: Tensor
-    """Columns that span those directions, and zeros elsewhere. They are orthonormal once each
-    coordinate is multiplied by the length of its column of U (by 1 for an empty column)."""
-
-
-def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> Whitening:
-    """Whiten U'U, given `gram_root`'s U. The rank found does not depend on the columns' units."""
+    The null columns are orthonormal once each coordinate is multiplied by the length of its column
+    of U (by 1 for an empty column).
+    """
     lengths = torch.linalg.vector_norm(root, dim=-2, keepdim=True)
     lengths = torch.where(lengths > 0.0, lengths, 1.0)
     scaled = root / lengths
@@ -161,16 +153,4 @@ def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> Whitening:
         inverses = torch.where(seen, 1 / singular_values, 0.0)
         basis = basis.index_copy(0, doubtful, directions.mT * inverses[:, None, :])
         null = null.index_copy(0, doubtful, directions.mT * ~seen[:, None, :])
-    return Whitening(basis / lengths.mT, null / lengths.mT)
-
-
-def estimable(rows: Tensor, lengths: Tensor, null: Tensor, *, together: bool = False) -> Tensor:
-    """Which `rows`, (..., q, P), have no part beyond rounding that U does not see: (..., q).
-
-    `lengths`, (..., P), are those of U's columns, and `null` is `whiten`'s. Judged `together`, as
-    the root of one quadratic form, the rows get one verdict, (...).
-    """
-    axes, empty = (-2, -1) if together else (-1,), (lengths == 0)[..., None, :]
-    size = torch.linalg.vector_norm((rows / lengths[..., None, :]).masked_fill(empty, 0), dim=axes)
-    leaning = torch.linalg.vector_norm(rows @ null, dim=axes) > _LEANING * size
-    return ~(leaning | (empty & (rows != 0)).any(axes))
+    return basis / lengths.mT, null / lengths.mT

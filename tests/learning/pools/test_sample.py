@@ -29,7 +29,9 @@ def test_the_chances_are_how_often_rows_are_drawn_though_the_doubts_change():
     assert np.allclose(stated.reshape(6, -1).mean(1) / 400, 1, atol=0.06)
 
 
-@pytest.mark.parametrize(("slope", "shift", "widest"), [(2.5, -3, 0.9), (0, -1, 1.15), (2, -6, 1.1)])
+@pytest.mark.parametrize(
+    ("slope", "shift", "widest"), [(2.5, -3, 0.9), (0, -1, 1.15), (2, -6, 1.1)]
+)
 def test_the_interval_covers_and_is_narrow_where_doubt_foretells_errors(slope, shift, widest):
     generator = np.random.default_rng(0)
     truth = scipy.stats.norm.expect(lambda doubt: scipy.special.expit(slope * doubt + shift))

@@ -74,8 +74,10 @@ class EnsembleFit(Fit):
     def freedom(self) -> float:
         return float(self._best.freedom)
 
-    def band(self, x: Array, level: float = 0.95, *, kind: BandKind = "mean") -> Interval:
-        model, rows = self._model, self._model.rows(x)[None]
+    def band(
+        self, x: Array, level: float = 0.95, *, kind: BandKind = "mean", groups: object = None
+    ) -> Interval:
+        model, rows = self._model, self._rows(x, groups)[None]
         transform = log_odds if takes_log_odds(model, kind) else None
         centres, variances = self._ensemble.moments(model, self._data, rows, transform)
         linear = centres[0], variances[0].sqrt()

@@ -18,9 +18,8 @@ from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 
 _GLANCE = LBFGS(max_iterations=30)
 """A search that runs away is the costliest kind, so at first only a glance is taken."""
-_FULL = Tuner(rounds=40)
-_WEAK = Tuner(rounds=8, thrift=1.5)
-"""One width cannot suit every parameter, and too narrow a prior does more harm than too wide."""
+_FULL, _WEAK = Tuner(rounds=40), Tuner(rounds=8)
+"""A width that the user asked for is settled; one that merely holds a fit need not be."""
 
 
 def with_one_width(

@@ -70,7 +70,9 @@ def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covaria
     weights = data.counted * data.weights[..., None]
     effective = weights.sum((1, 2)).square() / weights.square().sum((1, 2))
     freedom = (effective - whitener.any(1).sum(1)).clamp(min=1).minimum(fits.freedom)
-    filling = _sandwich_filling(model, data, fits, whitener, moved)
+    filling, settled = _sandwich_filling(model, data, fits, whitener, moved)
+    if moved:  # such weights follow the leverage, so a few surprises can make up the whole error
+        freedom = freedom.fmin(settled.clamp(min=1))
     return Covariance(whitener @ filling.mT, information, freedom)
 
 
@@ -112,13 +114,15 @@ def _dispersion(model: BoundModel, data: Observations, fits: Estimate) -> Tensor
 
 def _sandwich_filling(
     model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor, moved: bool
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """The root of the scores' variance, whitened, each score enlarged by its leverage (HC3).
 
     If the weights have `moved` since the fit, the step to the fit at these counts as error too.
+    With the root come Satterthwaite's degrees of freedom, (R,), for the least settled parameter.
     """
     total = (fits.prior_precision(model) * fits.theta)[:, None] @ whitener
     observed, stated = new_roots(fits.theta), new_roots(fits.theta)
+    squares, fourths = torch.zeros_like(fits.theta), torch.zeros_like(fits.theta)
     for tile in linearised(model, data, fits.theta):
         assert tile.data.weights is not None
         basis = whitener[tile.group, None]
@@ -126,12 +130,17 @@ def _sandwich_filling(
         spare = 1 - factors.square().sum(3).amax(2, keepdim=True)
         scores = (tile.slope()[..., None, :] @ tile.jacobian @ basis)[:, :, 0]
         total[tile.group] += scores.sum(1, keepdim=True)
-        tile.absorb(observed, scores / spare.masked_fill(spare < 1e-6, 1))
+        scores = scores / spare.masked_fill(spare < 1e-6, 1)
+        effects = (scores @ whitener[tile.group].mT).square()
+        squares[tile.group] += effects.sum(1)
+        fourths[tile.group] += effects.square().sum(1)
+        tile.absorb(observed, scores)
         tile.absorb(stated, factors * tile.data.weights[..., None, None].sqrt())
     sd = _dispersion(model, data, fits).sqrt()[:, None, None]
     pull = fits.prior_precision(model).sqrt()[..., None] * sd * whitener
     parts = [observed, _unobserved(observed, sd * stated), pull]
-    return gram_root(torch.cat([*parts, total] if moved else parts, dim=1))
+    settled = (2 * squares.square() / fourths).nan_to_num(torch.inf).amin(1)
+    return gram_root(torch.cat([*parts, total] if moved else parts, dim=1)), settled
 
 
 def _unobserved(observed: Tensor, stated: Tensor) -> Tensor:

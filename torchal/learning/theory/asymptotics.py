@@ -15,7 +15,8 @@ from torchal.learning.trainer import Trainer
 from torchal.models.arrays import Array, as_tensor, require_count
 from torchal.models.derivatives.snapshot import recording
 from torchal.models.model import Model
-from torchal.numerics.linalg import estimable, gram_root, whiten
+from torchal.numerics.information import Information
+from torchal.numerics.linalg import gram_root
 
 
 class Asymptotics:
@@ -57,7 +58,7 @@ class Asymptotics:
         """The best plan's trace."""
         self.efficiency = float(optimum.efficiency)
         """A proved lower bound on the optimal trace over `trace`."""
-        self.passive_trace = float(whiten(self._root).basis.any(1).sum())
+        self.passive_trace = float(Information.from_root(self._root).rank)
         """d: the number of directions that the population identifies."""
 
     def __repr__(self) -> str:
@@ -78,11 +79,7 @@ class Asymptotics:
                 f"and {len(self._masses) - 1} weights that are 0 or more, not all 0."
             )
         masses = torch.cat([(1 - share) * xi / xi.sum(), xi.new_tensor([share])])
-        root = self._mixture_root(masses)
-        basis, null = whiten(root)
-        if not estimable(self._root, root.norm(dim=1), null, together=True):
-            return math.inf
-        return float((self._root @ basis).square().sum())
+        return float(Information.from_root(self._mixture_root(masses)).trace(self._root))
 
     def risk(self, budget: int, pilot: int | None = None) -> float:
         """The best plan's risk (2.1) or, given a `pilot`, ALA's expansion (3.6), (3.7) or (3.8)."""
@@ -158,7 +155,7 @@ class Asymptotics:
     @cached_property
     def _basis(self) -> Tensor:
         """Coordinates in which the best plan's matrix is the identity, so it inverts accurately."""
-        basis = whiten(self._mixture_root(self._masses)).basis[0]
+        basis = Information.from_root(self._mixture_root(self._masses)).basis[0]
         return basis[:, basis.any(0)]
 
     def _trace(
@@ -201,7 +198,11 @@ class Asymptotics:
         centred = by_node - (by_node @ self._node_weights)[:, None]
         # The pilot's inputs and its noise are independent sources of error (A.32).
         errors = torch.cat(
-            [centred * self._node_weights.sqrt(), by_parameter @ whiten(self._root).basis[0]], 1
+            [
+                centred * self._node_weights.sqrt(),
+                by_parameter @ Information.from_root(self._root).basis[0],
+            ],
+            1,
         )
         free = (self._face_masses > 0).double()
         along_face = torch.diag(free) - torch.outer(free, free) / free.sum()

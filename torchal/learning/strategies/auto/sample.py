@@ -82,14 +82,19 @@ class Sample:
         expected = self.expected + self.rate
         rate = (goal - expected).clamp_(min=0)
         rate *= count / rate.sum(1, keepdim=True)
-        # Candidates that came up more often than expected give way, so that a pool's rows are not
-        # repeated. The surplus is 0 on average, which leaves each one's overall rate as it was.
+        drawn = stratified(self._yielded(rate, expected), uniform, count)
+        chosen = torch.cat([self.chosen, drawn], 1)
+        return Sample(self.candidates, chosen, expected, rate, self.chosen.shape[1], self.relevance)
+
+    def _yielded(self, rate: Tensor, expected: Tensor) -> Tensor:
+        """Candidates that came up more often than expected give way, so that a pool's rows are not
+        repeated. The surplus is 0 on average, which leaves each one's overall rate as it was."""
+        if self.chosen.shape[1] == 0:
+            return rate
         once = rate.new_ones(()).expand_as(self.chosen)
         surplus = (-expected).expand(len(once), -1).scatter_add(1, self.chosen, once)
         yielding = (rate / (1 - expected.frac())).clamp_(max=1)
-        drawn = stratified(rate.addcmul(yielding, surplus, value=-1).clamp_(min=0), uniform, count)
-        chosen = torch.cat([self.chosen, drawn], 1)
-        return Sample(self.candidates, chosen, expected, rate, self.chosen.shape[1], self.relevance)
+        return rate.addcmul(yielding, surplus, value=-1).clamp_(min=0)
 
     def with_probes(self, probes: Tensor, where: Tensor) -> "Sample":
         """Put the candidates `probes` in the slots of the last stage marked in `where`, (R, m)."""
