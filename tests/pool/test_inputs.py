@@ -183,3 +183,11 @@ def test_a_frozen_body_runs_once_in_its_own_dtype():
     assert sum(count for count, _ in seen) < 1.1 * len(pool)
     assert (picked.method, picked.derivatives.way) == ("exact", "layers")
     assert picked.indices.equal(select(tal.Model(head, tal.Categorical()), body(pool), 8).indices)
+
+
+@pytest.mark.parametrize("form", ["records", "list"])
+def test_the_columns_of_dicts_are_matched_by_name(form):
+    frame = pd.DataFrame(X.numpy(), columns=[*"abc"]).assign(label=0)
+    pool, given = frame.to_dict(form), frame[[*"cab"]][:9].to_dict(form)
+    expected = select(PLAIN, X, 4, given=X[:9])
+    torch.testing.assert_close(select(PLAIN, pool, 4, given=given).gains, expected.gains)

@@ -36,16 +36,13 @@ _FEW = 32
 _SURVEY = (64, 1024)
 """A twentieth of the pool, within these limits, shows its mean and how sure a classifier is."""
 
-_CURVE_RIDGE, _WHOLE_RIDGE, _SKETCH_RIDGE = 1e-3, 1e-4, 1e-2
-"""Default prior precisions, relative to the trace of one row's information. With less, a sketch
-would take the gradient that it has folded onto its few columns for something that it had learnt."""
-
 
 class Factors(ABC):
     """Maps rows to F, (n, rank, width), whose F'F stands for a row's information."""
 
     derivatives: Derivatives
-    _rounding = 1e-12
+    rounding = 1e-12
+    """The share of a gradient that may be rounding error."""
 
     def __init__(
         self,
@@ -119,35 +116,6 @@ class Factors(ABC):
         """A pool's factors in parts that are small enough to convert to float64."""
         return factors.split(max(4 * tile_size(self.device) // (self.rank * self.width), 1))
 
-    def default_prior(self, factors: Tensor, target: Tensor | None) -> Tensor:
-        """The root, (m, width), of a weak prior precision on the scale of a pool's `factors`.
-
-        `target` is the root, (1, width, width), of the mean information of other rows that matter.
-        """
-        if self.is_curve:
-            # A share of the mean row's information, which no change of parameters can alter, and
-            # so no offset or unit of the inputs. It would make a network's many faint directions
-            # look as uncertain as its strong ones.
-            mean = self.root(self.tiles(factors)) / len(factors) ** 0.5
-            return (mean if target is None else join_roots(mean, target))[0] * _CURVE_RIDGE**0.5
-        if self.is_sketched:
-            total = factors.new_zeros((), dtype=torch.float64)
-            for tile in self.tiles(factors):
-                total += torch.linalg.vector_norm(tile, dim=2).double().square().sum()
-            return (_SKETCH_RIDGE * total / len(factors)).sqrt().expand(self.width).diag()
-        # Each parameter has its own unit. Its scale is taken from the rows where it matters, or a
-        # unit that seldom fires would look far more uncertain than the rest.
-        second, fourth = factors.new_zeros(2, self.width, dtype=torch.float64)
-        for tile in self.tiles(factors):
-            squares = tile.flatten(0, 1).double().square()
-            second += squares.sum(0)
-            fourth += squares.square_().sum(0)
-        scales = fourth / second
-        # A gradient that is 0 but for rounding, as of attention's key bias, has no unit of its own.
-        scales = scales.maximum(scales.nanmedian() * min(10 * self._rounding, 0.03) ** 2)
-        ridge = _WHOLE_RIDGE * self.width * torch.where(scales > 0, scales, scales.nanmean())
-        return ridge.sqrt().diag()
-
     def _weigh(self, outputs: Tensor, rows: Inputs) -> Tensor:
         weights, classes = self.responses.weights(outputs, rows, self.rank)
         self.classes.append(classes)
@@ -205,7 +173,7 @@ class FromGradients(Factors):
         probe = checked_copy(model.module, rows, model.frozen, model.forward, precise=is_small)
         model.likelihood.check_last_step(probe.last_step)
         self._network = network = Network(probe, 4 * width)
-        self.derivatives, self._rounding = network.derivatives, probe.rounding
+        self.derivatives, self.rounding = network.derivatives, probe.rounding
         self._columns: Callable[[Gradients], Tensor] = (
             Sketch(network.parameters, width, seed)
             if count > width

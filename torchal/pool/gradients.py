@@ -53,7 +53,8 @@ class Network:
             except Exception as error:  # whatever it is, the module ran without taps and vmap
                 reasons.append(reason_for(error))
             else:
-                self.derivatives = Derivatives(way, "".join(reasons))
+                reason = "".join(f"one plain pass cannot serve: {each}" for each in reasons)
+                self.derivatives = Derivatives(way, reason)
                 return
         self.derivatives = Derivatives("loop", f"vmap cannot run the module: {reasons[-1]}")
         self._way, self._tapped, self._factored, self._trials = "loop", {}, set(), {}

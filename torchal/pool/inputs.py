@@ -18,7 +18,7 @@ from torchal.models.columns import Columns
 from torchal.models.derivatives.batch import Batch, Inputs
 from torchal.models.model import Model
 
-_LABELS = {"label", "labels", "label_ids", "start_positions", "end_positions"}
+LABELS = {"label", "labels", "label_ids", "start_positions", "end_positions"}
 _LABELS_UNLESS_TAKEN = {"y", "target", "targets"}
 
 
@@ -59,13 +59,13 @@ class Reader:
 
     def is_table(self, parts: Mapping[str, Any]) -> bool:
         """Whether these are the columns of one input, and not several inputs."""
-        keys = self._input_keys(parts)
+        keys = self.input_keys(parts)
         if self.has_forward or not all(_is_flat(parts[key]) for key in keys):
             return bool(self.columns.names)
         return bool(self.columns.names) or len(keys) < 2 or not self.keywords.issuperset(keys)
 
     def named(self, parts: Mapping[str, Any]) -> Inputs:
-        keys = self._input_keys(parts)
+        keys = self.input_keys(parts)
         if self.is_table(parts):
             table = parts if self.columns.names else {key: parts[key] for key in keys}
             return self.columns.rows(table, self.name)
@@ -81,8 +81,8 @@ class Reader:
             return batch
         return first[:, None] if first.ndim == 1 else first
 
-    def _input_keys(self, parts: Mapping[str, Any]) -> list[str]:
-        labels = _LABELS | (_LABELS_UNLESS_TAKEN - self.keywords)
+    def input_keys(self, parts: Mapping[str, Any]) -> list[str]:
+        labels = LABELS | (_LABELS_UNLESS_TAKEN - self.keywords)
         return [key for key in parts if key not in labels]
 
     def _without_label(self, parts: Sequence[Any]) -> Sequence[Any]:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torchal.models.derivatives.batch import Batch
 from torchal.models.model import Model
 from torchal.models.population import as_population, is_distribution
 from torchal.pool.indexing import is_batch_of_tokens, is_hub_dataset, reload
-from torchal.pool.inputs import Collator, Reader
+from torchal.pool.inputs import LABELS, Collator, Reader
 from torchal.pool.rows import ArrayRows, LoadedRows, Rows, StreamedRows
 
 _BATCH = 256
@@ -23,8 +24,24 @@ _BATCH = 256
 def named_by(model: Model, *sources: Any) -> Model:
     """The model with the names of the first source that is a table of one input's columns."""
     read = Reader.of(model, "pool")
-    tables = (s for s in sources if not isinstance(s, Mapping) or read.is_table(s))
-    return model.named_by(*(table for table in tables if not is_hub_dataset(table)))
+    return model.named_by(*(_as_table(source, read) for source in sources))
+
+
+def _as_table(source: Any, read: Reader) -> Any:
+    """What has the names of the source's columns, if it is a table."""
+    if isinstance(source, Mapping):
+        return {key: () for key in source if key not in LABELS} if read.is_table(source) else None
+    first: Any
+    items: Any = source.dataset if isinstance(source, data.DataLoader) else source
+    if not (isinstance(items, data.Dataset | list | tuple) or is_hub_dataset(items)):
+        return source
+    if isinstance(items, data.IterableDataset):
+        first = next(iter(items), None)
+    else:
+        first = items[0] if hasattr(items, "__len__") and len(items) else None
+    keys = read.input_keys(first) if isinstance(first, Mapping) else []
+    is_record = keys and all(isinstance(first[key], Number) for key in keys)
+    return dict.fromkeys(keys, ()) if is_record and read.is_table(first) else None
 
 
 def read_rows(source: Any, name: str, model: Model) -> Rows:

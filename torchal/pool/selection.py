@@ -25,6 +25,7 @@ from torchal.pool.calibration import class_weights
 from torchal.pool.chunking import require_model, undisturbed
 from torchal.pool.factors import Factors, FromJacobians, choose_factors
 from torchal.pool.memory import require_memory
+from torchal.pool.priors import prior_root
 from torchal.pool.reading import named_by, read_population, read_rows
 from torchal.pool.rows import Rows
 
@@ -123,7 +124,7 @@ def select(
                 goal = TraceCriterion(wanted)
             stored = factors.store(stream(candidates), candidates.count)
         goal = goal or _pool_goal(factors, stored, balance=calibrate)
-        prior = _prior(model, factors, stored, wanted)
+        prior = prior_root(model, factors, stored, wanted)
         goal, fixed = _whitened(factors, stored, goal, join_roots(known, prior[None]))
         with bar(total=n, desc="Picks", unit="pick") as counter:
             picks = greedy(
@@ -235,9 +236,3 @@ def _whitened(
     for tile in factors.tiles(stored):
         tile.copy_(tile @ basis[0])
     return goal if goal.target is None else replace(goal, target=goal.target @ basis), fixed @ basis
-
-
-def _prior(model: Model, factors: Factors, stored: Tensor, target: Tensor | None) -> Tensor:
-    if model.stated_prior_sd is None:
-        return factors.default_prior(stored, target)
-    return stored.new_full((factors.width,), 1 / model.stated_prior_sd, dtype=torch.float64).diag()
