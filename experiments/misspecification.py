@@ -23,6 +23,7 @@ DEPARTURES = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3)
 BOX = tal.Box([0.0], [1.0])
 STRATEGIES = {
     "Passive": (tal.Passive(), common.GREY, "o"),
+    "SpaceFilling": (tal.SpaceFilling(), common.PURPLE, "x"),
     "Fixed, D-optimal": (tal.Fixed(problems.D_OPTIMAL), common.ORANGE, "v"),
     "ALA": (tal.ALA(problems.UNIT_BINS), common.BLUE, "s"),
     "ALA2": (tal.ALA2(problems.UNIT_BINS), common.SKY, "D"),
@@ -54,7 +55,7 @@ def draw(rows: list[common.Row]) -> Figure:
         axes.set_yticks([2, 3, 5, 10, 20, 50], labels=["2", "3", "5", "10", "20", "50"])
         axes.tick_params(which="minor", labelleft=False)
     panels[0].set_ylabel(r"$2T\,\times$ excess risk")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 

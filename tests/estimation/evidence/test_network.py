@@ -60,6 +60,11 @@ class Scaling(nn.Module):
         return 1e3 * self.body(torch.cat([x[:, :1].log(), x[:, 1:]], 1)) + 2e5
 
 
+class Exponential(Scaling):
+    def forward(self, x):
+        return self.body(x).exp()
+
+
 NETWORKS = {
     "tanh": lambda: perceptron(16),
     "relu": lambda: perceptron(32, activation=lambda: nn.ReLU(inplace=True)),
@@ -68,6 +73,8 @@ NETWORKS = {
     "convolution": lambda: nn.Sequential(
         nn.Unflatten(1, (3, 1)), nn.Conv1d(3, 16, 1), nn.Tanh(), nn.Flatten(), nn.Linear(16, 1)
     ),
+    "softplus": lambda: nn.Sequential(perceptron(16), nn.Softplus()),
+    "exponential": Exponential,
     "by hand": ByHand,
     "skipping": Skipping,
     "scaling": Scaling,

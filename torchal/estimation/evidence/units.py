@@ -40,7 +40,8 @@ class Units(NamedTuple):
         data = sample_rows(model, data).filled()
         units, layers = Units.unchanged(model, len(data.y)), layers_of(model, data.x)
         last = [layer for layer in layers if layer.reach is not None]
-        for layer, (mean, sd) in zip(last, _wanted_outputs(model, data, last), strict=True):
+        wanted = _wanted_outputs(model, data, last) if last else _before_link(model, data, layers)
+        for layer, (mean, sd) in zip(last or layers[::-1], wanted, strict=False):
             units.scale[:, layer.weights] = sd[..., None, None].expand(-1, *layer.weights.shape)
             if layer.biases is not None:
                 units.scale[:, layer.biases], units.offset[:, layer.biases] = sd, mean
@@ -87,18 +88,12 @@ def _wanted_outputs(
     model: BoundModel, data: Observations, last: list[Layer]
 ) -> list[tuple[Tensor, Tensor]]:
     """The mean and sd, (R, units), with which each of the `last` layers would give y."""
-    if not last:
-        return []
     silent = model.start.clone()
     for layer in last:
         silent[layer.weights] = 0
         if layer.biases is not None:
             silent[layer.biases] = 0
-    target = model.likelihood.rough_output(data.y)
-    if traits_of(model).is_choice:
-        target = _LOGIT_RANGE * target
-    target = target - fitted_outputs(model, data.x, silent.expand(len(target), -1))
-    target = target.masked_fill(~data.counted, torch.nan)
+    target = _target(model, data) - fitted_outputs(model, data.x, silent.expand(len(data.y), -1))
     mean = target.nanmean(1, keepdim=True).nan_to_num(0)
     reach = torch.cat([layer.reach for layer in last if layer.reach is not None], 1)
     inverse = torch.linalg.pinv(reach).T
@@ -112,3 +107,32 @@ def _wanted_outputs(
         sd = torch.where(shifts, spread, spread + centre.square()).sqrt()
         found.append((centre, sd.where(sd > 0, 1.0)))
     return found
+
+
+def _before_link(
+    model: BoundModel, data: Observations, layers: list[Layer]
+) -> list[tuple[Tensor, Tensor]]:
+    """The same for the final layer, if a rising function such as softplus follows it.
+
+    Bisection finds the biases that would give y's median, and an sd either side of it.
+    """
+    if not layers or (biases := layers[-1].biases) is None or len(biases) != model.output_count:
+        return []
+    goals = _target(model, data).nanquantile(data.y.new_tensor([0.16, 0.5, 0.84]), dim=1)
+    theta = model.start.repeat(3 * len(data.y), 1)
+    theta[:, layers[-1].weights] = 0
+    found, rows = torch.zeros_like(goals), data.x[:, :1].repeat_interleave(3, 0)
+    for power in range(4, -26, -1):  # on a scale that reaches 1e13, and is fine near 0
+        theta[:, biases] = found.sinh().transpose(0, 1).flatten(0, 1)
+        outputs = model.outputs(theta, rows).view(len(data.y), 3, -1).transpose(0, 1)
+        found = found + 2.0**power * (goals - outputs).sign().nan_to_num(0)
+    # A goal that the function never reaches runs off to the end of the scale.
+    low, middle, high = found.sinh().masked_fill(found.abs() > 31.9, torch.nan)
+    sd = torch.stack([middle - low, high - middle]).nanmean(0)
+    return [(middle.nan_to_num(0), sd.where(sd > 0, 1.0))]
+
+
+def _target(model: BoundModel, data: Observations) -> Tensor:
+    """Outputs that would suit y, (R, n, c); NaN where it does not count."""
+    target = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
+    return _LOGIT_RANGE * target if traits_of(model).is_choice else target
