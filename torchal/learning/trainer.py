@@ -41,7 +41,8 @@ class Trainer:
 
     With a `Pool`, rows go by their indices, none is asked twice, and each round has `batch` of
     them. `train(module, x, y)` may then replace torchal's fit: it gets a copy of the module, and
-    returns it trained. `test` is the share of the labels that go to measure `result.error`.
+    returns it trained. `test` is the share of the labels that go to measure the error, and
+    `until` then waits for the upper limit of `result.test`.
 
     Each fit searches from the module's parameters as they are now, from the run's last estimate,
     and from `restarts` random points. A network's ensemble has 2 (`restarts` + 1) members.
@@ -69,27 +70,13 @@ class Trainer:
         self.batch = None if batch is None else require_count(batch, "batch")
         self.until = None if until is None else require_positive(until, "until")
         self.restarts = require_count(restarts, "restarts", minimum=0)
-        self.population: Any
-        self._learner: Learner
+        self.model, self.population = model, population
         if isinstance(population, Pool):
-            pool = BoundPool(population, model)
-            fits = Fits(pool, train, self.restarts)
-            has_bands = train is None and not pool.is_classifier
-            share = share_of(test, is_needed=until is not None and not has_bands)
-            self.model, self.population = pool.model, population
-            self._learner = PoolLearner(
-                fits, Picker(self.strategy, fits), self.budget, self.batch, share
-            )
-            return
-        if train is not None or test is not None:
+            self._learner = self._on_pool(train, test)
+        elif train is None and test is None:
+            self._learner = self._on_inputs()
+        else:
             raise ValueError("train= and test= are for a pool; pass population=Pool(rows).")
-        if not isinstance(self.strategy, Strategy):
-            raise TypeError(f"strategy={strategy!r} is not valid; pass one such as Passive().")
-        self.model = model.named_by(population, *vars(self.strategy).values())
-        self.population = as_population(population, self.model)
-        bound = BoundModel(self.model, self.population.examples.to(model.device))
-        setting = Setting(bound, self.population, self.budget, self.restarts)
-        self._learner = DenseLearner(setting, self.strategy)
 
     @property
     def loop(self) -> Loop:
@@ -192,6 +179,22 @@ class Trainer:
         state = replace(state, until=self.until, error=saved.error, checked=saved.checked)
         return self._advanced(state)
 
+    def _on_inputs(self) -> Learner:
+        if not isinstance(self.strategy, Strategy):
+            raise TypeError(f"strategy={self.strategy!r} is not valid; pass one such as Passive().")
+        self.model = self.model.named_by(self.population, *vars(self.strategy).values())
+        self.population = as_population(self.population, self.model)
+        bound = BoundModel(self.model, self.population.examples.to(self.model.device))
+        setting = Setting(bound, self.population, self.budget, self.restarts)
+        return DenseLearner(setting, self.strategy)
+
+    def _on_pool(self, train: Train | None, test: float | None) -> Learner:
+        pool = BoundPool(self.population, self.model)
+        has_bands = train is None and not pool.is_classifier
+        share = share_of(test, is_needed=self.until is not None and not has_bands)
+        fits = Fits(pool, train, self.restarts)
+        return PoolLearner(fits, Picker(self.strategy, fits), self.budget, self.batch, share)
+
     def _accepted(self, state: State) -> State:
         if not isinstance(state, State):
             raise TypeError(f"state is a {type(state).__name__}; pass what start or tell returned.")
@@ -211,7 +214,7 @@ class Trainer:
         with keeping(state, "The oracle failed"):
             answer = oracle(x.clone())
         with keeping(state, "The oracle's answer cannot be used", answer):
-            state, rows, labels = self._learner.skip(state, self._learner.read(x, "x"), answer)
+            state, rows, labels = self._learner.skip(state, state.batch.queue[0, : len(x)], answer)
             y = likelihood.arrange(labels, "oracle(x)", self._label_shape(rows), rows.device)
         usable = likelihood.usable(y)
         state = self._told(state, rows[usable], y[usable])

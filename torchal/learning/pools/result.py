@@ -37,6 +37,6 @@ class PoolResult(Result):
         return super().error if isinstance(self.fit, Fit) else math.nan
 
     def __repr__(self) -> str:
-        skipped = f", {len(self.skipped)} rows skipped" * bool(len(self.skipped))
+        skipped = f", {len(self.skipped)} skipped" * bool(len(self.skipped))
         tested = "" if self.test is None else f"; {self.test}"
         return f"PoolResult({len(self.y)} labels{skipped}{tested})\n{self.fit!r}"
