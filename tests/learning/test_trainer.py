@@ -200,3 +200,9 @@ def test_a_users_strategy_is_held_to_the_shape_and_the_budget(plan, message):
     line = tal.Model(tal.Polynomial(1), tal.Gaussian(sd=1.0))
     with pytest.raises((TypeError, ValueError), match=message):
         tal.risk(tal.Trainer(line, Own(), scipy.stats.norm(), 10), torch.sin, 2)
+
+
+def test_a_likelihood_that_only_fit_can_settle_is_refused_before_any_label():
+    model = tal.Model(tal.Polynomial(1), tal.Gaussian(power="auto"))
+    with pytest.raises(ValueError, match="give the power as a number"):
+        tal.Trainer(model, tal.Passive(), tal.Box(1, 2), budget=10)
