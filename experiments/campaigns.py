@@ -4,10 +4,11 @@ Both get 16 wells a round, two of them untreated, from the same 14 doses, and bo
 `Study.status` says that the goal is met. The study is given one guess at the IC50, and no range.
 """
 
+import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -23,21 +24,50 @@ SD = 5.0
 LADDER = np.array([0.0, 0.0, *(100 / 2.0 ** np.arange(14))])
 GUESS_ERRORS = (0.01, 0.1, 1.0, 10.0, 100.0)
 
+Assay = Callable[[np.ndarray], list[float | str]]
 
-class Compound(NamedTuple):
-    ic50: float
+
+def inhibition(doses: np.ndarray, midpoint: float, slope: float) -> np.ndarray:
+    return 100 / (1 + (doses / midpoint) ** slope)
+
+
+class Bench(NamedTuple):
+    """A compound, and what its assay is like."""
+
+    midpoint: float
     slope: float
     seed: int
+    curve: Callable[[np.ndarray, float, float], np.ndarray] = inhibition
+    day_sd: float = 0.0
+    """Of the midpoint's logarithm, between rounds."""
+    limit: float = -math.inf
+    is_proportional: bool = False
+
+    @classmethod
+    def drawn(cls, draws: np.random.Generator, **assay: Any) -> "Bench":
+        midpoint, slope = 0.05 * 100 ** draws.random(), draws.uniform(0.7, 1.5)
+        return cls(midpoint, slope, int(draws.integers(2**32)), **assay)
+
+    def assay(self) -> Assay:
+        noise = np.random.default_rng(self.seed)
+
+        def one_day(doses: np.ndarray) -> list[float | str]:
+            means = self.curve(doses, self.midpoint * noise.lognormal(0, self.day_sd), self.slope)
+            readings = noise.normal(means, 0.1 * means if self.is_proportional else SD)
+            return [y if y >= self.limit else f"<{self.limit}" for y in readings.tolist()]
+
+        return one_day
 
 
 class Outcome(NamedTuple):
     wells: int
+    rounds: int
+    censored: int
     covered: bool
-    """Whether the last interval holds the true IC50."""
+    """Whether the last interval holds the true midpoint."""
+    error: float
+    """Of the last estimate's logarithm."""
     met: bool
-
-
-Assay = Callable[[np.ndarray], np.ndarray]
 
 
 def ladder_round(study: tal.Study, assay: Assay) -> None:
@@ -51,29 +81,33 @@ def suggested_round(study: tal.Study, assay: Assay) -> None:
 
 
 def campaign(
-    compound: Compound, guess: float, one_round: Callable[[tal.Study, Assay], None]
+    bench: Bench, sections: dict[str, Any], one_round: Callable[[tal.Study, Assay], None]
 ) -> Outcome:
-    noise = np.random.default_rng(compound.seed)
-
-    def assay(doses: np.ndarray) -> np.ndarray:
-        return noise.normal(100 / (1 + (doses / compound.ic50) ** compound.slope), SD)
-
     with tempfile.TemporaryDirectory() as folder:
-        study = tal.Study.create(
-            Path(folder, "assay"),
-            model={"curve": "ic50"},
-            parameters={"E0": 100, "Einf": 0, "IC50": guess, "slope": 1},
-            settings={"dose": LADDER},
-            round={"controls": [{"dose": 0, "runs": 2}]},
-            goal={"aim": "IC50 within 1.15-fold"},
-        )
+        study, assay = tal.Study.create(Path(folder, "assay"), **sections), bench.assay()
         for _ in range(MOST_ROUNDS):
             one_round(study, assay)
             if (status := study.status()).goal_met:
                 break
-        interval = study.fit().intervals()["IC50"]
-    covered = bool(interval.low <= compound.ic50 <= interval.high)
-    return Outcome(status.counts["done"], covered, bool(status.goal_met))
+    (last,), wells = status.progress, sum(status.counts.values())
+    return Outcome(
+        wells,
+        wells // WELLS,
+        status.counts.get("censored", 0),
+        last.low <= bench.midpoint <= last.high,
+        math.log(abs(last.estimate or math.nan) / bench.midpoint),
+        bool(status.goal_met),
+    )
+
+
+def guessing(ic50: float, round_sd: float | None) -> dict[str, Any]:
+    return {
+        "model": {"curve": "ic50"},
+        "parameters": {"E0": 100, "Einf": 0, "IC50": ic50, "slope": 1},
+        "settings": {"dose": LADDER},
+        "round": {"controls": [{"dose": 0, "runs": 2}], "sd": round_sd},
+        "goal": {"aim": "IC50 within 1.15-fold"},
+    }
 
 
 def summary(label: str, own: list[Outcome], ladder: list[Outcome]) -> Row:
@@ -110,7 +144,9 @@ def draw(rows: list[Row], own: list[Outcome], ladder: list[Outcome]) -> Figure:
 
 
 def main() -> None:
-    options = parser(__doc__, replicates=40).parse_args()
+    arguments = parser(__doc__, replicates=40)
+    arguments.add_argument("--round-sd", type=float, help="the sd between rounds, if it is stated")
+    options = arguments.parse_args()
     if options.device != "cpu":
         raise SystemExit("A study runs on the CPU; leave out --device.")
     draws = np.random.default_rng(options.seed)
@@ -119,10 +155,10 @@ def main() -> None:
     ladder: list[Outcome] = []
     for error in tqdm(GUESS_ERRORS, disable=None):
         for _ in range(options.replicates):
-            ic50, slope = 0.05 * 100 ** draws.random(), draws.uniform(0.7, 1.5)
-            compound = Compound(ic50, slope, int(draws.integers(2**32)))
-            own.append(campaign(compound, error * ic50, suggested_round))
-            ladder.append(campaign(compound, error * ic50, ladder_round))
+            bench = Bench.drawn(draws)
+            sections = guessing(error * bench.midpoint, options.round_sd)
+            own.append(campaign(bench, sections, suggested_round))
+            ladder.append(campaign(bench, sections, ladder_round))
         latest = slice(-options.replicates, None)
         rows.append(summary(f"{error:g}", own[latest], ladder[latest]))
     figure = draw(rows, own, ladder)

@@ -81,7 +81,7 @@ def test_code_in_the_current_folder_is_not_imported(tmp_path):
     "line", [FIT, "fit rates.csv --curve Michaelis-Menten --input conc --response rate"]
 )
 def test_fit_agrees_with_scipy_and_leaves_out_what_is_not_a_number(torchal, line):
-    add_rows("0.01,<LOD,A\n0.3,,A\n0.4,failed,A\n0.5,NA,A\n")
+    add_rows("0.01,30*,A\n0.3,,A\n0.4,failed,A\n0.5,NA,A\n")
     theta, covariance = scipy.optimize.curve_fit(
         lambda x, top, half: top * x / (half + x), CONC, RATE, [200, 0.1], ftol=1e-14
     )
@@ -90,8 +90,79 @@ def test_fit_agrees_with_scipy_and_leaves_out_what_is_not_a_number(torchal, line
     assert result["parameters"] == pytest.approx(dict(zip(names, theta, strict=True)), rel=1e-6)
     assert result["stderr"] == pytest.approx(dict(zip(names, errors, strict=True)), rel=1e-5)
     assert (result["converged"], result["rows_used"]) == (True, 7)
-    assert result["rows_left_out"] == {"censored": [9], "blank": [10, 12], "failed": [11]}
+    assert result["rows_left_out"] == {"excluded": [9], "blank": [10, 12], "failed": [11]}
     assert f"{theta[0]:.6g}" in torchal(line)
+
+
+@pytest.fixture
+def lab_fit(torchal, reference_data):
+    """Fits one of the lab's data sets, and returns the result beside R's answers."""
+    answers = json.loads((reference_data / "lab" / "references.json").read_text())
+
+    def run(name, options, key):
+        path = shlex.quote(str(reference_data / "lab" / name))
+        return json.loads(torchal(f"fit {path} {options} --json")), answers[key]
+
+    return run
+
+
+def test_fit_gives_each_compound_of_a_plate_its_ic50(lab_fit):
+    options = "--curve ic50 --input dose --response viability --by compound --share E0,Einf"
+    result, known = lab_fit("sim_plate_long.csv", f"{options} --plot p.svg", "plate_4_compounds")
+    found = [result["parameters"][f"IC50[{n}]"] for n in "1234"]
+    assert found == pytest.approx(known["IC50"], rel=1e-4)
+    assert Path("p.svg").read_text().count(">dose<") == 4
+
+
+def test_fit_gives_the_relative_potency_of_two_herbicides(lab_fit):
+    options = "--curve ic50 --input Dose --response DryMatter --by Herbicide --power 0"
+    options += " --share E0 --share Einf --reference Glyphosate"
+    result, _ = lab_fit("S.alba.csv", options, "groups_S.alba")
+    ratio = result["ratios"]["IC50[Bentazone]/IC50[Glyphosate]"]
+    assert ratio == pytest.approx([0.428, 0.348, 0.526], rel=0.03)
+
+
+def test_fit_analyses_a_split_plot(lab_fit):
+    options = '--surface "ys ~ (A + B + C + D)**2" --random "Block*Gbatch"'
+    result, known = lab_fit("sausage.csv", options, "split_plot_sausage")
+    errors = {row["_row"].strip("()"): row["Std.Error"] for row in known["fixed"]}
+    assert result["stderr"] == pytest.approx(errors, rel=0.02)
+
+
+def test_fit_takes_subjects_that_vary_at_random(lab_fit):
+    options = "--curve one-compartment --input Time --response conc --dose Dose --power 0"
+    result, known = lab_fit(
+        "Theoph.csv", f"{options} --random Subject:ka,V --plot p.png", "population_Theoph"
+    )
+    ka = known["fixed"][1]
+    assert np.log(result["parameters"]["ka"]) == pytest.approx(
+        ka["Value"], abs=0.2 * ka["Std.Error"]
+    )
+    assert list(result["group_sd"]) == ["ka", "V"]
+
+
+def test_fit_counts_censored_readings(lab_fit):
+    options = "--curve ic50 --input dose --response y"
+    result, known = lab_fit("sim_ic50_LOQ10.csv", options, "censored_ic50")
+    assert result["parameters"]["IC50"] == pytest.approx(known["IC50"], rel=1e-4)
+    assert (len(result["censored_rows"]), result["rows_left_out"]) == (known["censored"], {})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--by batch --random batch", "one kind of group"),
+        ("--share K", "go with --by"),
+        ("--by batch --share Km", "no parameter 'Km'"),
+        ("--by batch --share K,Vm", "Every parameter is shared"),
+        ("--by batch --reference C", "no group 'C'; use one of A"),
+        ("--by day", "no column named 'day'"),
+        ("--power lots", "power"),
+        ("--lower-limit 5 --upper-limit 2", "not below"),
+    ],
+)
+def test_groups_and_noise_that_are_named_wrongly_are_refused(torchal, options, cause):
+    assert cause in torchal(f"{FIT} {options}", fails=True)
 
 
 def test_fit_chooses_rows_holds_parameters_and_takes_a_known_sd(torchal):

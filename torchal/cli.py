@@ -90,6 +90,11 @@ _model = _together(
         help="Gaussian by default. For the others, the model gives a logit or a log rate.",
     ),
     click.option("--link", type=click.Choice(["logit", "probit", "cloglog"]), help="For chances."),
+    click.option(
+        "--power", metavar="P|auto", help="Noise goes as the mean to this; 0 is constant."
+    ),
+    click.option("--lower-limit", type=float, help="The limit of detection, for <LOD."),
+    click.option("--upper-limit", type=float, help="The top of the assay's range, for OVER."),
     click.option("--seed", type=int, default=0, help="For plans, run orders and restarts."),
 )
 
@@ -111,6 +116,12 @@ def commands() -> None:
 @click.option("--sd", type=float, help="The noise, if it is known.")
 @click.option("--trials", metavar="COLUMN|N", help="The tries behind each binomial count.")
 @_where
+@click.option("--by", metavar="COLUMN", help="Give each group, such as a compound, its own curve.")
+@click.option("--share", multiple=True, metavar="NAME", help="A parameter that --by groups share.")
+@click.option("--reference", metavar="LABEL", help="Give ratios to this one of the --by groups.")
+@click.option(
+    "--random", metavar="COLUMN[:NAMES]", help="Groups, such as days, that vary at random."
+)
 @click.option("--errors", type=click.Choice(["sandwich"]), help="Take them from the residuals.")
 @click.option("--plot", type=_OUTPUT, help="Draw the fit in this PNG, SVG or PDF file.")
 @_json
@@ -118,11 +129,14 @@ def commands() -> None:
 def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Fit a model to a table: a text file, or an xlsx, xls or ods workbook."""
     from torchal.study.fit_table import fit_table
+    from torchal.study.setup.groups import Grouping
 
     if not any(options[kind] for kind in ("formula", "curve", "surface", "module")):
         raise click.UsageError("Name the model with --formula, --curve, --surface or --module.")
     names = ("inputs", "sd", "trials", "where", "module", "errors")
-    fitted = fit_table(_sheet(data, options), _sections(options), **{n: options[n] for n in names})
+    grouping = Grouping(*(options[name] for name in ("by", "share", "reference", "random")))
+    how = {name: options[name] for name in names}
+    fitted = fit_table(_sheet(data, options), _sections(options), grouping=grouping, **how)
     if plot is not None:
         fitted.draw(plot)
     _show(fitted, as_json)
@@ -142,6 +156,7 @@ def fit(data: Path, plot: Path | None, as_json: bool, **options: Any) -> None:
     help="In every round: dose=0,runs=2.",
 )
 @click.option("--shared", multiple=True, metavar="NAME", help="A setting that a round must share.")
+@click.option("--round-sd", type=float, help="The sd between rounds, if known: 0.1 is 10%.")
 @click.option("--mixture", metavar="SUM", help='Such as "oil + wax + water = 100".')
 @click.option("--goal", multiple=True, help='Such as "IC50 within 1.15-fold".')
 @click.option(
@@ -178,6 +193,7 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
             "controls": list(map(with_numbers, options["control"])) or None,
             "shared": options["shared"] or None,
             "mixture": options["mixture"],
+            "sd": options["round_sd"],
             "plate": options["plate"] and int(options["plate"]),
             "edges": False if options["no_edges"] else None,
         },
@@ -317,10 +333,11 @@ def _sections(options: dict[str, Any]) -> dict[str, Any]:
         raise click.UsageError("--dose goes with --curve one-compartment.")
     dose = with_numbers({"dose": options["dose"]})
     family = options["likelihood"] or (None if options["trials"] is None else "binomial")
+    noise = {key: options[key] for key in ("link", "lower_limit", "upper_limit")}
     keys = ("formula", "curve", "surface", "module", "response", "prior_sd")
     return {
         "model": {key: options[key] for key in keys} | dose,
-        "likelihood": {"family": family, "link": options["link"]},
+        "likelihood": {"family": family} | noise | with_numbers({"power": options["power"]}),
         "parameters": parameter_section(options["start"], options["fix"], options["positive"]),
         "seed": options["seed"],
     }

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchal.errors import UndefinedError
-from torchal.estimation import Fit
+from torchal.estimation import Fit, Interval
 from torchal.estimation.fitting import quiet_fit
 from torchal.files import write_whole
 from torchal.models import Model, ResponseSurface
 from torchal.prose import listed
 from torchal.study.config.schema import Parameter, Recipe, plain, validated
-from torchal.study.output.fit import fit_json, summary
+from torchal.study.output.fit import finite, fit_json, interval_texts, summary
 from torchal.study.output.slices import Subject
 from torchal.study.setup.checks import (
     check_domain,
@@ -24,7 +25,9 @@ from torchal.study.setup.checks import (
     check_settings,
     require_link_scale,
 )
-from torchal.study.setup.model import build_model, formula_names, responses
+from torchal.study.setup.groups import Grouping
+from torchal.study.setup.limits import Detection
+from torchal.study.setup.model import build_model, formula_names, with_noise_to_find
 from torchal.study.setup.own_code import UserModule
 from torchal.study.sheets.cells import is_missing, other_than_numbers
 from torchal.study.sheets.numerals import are_codes, spell
@@ -34,6 +37,7 @@ from torchal.study.sheets.table import Source, Table
 from torchal.study.sheets.text import folded
 
 _PICTURES = ("png", "svg", "pdf")
+_NO_GROUPS = Grouping()
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,29 @@ class TableFit:
     table: Table
     rows: NDArray[np.intp]
     """The table's rows that were fitted."""
+    reference: str | None
+
+    @cached_property
+    def ratios(self) -> dict[str, Interval]:
+        """Each group's own parameters over the reference's."""
+        groups = [each for each in self.fit.group_parameters if each != self.reference]
+        return {
+            f"{name}[{group}]/{name}[{self.reference}]": self.fit.ratio(name, group, self.reference)
+            for name in (self.fit.model.separate if self.reference else ())
+            for group in groups
+        }
 
     def as_json(self) -> dict[str, Any]:
+        censored = self.fit.censored.bool().cpu().numpy()
         return fit_json(self.fit) | {
             "rows_left_out": self.table.left_out,
             "outlier_rows": [self.table.row_numbers[self.rows[i]] for i in self.fit.outliers()],
+            "censored_rows": [self.table.row_numbers[row] for row in self.rows[censored]],
+            "aic": finite(self.fit.aic),
+            "ratios": {
+                name: finite([end.tolist() for end in (each.estimate, each.low, each.high)])
+                for name, each in self.ratios.items()
+            },
             "columns_left_out": self.table.unused,
             "remarks": self.table.remarks,
         }
@@ -75,12 +97,24 @@ class TableFit:
         from torchal.study.output.pictures import Picture  # matplotlib is slow to import
 
         response = self.recipe.model.transform or self.layout.response
-        picture = Picture([Subject("", self.fit, self.layout.inputs)], response)
+        fit, inputs = self.fit, self.layout.inputs
+        if fit.model.separate:
+            subjects = [
+                Subject(str(each), fit, inputs, group=each) for each in fit.group_parameters
+            ]
+        else:
+            subjects = [Subject("", fit, inputs, list(map(str, fit.groups or ())))]
+        picture = Picture(subjects, response)
         write_whole(path, picture.content(["curves", "residuals"], kind))
 
     def __str__(self) -> str:
         places = _Places(self.table, self.rows)
-        return "\n".join([summary(self.fit, places), *self.table.account()])
+        ratios = [
+            "{} = {}, with a 95% interval of {}.".format(name, *interval_texts(*map(float, ends)))
+            for name, (estimate, _, *limits) in self.ratios.items()
+            for ends in zip(*(each.flatten() for each in (estimate, *limits)), strict=True)
+        ]
+        return "\n".join([summary(self.fit, places), *ratios, *self.table.account()])
 
 
 def fit_table(
@@ -93,6 +127,7 @@ def fit_table(
     where: Mapping[str, str] | None = None,
     module: UserModule = None,
     errors: str | None = None,
+    grouping: Grouping = _NO_GROUPS,
 ) -> TableFit:
     """`sections` are as in study.toml. `sd` is a known one, and `trials` a column or a count."""
     content, where = plain(sections), where or {}
@@ -115,7 +150,7 @@ def fit_table(
         if not (names := list(model.columns.names or inputs)):
             raise ValueError("Name the module's input columns, in order, with --input.")
     layout = Layout(names, {}, section.response_name, column)
-    table = _read(source, recipe, layout, inputs, where)
+    table = _read(source, recipe, layout, inputs, [*where, *grouping.columns])
 
     if unstarted := [name for name in names if name not in table.columns]:
         starts = dict.fromkeys(unstarted, Parameter(guess=1))
@@ -129,11 +164,12 @@ def fit_table(
     model = model or build_model(recipe, names, labels, module)
     labels |= {name: list(map(str, levels)) for name, levels in model.columns.levels.items()}
     layout = replace(layout, inputs=names, labels=labels)
-    return _fit_rows(model, recipe, layout, table, rows, errors)
+    model = grouping.applied(model if errors else with_noise_to_find(recipe, model))
+    return _fit_rows(model, recipe, layout, table, rows, errors, grouping)
 
 
 def _read(
-    source: Source, recipe: Recipe, layout: Layout, inputs: Sequence[str], where: Mapping[str, str]
+    source: Source, recipe: Recipe, layout: Layout, inputs: Sequence[str], texts: Sequence[str]
 ) -> Table:
     section, names, response = recipe.model, layout.inputs, layout.response
     if response in names or not set(inputs) <= set(names):
@@ -149,11 +185,9 @@ def _read(
         each.start is None or each.fixed is not None for each in recipe.parameters.values()
     )
     some_of = names if is_open and not inputs else []
-    settings = [*(inputs if is_open else names), *where]
+    settings = [*(inputs if is_open else names), *texts]
     required = dict.fromkeys([*settings, response, *([layout.trials] if layout.trials else [])])
-    request = layout.request(
-        *required, some_of=some_of, settings=settings, texts=list(where), hint=hint
-    )
+    request = layout.request(*required, some_of=some_of, settings=settings, texts=texts, hint=hint)
     return Table(source, request, time_unit="minutes")
 
 
@@ -164,30 +198,49 @@ def _fit_rows(
     table: Table,
     rows: NDArray[np.intp],
     errors: Any,
+    grouping: Grouping,
 ) -> TableFit:
     used, values, others = read_responses(layout, table, rows)
-    for row, outcome in others.items():
-        table.leave_out(row, outcome.status)
-    # A row whose response is at fault still has its other cells looked at.
-    wanted = np.append(used, list(table.faulty_rows)) if table.faulty_rows else used
-    settings = {name: layout.setting_column(table, wanted, name) for name in layout.inputs}
     trials = (
         [layout.trial_count(table, row, required=True) for row in used] if layout.trials else None
     )
-    check_domain(model, table, wanted, settings)
     check_responses(model, recipe, table, used, values, trials)
+    limits = {row: each.limit for row, each in others.items() if each.status == "censored"}
+    detection = Detection(recipe, values, limits.values())
+    placed = {row: limit for row, each in limits.items() if (limit := detection.placed(each))}
+    for row in sorted(others.keys() - placed):
+        table.leave_out(row, others[row].status)
+    table.remarks += detection.remarks
+    sides = np.zeros(len(used))
+    if placed:
+        used, order = np.unique(np.append(used, list(placed)), return_index=True)
+        values = np.append(values, np.array([each.value for each in placed.values()]))[order]
+        sides = np.append(sides, [each.side for each in placed.values()])[order]
+    # A row whose response is at fault still has its other cells looked at.
+    wanted = np.append(used, list(table.faulty_rows)) if table.faulty_rows else used
+    settings = {name: layout.setting_column(table, wanted, name) for name in layout.inputs}
+    check_domain(model, table, wanted, settings)
+    groups = grouping.labels(table, used.tolist() if grouping.columns else ())
     table.raise_faults()
     if not len(used):
         raise ValueError(f"{table.name} has no number in its column {layout.response!r}.")
-    x, y = model.rows(settings), responses(recipe, values)
+    if grouping.reference not in (None, *(groups or ())):
+        known = listed(list(dict.fromkeys(groups or ())))
+        raise ValueError(f"There is no group {grouping.reference!r:.60}; use one of {known}.")
+    x, (y, marks) = model.rows(settings), detection.censored(values, sides)
+    options: dict[str, Any] = {
+        "trials": trials,
+        "censored": marks if marks.any() else None,
+        "groups": groups,
+    }
     require_link_scale(model, x)
     try:
-        fitted = quiet_fit(model, x, y, trials=trials, seed=recipe.seed, errors=errors)
+        fitted = quiet_fit(model, x, y, seed=recipe.seed, errors=errors, **options)
     except UndefinedError:
         check_settings(model, x, table, used, layout.inputs)  # to name the sheet's rows
         table.raise_faults()
         raise
-    return TableFit(fitted, recipe, layout, table, used)
+    return TableFit(fitted, recipe, layout, table, used, grouping.reference)
 
 
 def _categories(table: Table, rows: NDArray[np.intp], names: Sequence[str]) -> dict[str, list[str]]:

@@ -51,6 +51,7 @@ class Study:
         """Where the study's files are."""
         self._module = module
         self._built: dict[str, Lab] = {}
+        self._seen: dict[str, tuple[Record, Outlook]] = {}
         if not (self.folder / FILE).is_file():
             raise ValueError(f"There is no {FILE} in {folder}; `torchal init` makes one.")
 
@@ -200,9 +201,9 @@ class Study:
     def fit(self, compound: str = "") -> "Fit":
         """The model fitted to the results, or in a study of several, to one `compound`'s."""
         outlook = self._outlook(*self._open(), compound)
-        if outlook.reported is None:
+        if outlook.fit is None:
             raise ValueError(f"{counted(len(outlook.done), 'result')} cannot be fitted; add more.")
-        return outlook.reported
+        return outlook.fit
 
     def status(self) -> "Status":
         """The estimates, whether the goal is met, and how many more runs it needs."""
@@ -271,9 +272,16 @@ class Study:
     def _outlook(self, config: Config, kept: Record, compound: str) -> "Outlook":
         from torchal.study.planning.belief import Outlook
         from torchal.study.planning.goal import Goal
+        from torchal.study.setup.limits import Detection
 
-        lab = self._lab(_part(config, compound), compound)
-        return Outlook(lab, Goal(lab, self.folder), kept.of_compound(compound).runs)
+        lab, last = self._lab(_part(config, compound), compound), self._seen.get(compound)
+        # `status` and then `suggest` would otherwise make the same fit twice.
+        if last is None or last[0] != kept or last[1].lab is not lab or config.goal.population:
+            numbers = [run.value for run in kept.having("done")]
+            detection = Detection(config, numbers, [run.censoring for run in kept.runs])
+            runs = kept.of_compound(compound).runs
+            self._seen[compound] = kept, Outlook(lab, Goal(lab, self.folder), runs, detection)
+        return self._seen[compound][1]
 
     def _outlooks(self, config: Config, kept: Record) -> dict[str, "Outlook"]:
         return {name: self._outlook(config, kept, name) for name in config.compounds or [""]}

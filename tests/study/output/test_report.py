@@ -85,6 +85,12 @@ def test_the_picture_marks_the_rounds_and_the_outlier(reported):
     assert {"round 1", "round 2", "possible outlier"} <= words_drawn(reported)
 
 
+def test_the_picture_marks_readings_beyond_a_limit(study):
+    results = measured(study.runs)
+    study.tell(results | {"response": [y if y > 10 else "<10" for y in results["response"]]})
+    assert {"below a limit", "above a limit"} & words_drawn(study) == {"below a limit"}
+
+
 def test_each_level_of_a_second_input_has_a_curve_through_its_own_results(tmp_path):
     x, kinds = [0, 1, 2, 3, 4] * 2, ["low"] * 5 + ["high"] * 5
     y = [0.1, 0.9, 2.1, 2.9, 4.0, 10, 12.1, 13.9, 16.1, 18]

@@ -32,7 +32,7 @@ def column(runs, name="dose"):
 
 def line(folder, **sections):
     usual = {"model": {"surface": "y ~ x"}, "settings": {"x": "-1 to 1 in steps of 0.5"}}
-    return Study.create(folder / "line", **usual | sections)
+    return Study.create(folder / "line", round={"sd": 0}, **usual | sections)
 
 
 def test_the_first_sheet_has_ids_controls_a_random_order_and_only_possible_doses(study):
@@ -72,6 +72,7 @@ def test_a_typed_formula_recovers_from_a_bad_guess_on_a_continuous_range(tmp_pat
             model={"formula": "y ~ Vm*x/(K + x)"},
             parameters={"Vm": 100, "K": 6},
             settings={"x": "0 to 10"},
+            round={"sd": 0},
             goal={"aim": "K within 15%"},
         ),
         np.random.default_rng(0),
@@ -84,6 +85,13 @@ def test_a_typed_formula_recovers_from_a_bad_guess_on_a_continuous_range(tmp_pat
     assert study.status().goal_met
 
 
+def upper_limit(dispersion, rise):
+    """Where the scaled deviance of 12 counts with a mean of 100 has risen so far."""
+    return scipy.optimize.brentq(
+        lambda rate: 24 * (rate - 100 - 100 * math.log(rate / 100)) / dispersion - rise, 100, 200
+    )
+
+
 @pytest.mark.parametrize("counts", [[60, 140, 75, 125] * 3, [90, 110, 95, 105] * 3])
 def test_counts_that_scatter_too_much_do_not_meet_the_goal_early(tmp_path, counts):
     study = Study.create(
@@ -92,19 +100,21 @@ def test_counts_that_scatter_too_much_do_not_meet_the_goal_early(tmp_path, count
         likelihood={"family": "poisson"},
         parameters={"rate": 50},
         settings={"x": [0.5, 1]},
+        round={"sd": 0},
         goal={"aim": "rate within 10"},
         data={"x": [1] * 12, "y": counts},
     )
     status, variance = study.status(), np.var(counts, ddof=1)
     if variance < 100:
-        assert status.progress[0].margin == pytest.approx(1.96 * math.sqrt(100 / 12), rel=1e-3)
+        assert status.progress[0].margin == pytest.approx(upper_limit(1, 1.96**2) - 100, rel=1e-3)
         assert status.goal_met
         return
-    assert float(study.fit().stderr["rate"]) == pytest.approx(math.sqrt(variance / 11), rel=1e-3)
     runs = np.arange(12, 200)
-    margins = scipy.stats.t.ppf(0.975, runs - 1) * np.sqrt(variance / runs)
-    assert status.progress[0].margin == pytest.approx(margins[0], rel=1e-3)
-    assert (status.goal_met, status.runs_needed) == (False, (margins > 10).sum())
+    reaches = scipy.stats.t.ppf(0.975, runs - 1)
+    high = upper_limit(variance / 100, reaches[0] ** 2)
+    assert float(study.fit().intervals()["rate"].high) == pytest.approx(high, rel=1e-3)
+    assert (status.goal_met, status.progress[0].high) == (False, pytest.approx(high, rel=1e-3))
+    assert 1 <= status.runs_needed / (reaches * np.sqrt(variance / runs) > 10).sum() < 1.25
 
 
 def test_separated_outcomes_draw_the_next_round_to_their_step(tmp_path):
@@ -208,17 +218,27 @@ def test_continuous_settings_are_short_numbers_that_obey_the_rule(tmp_path):
 
 
 def test_status_and_the_next_forecast_agree_with_scipy(study):
+    path = study.folder / "study.toml"
+    path.write_text(path.read_text().replace("# sd = 0.1", "sd = 0"))
     study.tell(results := measured(study.runs))
     doses, y = np.array(results["dose"]), np.array(results["response"])
-    theta, covariance = scipy.optimize.curve_fit(logistic, doses, y, [100, 0, -1, 1], ftol=1e-14)
-    fold = math.exp(scipy.stats.t(12).ppf(0.975) * covariance[2, 2] ** 0.5)
+    theta, _ = scipy.optimize.curve_fit(logistic, doses, y, [100, 0, -1, 1], ftol=1e-14)
+    sd = np.linalg.norm(y - logistic(doses, *theta)) / 12**0.5
+
+    def rise(log_ic50):
+        others = scipy.optimize.least_squares(
+            lambda rest: (logistic(doses, *rest[:2], log_ic50, rest[2]) - y) / sd, [100, 0, 1]
+        )
+        return 2 * others.cost - 12 - scipy.stats.t(12).ppf(0.975) ** 2
+
+    ends = np.array([scipy.optimize.brentq(rise, theta[2], theta[2] + step) for step in (-1, 1)])
     (progress,) = study.status().as_json()["progress"]
     assert progress["estimate"] == pytest.approx(math.exp(theta[2]), rel=1e-5)
-    assert progress["within"] == pytest.approx(fold, rel=1e-5)
+    assert progress["interval"] == pytest.approx(np.exp(ends), rel=1e-3)
+    assert progress["within"] == pytest.approx(np.exp(abs(ends - theta[2]).max()), rel=1e-3)
     assert not progress["met"]
 
     forecast = study.suggest(8).round.forecast
-    sd = np.linalg.norm(y - logistic(doses, *theta)) / 12**0.5
     expected = ic50_fold(column(study.runs), math.exp(theta[2]), theta[3], sd, *theta[:2])
     assert float(forecast.split("within ")[1].split("-")[0]) == pytest.approx(expected, abs=0.006)
 
@@ -261,7 +281,7 @@ def test_a_goal_may_be_a_formula_in_the_parameters(tmp_path):
         data={"x": [-1, 1, -1, 1], "y": [0, 2, 0, 2]},
     )
     total, first = study.status().as_json()["progress"]
-    assert (total["estimate"], total["within"]) == pytest.approx((2, 98 * 0.5**0.5), rel=1e-4)
+    assert (total["estimate"], total["within"]) == pytest.approx((2, 98 * 0.5**0.5), rel=1e-3)
     assert (total["met"], first["met"], study.status().goal_met) == (False, True, False)
 
 

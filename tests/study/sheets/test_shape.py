@@ -40,7 +40,8 @@ def fit(tmp_path):
 
 
 def pairs(fitted):
-    return sorted(zip(fitted.fit.x[:, 0].tolist(), fitted.fit.y.tolist(), strict=True))
+    fit, measured = fitted.fit, fitted.fit.censored == 0
+    return sorted(zip(fit.x[measured, 0].tolist(), fit.y[measured].tolist(), strict=True))
 
 
 def wide(header, extra=lambda row: []):
@@ -276,7 +277,7 @@ def test_a_plates_blocks_are_joined_by_well(fit, height, width):
     reader = "Read 1\n" + block("<>", 2 * x + 1000).replace("\t1026\t", "\tOVER\t")
     fitted = fit(f"{reader}\n{block('x', x)}")
     assert pairs(fitted) == [(n, 2 * n + 1000) for n in x.flatten() if n != 13]
-    assert f"Left out as censored: well {'B2' if width == 12 else 'A14'}." in str(fitted)
+    assert fitted.fit.x[fitted.fit.censored > 0].tolist() == [[13]]
     with pytest.raises(ValueError, match=r"no column named 'x'.*block of the plate's shape"):
         fit(reader)
 

@@ -158,7 +158,12 @@ def test_a_study_in_format_1_opens_and_goes_on(tmp_path):
     study = Study(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "old"))
     status = study.status()
     assert status.counts == {"done": 21, "failed": 1, "excluded": 1, "censored": 1, "pending": 3}
-    estimates = {name: float(value) for name, value in status.fit.parameters.items()}
+    assert (status.fit.rows_used, status.fit.y[status.fit.censored < 0].tolist()) == (22, [-3.63])
+    old = Study(shutil.copytree(study.folder, tmp_path / "as before"))
+    text = (old.folder / "study.toml").read_text("utf-8")
+    (old.folder / "study.toml").write_text(text.replace("[round]\n", "[round]\nsd = 0\n"), "utf-8")
+    old.tell({"id": ["caffeine-R1-09"], "viability": [""], "status": ["excluded"]}, correct=True)
+    estimates = {name: float(value) for name, value in old.fit().parameters.items()}
     by_scipy = {"E0": 101.966688, "Einf": 1.900867, "IC50": 0.3295973, "slope": 0.8957623}
     assert estimates == pytest.approx(by_scipy, rel=1e-5)
     corrected = next(run for run in study.runs if run.replaced)

@@ -79,7 +79,7 @@ def test_a_workbook_makes_the_round_trip(study):
     assert [(run.value, run.planned) for run in study.runs] == [(value, None) for value in values]
 
 
-def test_only_numbers_are_fitted_and_the_rest_are_recorded_as_what_they_are(study):
+def test_only_numbers_and_limits_are_fitted_and_the_rest_are_recorded_as_what_they_are(study):
     results = measured(study.runs) | {"status": ["", "", "", "", "", "excluded", *[""] * 10]}
     results["response"][:5] = ["", "FAILED", "<LOD", "< 0,5", "BLQ"]
     study.tell(results)
@@ -91,8 +91,10 @@ def test_only_numbers_are_fitted_and_the_rest_are_recorded_as_what_they_are(stud
         ("censored", None, "BLQ"),
         ("excluded", results["response"][5], ""),
     ]
-    assert study.fit().y.tolist() == results["response"][6:]
-    assert "limit of detection" in str(study.status())
+    least = min(results["response"][6:])
+    assert study.fit().y.tolist() == [least, 0.5, least, *results["response"][6:]]
+    assert study.fit().censored.tolist() == [-1] * 3 + [0] * 10
+    assert f"below {least}, the least number reported" in str(study.status())
 
 
 @pytest.mark.parametrize(

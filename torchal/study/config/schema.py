@@ -66,6 +66,7 @@ def _listed(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Finite, Field(gt=0)]
+Size = Annotated[Finite, Field(ge=0)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 
 
@@ -126,15 +127,17 @@ class LikelihoodSection(_Section):
     ] = "gaussian"
     sd: Positive | None = None
     sd_is_known: bool = False
-    power: Annotated[Finite, Field(ge=0)] = 0.0
-    floor: Annotated[Finite, Field(ge=0)] = 0.0
+    power: Annotated[Size | Literal["auto"] | None, BeforeValidator(_keyword)] = None
+    floor: Size = 0.0
+    lower_limit: Finite | None = None
+    upper_limit: Finite | None = None
     trials: Count | None = None
     link: Annotated[Literal["logit", "probit", "cloglog"], BeforeValidator(_keyword)] = "logit"
 
     @model_validator(mode="after")
     def _suits_the_family(self) -> Self:
         allowed = {
-            "gaussian": {"sd", "sd_is_known", "power", "floor"},
+            "gaussian": {"sd", "sd_is_known", "power", "floor", "lower_limit", "upper_limit"},
             "bernoulli": {"link"},
             "binomial": {"link", "trials"},
             "poisson": set(),
@@ -145,6 +148,11 @@ class LikelihoodSection(_Section):
             raise ValueError("the binomial family needs trials, the tries in one run")
         if self.sd_is_known and self.sd is None:
             raise ValueError("sd_is_known needs sd")
+        if self.sd_is_known and self.power == "auto":
+            raise ValueError("a known sd needs a number as its power")
+        low, high = self.lower_limit, self.upper_limit
+        if low is not None and high is not None and low >= high:
+            raise ValueError(f"lower_limit is {low:g}, which is not below upper_limit")
         return self
 
 
@@ -174,6 +182,7 @@ class RoundSection(_Section):
     runs: Annotated[int, Field(ge=1, le=MAX_ROUND)] | None = None
     plate: Literal[96, 384] | None = None
     edges: bool = True
+    sd: Size | dict[Name, Size] | None = None
     controls: Annotated[list[dict[str, Finite | str]], BeforeValidator(_listed)] = []
     shared: Annotated[list[str], BeforeValidator(_listed)] = []
     allowed: str | None = None

@@ -200,7 +200,7 @@ class Aim:
 
     @property
     def margin(self) -> float:
-        """The widest half-interval allowed: of the target, or of its logarithm if it has a unit."""
+        """The widest half-interval allowed: in the target's units, as a share, or in logs."""
         return {"-fold": math.log(self.within), "%": self.within / 100, "": self.within}[self.unit]
 
     def in_units(self, margin: float) -> float:
@@ -208,11 +208,14 @@ class Aim:
             return math.exp(margin) if margin < 700 else math.inf
         return 100 * margin if self.unit else margin
 
-    def limits(self, estimate: float, margin: float) -> list[float]:
-        if not self.unit:
-            return [estimate - margin, estimate + margin]
-        fold = math.exp(margin) if margin < 700 else math.inf
-        return sorted([estimate / fold, estimate * fold])
+    def margin_of(self, estimate: float, low: float, high: float) -> float:
+        """How far the further limit is, on the scale of `margin`."""
+        if math.isnan(estimate + high - low) or (self.unit and not estimate):
+            return math.inf
+        if self.unit == "-fold":
+            folds = low / estimate, high / estimate
+            return max(abs(math.log(fold)) if fold > 0 else math.inf for fold in folds)
+        return max(high - estimate, estimate - low) / (abs(estimate) if self.unit else 1)
 
     def is_determined(self, margin: float) -> bool:
         return margin < (math.log(_MEANINGLESS_FOLD) if self.unit == "-fold" else math.inf)

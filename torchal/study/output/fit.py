@@ -16,10 +16,9 @@ def summary(fit: Fit, rows: Sequence[str], level: float = 0.95) -> str:
     return "\n".join([fit.summary(level, rows), *_scale(fit)])
 
 
-def notes(fit: Fit, rows: Sequence[str]) -> list[str]:
+def notes(fit: Fit, rows: Sequence[str], level: float) -> list[str]:
     """The sentences below the summary's table."""
-    last = fit.summary(rows=rows).rpartition("\n\n")[2]
-    return [*last.replace("\n  ", " ").splitlines(), *_scale(fit)]
+    return [*fit.summary(rows=rows, level=level).notes, *_scale(fit)]
 
 
 def _scale(fit: Fit) -> list[str]:
@@ -69,6 +68,8 @@ def fit_json(fit: Fit, level: float = 0.95) -> dict[str, Any]:
         "confidence": level,
         "intervals": {n: finite([each.low.tolist(), each.high.tolist()]) for n, each in intervals},
         "sd": finite(fit.sd),
+        "likelihood": str(fit.model.likelihood),
+        "group_sd": fit.group_sd,
         "lack_of_fit_p": test and test.p_value,
         "message": fit.message,
     }

@@ -14,7 +14,8 @@ from torchal.study.config.template import render
 from torchal.study.output.fit import estimate_rows, notes
 from torchal.study.output.pictures import Picture
 from torchal.study.output.slices import Subject
-from torchal.study.output.status import Status, progress_of, status_of
+from torchal.study.output.status import Status, status_of
+from torchal.study.planning.analysis import Analysis
 from torchal.study.planning.belief import Outlook
 from torchal.study.planning.sharing import versions
 from torchal.study.sheets.numerals import brief, spell
@@ -73,7 +74,10 @@ def page(config: Config, outlooks: Mapping[str, Outlook], record: Record, config
             if picture
         },
         "estimates": {name: estimate_rows(fit, status.confidence) for name, fit in fits.items()},
-        "notes": {name: notes(fit, parts[name].fitted) for name, fit in fits.items()},
+        "notes": {
+            name: notes(fit, parts[name].fitted, status.confidence) + parts[name].agreement
+            for name, fit in fits.items()
+        },
         "history": list(_history(outlooks, record)),
         "columns": [*["well"] * has_wells, *config.layout.inputs, config.layout.response],
         "lines": [
@@ -96,12 +100,12 @@ def _subject(name: str, outlook: Outlook, status: Status) -> Subject:
     spans = [
         (each.low, each.estimate, each.high)
         for each in status.progress
-        if each.estimate is not None and each.aim.is_determined(each.margin)
+        if each.estimate is not None and each.is_determined and not status.is_inactive
         if len(lab.inputs) == 1 and _MIDPOINT.fullmatch(each.aim.target)
     ]
     rounds = [run.occasion for run in outlook.done]
     return Subject(
-        name, status.fit, lab.inputs, rounds, mixture.components if mixture else (), spans
+        name, status.fit, lab.inputs, rounds, mixture.components if mixture else (), spans=spans
     )
 
 
@@ -123,8 +127,12 @@ def _history(outlooks: Mapping[str, Outlook], record: Record) -> Iterator[Step]:
             if any(run.round == number for run in outlook.done):
                 runs = [run for run in outlook.done if run.round <= number]
                 is_all = len(runs) == len(outlook.done)
-                then = outlook if is_all else Outlook(outlook.lab, outlook.goal, runs)
-                progress += [f"{name}: {each}".removeprefix(": ") for each in progress_of(then)]
+                then = (
+                    outlook
+                    if is_all
+                    else Analysis(outlook.lab, outlook.goal, runs, outlook.detection)
+                )
+                progress += [f"{name}: {each}".removeprefix(": ") for each in then.progress]
         yield Step(entry, counts, progress)
 
 

@@ -1,11 +1,10 @@
 """A fit of any number of inputs as curves along one of them, with the results beside each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from torchal.estimation import Fit
@@ -33,6 +32,8 @@ class Subject:
     """The name of each row's round."""
     mixture: Sequence[str] = ()
     """The inputs whose sum stays as it is."""
+    group: Hashable = None
+    """The one group that is drawn, where each has parameters of its own."""
     spans: list[tuple[float, float, float]] = field(default_factory=list)
     """Estimates that are values of the input, such as an IC50, each between its limits."""
 
@@ -53,7 +54,10 @@ class Slice:
 
     def __init__(self, subject: Subject, across: int, second: int | None, most: int) -> None:
         self.subject, self._across, self._second = subject, across, second
-        self._x = x = subject.fit.x.cpu().numpy().reshape(len(subject.fit.x), -1)
+        x, groups = subject.fit.x.flatten(1).cpu().numpy(), subject.fit.groups or ()
+        own = [row for row, label in enumerate(groups) if label == subject.group]
+        self._own = np.array(own) if own else np.arange(len(x))
+        self._x = x = x[self._own]
         self.name = subject.inputs[across]
         self.values = np.unique(x[:, across])
         self.labels = _labels(subject, across)
@@ -75,7 +79,8 @@ class Slice:
 
     def band(self, grid: Floats, curve: int, level: float) -> list[Floats]:
         """The mean and its limits."""
-        mean, _, low, high = self.subject.fit.band(self._rows(grid, curve), level)
+        rows = self._rows(grid, curve)
+        mean, _, low, high = self.subject.fit.band(rows, level, groups=self.subject.group)
         return [part.cpu().numpy() for part in (mean, low, high)]
 
     @property
@@ -85,17 +90,18 @@ class Slice:
 
     def points(self) -> Points:
         fit, x = self.subject.fit, self._x
-        outlying = np.isin(np.arange(len(x)), fit.outliers())
+        outlying = np.isin(self._own, fit.outliers())
         shown = (np.arange(len(x)) % -(-len(x) // _MOST_POINTS) == 0) | outlying
+        rows = self._own[shown]
         across, curve = x[shown, self._across], self._nearest()[shown]
         shift = self._mean(self._rows(across, curve)) - self._mean(x[shown])
         return Points(
             across,
-            fit.y.cpu().numpy()[shown] + shift,
-            fit.residuals.cpu().numpy()[shown],
+            fit.y.cpu().numpy()[rows] + shift,
+            fit.residuals.cpu().numpy()[rows],
             curve,
-            np.array(self.subject.rounds or [""] * len(x))[shown],
-            np.zeros(len(across)),
+            np.array(self.subject.rounds)[rows] if self.subject.rounds else np.full(len(rows), ""),
+            fit.censored.cpu().numpy()[rows],
             outlying[shown],
         )
 
@@ -116,7 +122,7 @@ class Slice:
 
     def _mean(self, rows: Floats) -> Floats:
         fit = self.subject.fit
-        outputs = fit.predict(torch.as_tensor(rows, device="cpu"))
+        outputs = fit.predict(rows, groups=self.subject.group)
         return fit.model.likelihood.mean(outputs[:, None])[:, 0].cpu().numpy()
 
 

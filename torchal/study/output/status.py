@@ -11,40 +11,10 @@ from torchal.prose import counted, listed
 from torchal.study.config.schema import Config
 from torchal.study.config.syntax import Aim
 from torchal.study.output.fit import finite, fit_json, interval_texts, summary
-from torchal.study.planning.belief import Outlook
+from torchal.study.planning.belief import Need, Outlook
+from torchal.study.planning.goal import Progress
+from torchal.study.sheets.numerals import brief
 from torchal.study.storage.record import MAX_RUNS, Record
-
-_POOR_FIT = 0.01
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How well one aim's target is known."""
-
-    aim: Aim
-    estimate: float | None
-    margin: float
-    """Half the confidence interval's width, on the aim's scale."""
-    low: float
-    high: float
-    """The interval's limits. For predictions, they are distances from the fitted mean."""
-
-    @property
-    def cells(self) -> list[str]:
-        """The target, its estimate, its interval, and how narrow that is."""
-        texts = "", ""
-        if self.estimate is not None:
-            value, interval = interval_texts(self.estimate, self.low, self.high)
-            texts = value if self.aim.is_determined(self.margin) else "", interval
-        return [self.aim.target, *texts, self.aim.wording(self.margin)]
-
-    @property
-    def is_met(self) -> bool:
-        return self.margin <= self.aim.margin
-
-    def __str__(self) -> str:
-        value = "" if self.estimate is None else f" = {self.estimate:.4g},"
-        return f"{self.aim.target}{value} {self.aim.wording(self.margin)}"
 
 
 @dataclass(frozen=True)
@@ -75,6 +45,14 @@ class Status:
     """The ids of possible outliers. They stay in the fit until they are excluded."""
     cautions: list[str]
     """Sentences on what could make the estimates mislead."""
+    rounds_needed: int | None = None
+    """How many more rounds it needs, if no number of runs in one more round would do."""
+    by_round: dict[str, list[float | None]] = field(default_factory=dict)
+    """Each round's own estimate of each aim's target, once there are two rounds."""
+    is_rejected: bool = False
+    """Whether the data clearly reject the model, which then meets no goal."""
+    is_inactive: bool = False
+    """Whether the response stays at its untreated level up to the highest setting."""
     compounds: dict[str, "Status"] = field(default_factory=dict)
     """In a study of several, the status of each. It is those that have a `fit` and `progress`."""
     is_retired: bool = False
@@ -99,25 +77,45 @@ class Status:
             met = "met" if self.goal_met else "not met"
             return [
                 f"Goals {met}, with {100 * self.confidence:g}% confidence: {tally}.",
+                *self.agreement,
                 *self.needs,
             ]
         goal = f"{'; '.join(map(str, self.aims))}, with {100 * self.confidence:g}% confidence"
         lines = [f"Goal {'met' if self.goal_met else 'not met'}: {goal}."]
-        lines += [f"So far: {'; '.join(map(str, self.progress))}."] if self.progress else []
-        return [*lines, *self.needs]
+        if self.progress and not self.is_inactive:
+            lines.append(f"So far: {'; '.join(map(str, self.progress))}.")
+        return [*lines, *self.agreement, *self.needs]
 
     @property
     def needs(self) -> list[str]:
         """Sentences on what is still to be done."""
         if self.compounds:
             return [f"{name}: {x}" for name, each in self.compounds.items() for x in each.needs]
+        if self.state == "inactive":
+            return ["It is inactive: no setting, up to the highest, has a clear effect."]
         return [self._remaining] if self.state == "not met" else []
+
+    @property
+    def agreement(self) -> list[str]:
+        """A sentence for each aim, with each round's own estimate."""
+        if self.compounds:
+            return [f"{name}: {x}" for name, each in self.compounds.items() for x in each.agreement]
+        return [
+            f"{aim.target} in "
+            + listed(
+                [f"{name}: {brief(own[place] or 0.0)}" for name, own in self.by_round.items()], 30
+            )
+            + "."
+            for place, aim in enumerate(self.aims if self.by_round else ())
+        ]
 
     @property
     def state(self) -> str:
         """The verdict in a word or two."""
         if self.is_retired:
             return "retired"
+        if self.is_inactive:
+            return "inactive"
         return {None: "", True: "met", False: "not met"}[self.goal_met]
 
     @property
@@ -126,9 +124,8 @@ class Status:
         interval = f"{100 * self.confidence:g}% interval"
         rows = [["compound", "quantity", "estimate", interval, "known", "goal", ""]]
         for name, part in (self.compounds or {"": self}).items():
-            cells = [each.cells for each in part.progress] or [
-                [a.target, "", "", ""] for a in part.aims
-            ]
+            known = [] if part.is_inactive else list(map(_cells, part.progress))
+            cells = known or [[aim.target, "", "", ""] for aim in part.aims]
             goals = [aim.wording(aim.margin) for aim in part.aims]
             rows += [
                 [name, *each, goal, part.state] for each, goal in zip(cells, goals, strict=True)
@@ -137,6 +134,8 @@ class Status:
 
     @property
     def _remaining(self) -> str:
+        if self.is_rejected:
+            return "It needs a model that follows the data, or the faulty results excluded."
         if self.runs_needed is None:
             return "The number of runs that it needs is not known until the data settle the fit."
         if self.runs_needed == 0:
@@ -144,6 +143,11 @@ class Status:
         if math.isinf(self.runs_needed):
             return f"It needs over {MAX_RUNS:,} more runs; widen the settings, or relax the goal."
         beyond = ", beyond those pending" if "pending" in self.counts else ""
+        if self.rounds_needed:
+            return (
+                f"It needs more days, not more runs in a day: about "
+                f"{counted(self.rounds_needed, 'more round')}{beyond}, or fewer if they agree."
+            )
         return f"It needs about {counted(int(self.runs_needed), 'more run')}{beyond}."
 
     def as_json(self) -> dict[str, Any]:
@@ -164,7 +168,11 @@ class Status:
             "runs": self.counts,
             "goal_met": self.goal_met,
             "runs_needed": finite(self.runs_needed),
+            "rounds_needed": self.rounds_needed,
+            "inactive": self.is_inactive,
+            "rejected": self.is_rejected,
             "progress": progress,
+            "by_round": {name: finite(each) for name, each in self.by_round.items()},
             "outliers": self.outliers,
             "cautions": self.cautions,
             "fit": self.fit and fit_json(self.fit, self.confidence),
@@ -177,21 +185,17 @@ class Status:
         return "\n\n".join(filter(None, [f"{self.name}: {self.tally}", table, verdict]))
 
 
+def _cells(progress: Progress) -> list[str]:
+    """The target, its estimate, its interval, and how narrow that is."""
+    aim, value, interval = progress.aim, "", ""
+    if progress.estimate is not None:
+        value, interval = interval_texts(progress.estimate, progress.low, progress.high)
+    return [aim.target, value * progress.is_determined, interval, aim.wording(progress.margin)]
+
+
 def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def progress_of(outlook: Outlook) -> list[Progress]:
-    if outlook.fitted is None:
-        return []
-    goal = outlook.goal
-    return [
-        Progress(aim, estimate, margin, *aim.limits(estimate or 0.0, margin))
-        for aim, estimate, margin in zip(
-            goal.aims, goal.estimates(outlook.fitted), outlook.margins, strict=True
-        )
-    ]
 
 
 def status_of(config: Config, outlooks: Mapping[str, Outlook], record: Record) -> Status:
@@ -228,10 +232,9 @@ def status_of(config: Config, outlooks: Mapping[str, Outlook], record: Record) -
 
 
 def _alone(outlook: Outlook, record: Record, is_retired: bool) -> Status:
-    goal, fit = outlook.goal, outlook.reported
-    progress = progress_of(outlook) if goal.is_set else []
+    goal, fit = outlook.goal, outlook.fit
     fitted = [run.id for run in outlook.done]
-    outliers = [] if fit is None else [fitted[place] for place in fit.outliers()]
+    need = Need(0) if outlook.is_met else None if outlook.rejection is not None else outlook.need()
     return Status(
         name=outlook.lab.config.name,
         rounds=len(record.rounds),
@@ -240,30 +243,36 @@ def _alone(outlook: Outlook, record: Record, is_retired: bool) -> Status:
         fitted=fitted,
         aims=goal.aims if goal.is_set else [],
         confidence=goal.confidence,
-        progress=progress,
+        progress=outlook.progress if goal.is_set else [],
         goal_met=outlook.is_met if goal.is_set else None,
-        runs_needed=0 if outlook.is_met else outlook.runs_needed(),
-        outliers=outliers,
+        runs_needed=need and need.runs,
+        outliers=[] if fit is None else [fitted[place] for place in fit.outliers()],
         cautions=_cautions(outlook, record),
+        rounds_needed=need and need.rounds,
+        by_round=outlook.by_round() if goal.is_set else {},
+        is_rejected=outlook.rejection is not None,
+        is_inactive=outlook.is_inactive,
         is_retired=is_retired,
     )
 
 
 def _cautions(outlook: Outlook, record: Record) -> list[str]:
-    fit, cautions = outlook.reported, []
+    cautions = []
     if outlook.excess is not None:
         cautions.append(
             f"The results scatter {outlook.excess:.3g} times as widely as the likelihood says. The "
             "errors, the goal and the forecasts allow for that."
         )
-    if fit is not None and (test := fit.lack_of_fit()) and test.p_value < _POOR_FIT:
+    if outlook.rejection is not None:
         cautions.append(
-            f"The model does not follow the data (p = {test.p_value:.2g}), so its intervals may "
-            "mislead; look at the report."
+            f"The model does not follow the data (p = {outlook.rejection:.2g}), so its intervals "
+            "may mislead; look at the report."
         )
-    if censored := [run.id for run in record.having("censored")]:
+    fitted = {run.id for run in outlook.done}
+    if unused := [run.id for run in record.having("censored") if run.id not in fitted]:
         cautions.append(
-            f"Beyond a limit of detection, and so left out, which can bias the fit near that "
-            f"limit: {listed(censored)}."
+            "Left out, which can bias the fit, since only a measurement on a known side of a known "
+            f"limit can count as censored: {listed(unused)}."
         )
-    return cautions
+    is_unnamed = any(run.status == "censored" and run.limit is None for run in outlook.done)
+    return cautions + outlook.detection.remarks * is_unnamed

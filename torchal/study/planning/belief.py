@@ -1,10 +1,11 @@
 """What is believed about the parameters now, and the precision that more runs would give."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import scipy.special
 import torch
@@ -12,16 +13,16 @@ from torch import Tensor
 
 from torchal.design import optimal_design
 from torchal.design.scenarios import scenarios
-from torchal.estimation import Fit
-from torchal.estimation.fitting import quiet_fit
-from torchal.estimation.solve.plan import traits_of
-from torchal.models import Model
+from torchal.estimation.uncertainty.levels import critical_value
+from torchal.models import Gaussian, Model
+from torchal.models.model import BoundModel
 from torchal.models.modules.curves import Curve
 from torchal.numerics.information import Information
-from torchal.study.config.syntax import Aim, Span
+from torchal.study.config.syntax import Span
+from torchal.study.planning.analysis import Analysis
 from torchal.study.planning.goal import Goal, in_plain_words
 from torchal.study.setup.lab import Lab
-from torchal.study.setup.model import responses
+from torchal.study.setup.limits import Detection
 from torchal.study.storage.record import MAX_RUNS, Run
 
 _USUAL_SLOPES = (0.5, 2.0)
@@ -31,84 +32,25 @@ _SETTLED_FREEDOM = 3
 """With fewer degrees of freedom, the user's own guess at the noise is the better one."""
 
 
-class Outlook:
-    def __init__(self, lab: Lab, goal: Goal, runs: Sequence[Run]) -> None:
-        self.lab, self.goal = lab, goal
-        self.done = [run for run in runs if run.status == "done"]
+class Need(NamedTuple):
+    """What would meet the goal at the estimates, beyond the pending runs."""
+
+    runs: float
+    """Infinite if the study's limit would not do."""
+    rounds: int | None = None
+    """How many rounds of the usual size those are, if one round of any size would not do."""
+
+
+class Outlook(Analysis):
+    def __init__(self, lab: Lab, goal: Goal, runs: Sequence[Run], detection: Detection) -> None:
+        super().__init__(lab, goal, runs, detection)
         self.pending = [run for run in runs if run.status == "pending"]
-        self.counted = lab.rows([run.settings for run in (*self.done, *self.pending)])
+        self._counted = [*self.done, *self.pending]
+        rows = lab.rows([run.settings for run in self._counted])
+        self._is_treated = lab.is_treated(rows)
+        self.counted = rows[self._is_treated]
         """The rows that are measured or on their way."""
-        self._bound = lab.bound
-
-    @cached_property
-    def fit(self) -> Fit | None:
-        """None until there are as many results as parameters."""
-        enough = 1 if self._bound.has_prior else len(self._bound.start)
-        return self._fit() if len(self.done) >= enough else None
-
-    @cached_property
-    def reported(self) -> Fit | None:
-        """The fit, with errors from the residuals if those scatter more than was stated."""
-        return self.fit if self.excess is None else self._fit(errors="sandwich")
-
-    def _fit(self, **options: Any) -> Fit:
-        config, x = self.lab.config, self.counted[: len(self.done)]
-        y, planned = responses(config, [run.value for run in self.done]), config.likelihood.trials
-        trials = [run.trials or planned for run in self.done] if planned else None
-        return quiet_fit(self.lab.model, x, y, trials=trials, seed=config.seed, **options)
-
-    @cached_property
-    def fitted(self) -> Tensor | None:
-        """The fit's parameters, (P,)."""
-        if self.fit is None:
-            return None
-        return torch.cat([value.flatten() for value in self.fit.parameters.values()])
-
-    @cached_property
-    def margins(self) -> list[float]:
-        """Half the width of each aim's interval, from the results so far."""
-        if self.fit is None:
-            return []
-        if self.excess is None:
-            return self.goal.margins(self.fit, self.fit.freedom)
-        return [self.excess * each for each in self.goal.margins(self.fit, self._spare)]
-
-    @cached_property
-    def excess(self) -> float | None:
-        """How many times the stated noise the results scatter, if that is clearly too much.
-
-        Counts often do. The goal is then judged by the scatter, as in a quasi-likelihood fit.
-        """
-        if self.fit is None or not self.fit.overdispersed:
-            return None
-        return math.sqrt(self.fit.overdispersion or 1.0)
-
-    @property
-    def _spare(self) -> int:
-        return len(self.done) - len(self._bound.start)
-
-    @cached_property
-    def estimate(self) -> Tensor | None:
-        """The fit's parameters, once they are settled enough to plan by."""
-        if self.fit is None or not self.fit.converged:
-            return None
-        return self.fitted if all(map(Aim.is_determined, self.goal.aims, self.margins)) else None
-
-    @property
-    def is_met(self) -> bool:
-        pairs = zip(self.margins, self.goal.aims, strict=False)
-        is_narrow = all(margin <= aim.margin for margin, aim in pairs)
-        return self.goal.is_set and self.estimate is not None and is_narrow
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether more runs would be wasted."""
-        return self.is_met
-
-    @cached_property
-    def needs_guesses(self) -> bool:
-        """Whether the best runs depend on the parameters, as they do not for a polynomial."""
-        return not (traits_of(self._bound).is_quadratic and self._bound.is_linear)
+        self._sizes = Counter(run.occasion for run in self._counted)
 
     @cached_property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -137,60 +79,72 @@ class Outlook:
     @cached_property
     def noise(self) -> float | None:
         """What scales the errors: an sd, or a multiple of the stated noise. None if unknown."""
-        if not self._bound.likelihood.estimates_dispersion:
+        if not self.lab.bound.likelihood.estimates_dispersion:
             return self.excess or 1.0
-        guess = self.lab.config.likelihood.sd
-        enough = _SETTLED_FREEDOM if guess else 1
-        if self.fit is None or self._spare < enough:
-            return guess
-        sd = float(self.fit.sd or 0.0)
-        return sd if sd > 0 else guess
+        return self._fitted_sd or self.lab.config.likelihood.sd
 
-    def model_at(self, theta: Tensor) -> Model:
+    @cached_property
+    def limits(self) -> tuple[float | None, float | None] | None:
+        """The limits of detection, if it is known how much a run loses to them."""
+        return None if self.noise is None else self.detection.expected
+
+    def model_at(self, theta: Tensor, *, limited: bool = True) -> Model:
         """For designs, which take an unknown sd as 1: a prior keeps its weight against the data."""
-        model = self._bound.at(theta)
-        prior_sd = model.stated_prior_sd and model.stated_prior_sd / (self.noise or 1.0)
-        return replace(model, prior_sd=prior_sd)
+        bound, scale = self._limited if limited else self._unlimited
+        model = bound.at(theta)
+        return replace(model, prior_sd=model.stated_prior_sd and model.stated_prior_sd / scale)
 
-    def forecast(self, rows: Tensor) -> Tensor | None:
-        """Half-widths, (S, aims), once `rows` and the pending runs are in; None if unknowable."""
+    def forecast(self, rows: Tensor, *, by_rounds: bool = True) -> Tensor | None:
+        """Half-widths, (S, aims), after the pending runs and a round of `rows`, if knowable."""
         if self.noise is None or (self.estimate is None and self.unguessed):
             return None
         theta = (
-            scenarios(self._bound, self.ranges) if self.estimate is None else self.estimate[None]
+            scenarios(self.lab.bound, self.ranges) if self.estimate is None else self.estimate[None]
         )
         shares = torch.cat([self._shares(), rows.new_ones(len(rows))])
         root = self._root(theta, torch.cat([self.counted, rows]), shares)
-        return self._margins(theta, root, len(shares), self.noise)
+        return self._margins(
+            theta, root, len(shares), len(self._sizes) + 1 if by_rounds else math.inf
+        )
 
     def shortfall(self, n: int) -> float:
-        """The worst margin over its limit after `n` evenly spread runs; infinite if unknown."""
+        """The noise's worst margin over its limit after `n` spread runs; infinite if unknown."""
         candidates = self.lab.candidates
         spread = torch.linspace(0, len(candidates) - 1, n, device=candidates.device).round().long()
-        margins = self.forecast(candidates[spread]) if self.goal.is_set else None
+        margins = self.forecast(candidates[spread], by_rounds=False) if self.goal.is_set else None
         if margins is None or (self.estimate is None and self.done):
             return math.inf
         return float((margins / self.goal.limits).amax(1).median())
 
-    def runs_needed(self) -> float | None:
-        """How many more runs, beyond those pending, would meet the goal at the estimates.
-
-        It is infinite if the study's limit would not do, and None before there is a settled fit.
-        """
+    def need(self) -> Need | None:
+        """None before there is a settled fit."""
         if self.estimate is None or self.noise is None or not self.goal.is_set:
             return None
-        theta, count = self.estimate[None], len(self.counted)
+        theta, count, rounds = self.estimate[None], len(self.counted), len(self._sizes)
         known = self._root(theta, self.counted, self._shares())
-        shortfall = float((self._margins(theta, known, count, self.noise) / self.goal.limits).max())
-        if shortfall <= 1:
-            return 0
+        now, limits = self._margins(theta, known, count, rounds), self.goal.limits
+        if not self.pending:  # a forecast is symmetric, and the interval that is judged need not be
+            judged = now.new_tensor([each.margin for each in self.progress])
+            limits = limits * (now / judged).nan_to_num(1.0).clamp(0.5, 1)
+        if (shortfall := float((now / limits).max())) <= 1:
+            return Need(0 if self.pending else 1)
         rough = min(max(count * (shortfall**2 - 1) / 2, 1.0), MAX_RUNS)
         counts = torch.logspace(0, math.log10(MAX_RUNS), 2000, dtype=theta.dtype, device="cpu")
         counts = counts.round().unique().to(theta.device)
         added = counts.sqrt()[:, None, None] * self._typical_run(rough)
         roots = torch.cat([known.expand(len(counts), -1, -1), added], 1)
-        met = self._margins(theta, roots, count + counts, self.noise) <= self.goal.limits
-        return next(iter(counts[met.all(1)].long().tolist()), math.inf)
+        size = (
+            self.lab.config.round.size
+            if not self._counted[-1].round
+            else [*self._sizes.values()][-1]
+        )
+        more = counts / size
+        met = (self._margins(theta, roots, count + counts, rounds + more) <= limits).all(1)
+        if not met.any():
+            return Need(math.inf)
+        first = int(met.nonzero()[0])
+        one_would_do = (self._margins(theta, roots[-1:], MAX_RUNS, rounds + 1) <= limits).all()
+        return Need(int(counts[first]), None if one_would_do else math.ceil(more[first]))
 
     @in_plain_words()
     def _typical_run(self, runs: float) -> Tensor:
@@ -207,33 +161,62 @@ class Outlook:
         )
         rows, weights = design.points, design.weights
         (typical,) = lab.settings(rows[weights.argmax(), None])
-        controls = lab.rows([typical | control for control in lab.config.controls()])
+        controls = lab.informative([typical | control for control in lab.config.controls()])
         each = 1 / max(lab.config.round.size, len(controls) + 1)
         shares = [weights * (1 - each * len(controls)), weights.new_full((len(controls),), each)]
         return self._root(theta, torch.cat([rows, controls]), torch.cat(shares))
 
     @property
-    def unguessed(self) -> list[str]:
-        """A curve's heights that have no guess. The settings say nothing of those."""
-        module, given = self.lab.model.module, self.lab.config.parameters
-        heights = module.linear_parameters if isinstance(module, Curve) else ()
-        return [name for name in heights if name not in given or given[name].start is None]
+    def _fitted_sd(self) -> float | None:
+        enough = _SETTLED_FREEDOM if self.lab.config.likelihood.sd else 1
+        sd = 0.0 if self.fit is None or self.spare < enough else float(self.fit.sd or 0.0)
+        return sd if sd > 0 else None
+
+    @cached_property
+    def _unlimited(self) -> tuple[BoundModel, float]:
+        """The model under the noise that the fit found, and what its errors are to be scaled by."""
+        bound = self.lab.bound
+        if self.fit is not None and self._fitted_sd:
+            bound = bound.with_likelihood(self.fit.model.likelihood)
+        return bound, self.noise or 1.0
+
+    @cached_property
+    def _limited(self) -> tuple[BoundModel, float]:
+        bound, scale = self._unlimited
+        if self.limits is None or not isinstance(noise := bound.likelihood, Gaussian):
+            return bound, scale
+        sd = scale * (noise.sd if isinstance(noise.sd, float) else 1.0)
+        return bound.with_likelihood(replace(noise, sd=sd, limits=self.limits)), 1.0
 
     def _shares(self) -> Tensor:
         """Each counted row's information, relative to a run with the planned number of trials."""
         planned = self.lab.config.likelihood.trials or 1
-        shares = [(run.trials or planned) / planned for run in (*self.done, *self.pending)]
-        return self.counted.new_tensor(shares)
+        shares = [(run.trials or planned) / planned for run in self._counted]
+        return self.counted.new_tensor(shares)[self._is_treated]
 
     def _root(self, theta: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
-        return self._bound.information_root(theta, rows[None], shares[None])
+        return self._limited[0].information_root(theta, rows[None], shares[None])
 
-    def _margins(self, theta: Tensor, root: Tensor, count: Any, noise: float) -> Tensor:
-        prior = noise * self._bound.prior_precision.sqrt().diag()
+    def _spread(self, theta: Tensor) -> Tensor:
+        """Each parameter's sd between rounds, (S, P)."""
+        if self.estimate is not None and self.fit is not None:
+            return self.variation.spread(theta, self.fit.group_sd)
+        beliefs = self.variation.beliefs(
+            self.lab.bound.start, self.lab.candidates, self.noise or 1.0
+        )
+        return self.variation.spread(theta, {name: each.sd for name, each in beliefs.items()})
+
+    def _margins(self, theta: Tensor, root: Tensor, count: Any, rounds: Any) -> Tensor:
+        bound, scale = self._limited
+        prior = scale * bound.prior_precision.sqrt().diag()
         information = Information.of(root, prior.nan_to_num(0.0).expand(len(root), -1, -1))
         freedom = (count - information.rank).cpu().numpy()
-        if not self._bound.likelihood.estimates_dispersion and self.excess is None:
+        if not self.lab.bound.likelihood.estimates_dispersion and self.excess is None:
             freedom = freedom + math.inf
         reach = root.new_tensor(scipy.special.stdtrit(freedom, (1 + self.goal.confidence) / 2))
-        margins = noise * reach[:, None] * self.goal.errors(theta, information)
-        return margins.nan_to_num(math.inf, math.inf)
+        within, between = self.goal.errors(theta, information, self._spread(theta))
+        between = between * torch.as_tensor(rounds, device=root.device).view(-1, 1) ** -0.5
+        normal = critical_value(self.goal.confidence, math.inf)
+        return (
+            (scale * reach[:, None] * within).hypot(normal * between).nan_to_num(math.inf, math.inf)
+        )

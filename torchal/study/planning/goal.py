@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from torchal.errors import (
     TooFewRunsError,
 )
 from torchal.estimation import Fit
-from torchal.estimation.uncertainty.intervals import critical_value
+from torchal.estimation.uncertainty.delta_method import Method
 from torchal.models.derivatives.snapshot import gradient, recording
 from torchal.models.modules.formula import Expression
 from torchal.models.modules.parser import names, parse
@@ -29,7 +30,35 @@ from torchal.study.config.schema import FILE
 from torchal.study.config.syntax import Aim
 from torchal.study.setup.lab import Lab
 
-_SHOWN = 12
+_FOLLOWED = 40
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How well one aim's target is known."""
+
+    aim: Aim
+    estimate: float | None
+    low: float
+    high: float
+    """The interval's limits. For predictions, they are distances from the fitted mean."""
+
+    @property
+    def margin(self) -> float:
+        """The distance to the further limit, on the aim's scale."""
+        return self.aim.margin_of(self.estimate or 0.0, self.low, self.high)
+
+    @property
+    def is_met(self) -> bool:
+        return self.margin <= self.aim.margin
+
+    @property
+    def is_determined(self) -> bool:
+        return self.aim.is_determined(self.margin)
+
+    def __str__(self) -> str:
+        value = "" if self.estimate is None else f" = {self.estimate:.4g},"
+        return f"{self.aim.target}{value} {self.aim.wording(self.margin)}"
 
 
 class Goal:
@@ -38,14 +67,17 @@ class Goal:
         self._entries = entry_names(lab.bound)
         self.confidence = lab.config.goal.confidence
         self.is_set = bool(lab.config.goal.aim)
-        signs = zip(self._entries[:_SHOWN], lab.bound.positive.tolist(), strict=False)
+        signs = zip(self._entries[:_FOLLOWED], lab.bound.positive.tolist(), strict=False)
         self.aims = lab.config.goal.aim or [
             Aim(name, math.inf, "-fold" if positive else "") for name, positive in signs
         ]
         """With no goal, the parameters are followed, and nothing is asked of them."""
         self.limits = lab.bound.start.new_tensor([aim.margin for aim in self.aims])
         self._predicts = self.aims[0].is_prediction
-        self._targets = [] if self._predicts else [self._target(aim.target) for aim in self.aims]
+        self.unfollowed = 0 if self.is_set else len(self._entries) - len(self.aims)
+        self.uses: dict[str, bool] = {}
+        """The parameters that the aims are about, each with whether an aim on it is relative."""
+        self._targets = [] if self._predicts else list(map(self._target, self.aims))
 
     @cached_property
     def criterion(self) -> Criterion:
@@ -59,37 +91,62 @@ class Goal:
         """Each aim's target at `theta`, (P,). A prediction has no single value."""
         return [float(target(theta)) for target in self._targets] or [None]
 
-    def margins(self, fit: Fit, freedom: float) -> list[float]:
-        """Half the width of each aim's interval. For predictions, its root mean square."""
+    def progress(self, fit: Fit, method: Method = None) -> list[Progress]:
+        """For predictions, the interval is the root mean square of the band's."""
         if self._predicts:
             nodes, weights = self._population
-            errors = (weights @ fit.band(nodes).stderr.square()).sqrt()
-        else:
-            theta = torch.cat([value.flatten() for value in fit.parameters.values()])
-            parts = quantity_jacobian(self._lab.bound, self._scaled, theta[None])
-            is_defined = all(part.isfinite().all() for part in parts)  # the log of 0 is not
-            errors = fit.derive(self._scaled).stderr if is_defined else math.inf * self.limits
-        margins = errors.view(-1) * critical_value(self.confidence, freedom)
-        return margins.nan_to_num(math.inf, math.inf).tolist()
+            _, _, low, high = fit.band(nodes, self.confidence)
+            margin = (
+                float((weights @ (high - low).square()).sqrt().nan_to_num(math.inf, math.inf)) / 2
+            )
+            return [Progress(self.aims[0], None, -margin, margin)]
+        pairs = zip(self.aims, self._targets, strict=True)
+        return [self._progress(fit, aim, target, method) for aim, target in pairs]
 
-    def errors(self, theta: Tensor, information: Information) -> Tensor:
-        """Standard errors, (S, aims), on each aim's own scale. `theta` is (S or 1, P)."""
+    def errors(
+        self, theta: Tensor, information: Information, spread: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Standard errors, (S, aims), on each aim's own scale. `theta` is (S or 1, P).
+
+        The first are from the noise, and the second from a `spread` of the parameters themselves.
+        """
         if self._predicts:
             rows = torch.cat([self._prediction_rows(each) for each in theta.split(1)])
-            variances = information.variances(rows).sum(-1, keepdim=True)
         else:
             rows = quantity_jacobian(self._lab.bound, self._scaled, theta)[1]
-            variances = information.variances(rows)
-        return variances.sqrt().nan_to_num(math.inf, math.inf)
+        parts = information.variances(rows), (rows * spread[:, None]).square().sum(2)
+        noise, own = (part.sum(-1, keepdim=True) if self._predicts else part for part in parts)
+        return noise.sqrt().nan_to_num(math.inf, math.inf), own.sqrt().nan_to_num(
+            math.inf, math.inf
+        )
+
+    def _progress(
+        self, fit: Fit, aim: Aim, target: Callable[[Tensor], Tensor], method: Method
+    ) -> Progress:
+        def quantity(parameters: dict[str, Tensor]) -> Tensor:
+            return target(self._lab.flat(parameters))
+
+        theta = self._lab.flat(fit.parameters)[None]
+        value, slopes = quantity_jacobian(self._lab.bound, quantity, theta)
+        if not (value.sum() + slopes.sum()).isfinite():
+            return Progress(aim, float(value), -math.inf, math.inf)
+        # Wald's limits of a formula's parameter may reach below 0, where a fold means nothing.
+        is_named = aim.target in self._entries and method is None
+        log = bool(aim.unit and value > 0) and not is_named
+        found = fit.derive(
+            aim.target if is_named else quantity, self.confidence, log=log, method=method
+        )
+        return Progress(aim, float(value), float(found.low), float(found.high))
 
     def _scaled(self, parameters: dict[str, Tensor]) -> Tensor:
-        theta = torch.cat([value.flatten() for value in parameters.values()])
+        theta = self._lab.flat(parameters)
         values = [target(theta) for target in self._targets]
         pairs = zip(self.aims, values, strict=True)
         return torch.cat([value.abs().log() if aim.unit else value for aim, value in pairs])
 
-    def _target(self, text: str) -> Callable[[Tensor], Tensor]:
+    def _target(self, aim: Aim) -> Callable[[Tensor], Tensor]:
         """From the flat parameters to the value, (1,), of one of them or of a formula in them."""
+        text = aim.target
         steps = parse(f"`{text}`" if text in self._entries else text)
         given = self._lab.config.parameters
         fixed = {name: each.fixed for name, each in given.items() if each.fixed is not None}
@@ -100,6 +157,7 @@ class Goal:
                 f"{FILE}: the goal is about {text!r}, but the parameters to be estimated are "
                 f"{', '.join(self._entries[:30])}; name one of them, or a formula in them."
             )
+        self.uses |= {name: self.uses.get(name) or bool(aim.unit) for name in places}
         expression = Expression(steps, places)
         return lambda theta: expression(
             {name: self.limits.new_tensor(value) for name, value in fixed.items()}

@@ -36,8 +36,10 @@ def plan(
         raise DesignError(f"Each round has {counted(controls, 'control')}; ask for more runs.")
     outlook.lab.require_defined(outlook.lab.candidates, "change [settings], or the guesses")
     seed = seed_of(outlook.lab.config, record)
-    measured = [run.settings for run in outlook.done]
+    measured = [run.settings for run in record.having("done")]
     censored = [run.settings for run in record.having("censored") if run.settings not in measured]
+    if outlook.estimate is not None and outlook.limits:  # the design knows what a limit costs
+        censored = []
     *hopeful, last = stances(outlook)
     for stance in hopeful:
         try:
@@ -55,7 +57,7 @@ def seed_of(config: Config, record: Record) -> int:
 
 def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
     """Over ranges, the median case and the ninth of ten."""
-    margins = outlook.forecast(outlook.lab.rows(runs))
+    margins = outlook.forecast(outlook.lab.informative(runs))
     if margins is None:
         lacking = ["sd"] * (outlook.noise is None) + outlook.unguessed
         return f"No forecast until there are results, or guesses at: {', '.join(lacking)}."
@@ -66,6 +68,7 @@ def forecast(outlook: Outlook, runs: Sequence[Settings]) -> str:
         + ("" if bad <= 1.01 * usual else f" (if unlucky, {aim.wording(bad)})")
         for aim, usual, bad in zip(outlook.goal.aims, typical, poor, strict=True)
     ]
+    parts += [f"and {outlook.goal.unfollowed} more"] * bool(outlook.goal.unfollowed)
     where = "at the estimates" if outlook.estimate is not None else "from the guesses"
     return f"Forecast {where}, {100 * outlook.goal.confidence:g}% confidence: {'; '.join(parts)}."
 
@@ -92,7 +95,7 @@ def _plan(
     if controls:
         lab.require_defined(lab.rows(controls), "change [round] controls")
     space = lab.restricted(shared, censored) if shared or censored else lab.space
-    known = torch.cat([outlook.counted, lab.rows(controls + later)])
+    known = torch.cat([outlook.counted, lab.informative(controls + later)])
     least = len(controls) + size - len(set(map(tuple, known.tolist())))
     if n < least and not lab.bound.has_prior:
         raise DesignError(
@@ -104,7 +107,7 @@ def _plan(
     spread = partial(_spread, space.cells(rows.device)[0][:, 0], _ruler(outlook))
     rows = spread(rows, known, wanted, moves=n)
     # Old runs are soon outnumbered, so each round also keeps a little breadth of its own.
-    rows = spread(rows, lab.rows(controls), size + 1, moves=int(_BREADTH_SHARE * n))
+    rows = spread(rows, lab.informative(controls), size + 1, moves=int(_BREADTH_SHARE * n))
     return controls + lab.settings(rows)
 
 

@@ -45,7 +45,7 @@ def score_plan(outlook: Outlook, record: Record, own: list[Settings]) -> Score:
         best, stance = [], next(stances(outlook))
 
     def judged(runs: list[Settings], suggested: Score | None = None) -> Score:
-        rows, criterion = lab.rows(runs), outlook.goal.criterion
+        rows, criterion = lab.informative(runs), outlook.goal.criterion
         design = score(
             stance.model, rows, lab.space, criterion, given=outlook.counted, over=stance.over
         )

@@ -80,8 +80,13 @@ def _several(
     lines, bases = [], set()
     for name, outlook in outlooks.items():
         if not (count := counts.get(name)):
-            reason = "retired" if name not in wanted else "finished" if outlook.is_finished else ""
-            lines.append(f"{name}: no runs; it is {reason or 'left for a later round'}.")
+            reasons = {
+                "it is retired": name not in wanted,
+                "it is inactive": outlook.is_inactive,
+                "its goal is met": outlook.is_met,
+                "it waits for a later round": True,
+            }
+            lines.append(f"{name}: no runs; {next(filter(reasons.get, reasons))}.")
             continue
         known = len(outlook.lab.config.controls())
         own, stance = plan(outlook, record.of_compound(name), known + count, shared)
@@ -96,7 +101,7 @@ def _several(
 
 
 def shares(outlooks: Mapping[str, Outlook], n: int) -> dict[str, int]:
-    """Each run goes where it most reduces the sum of the squared margins over their goals.
+    """Runs in proportion to each one's margin over its goal, which makes their squares' sum least.
 
     A compound gets enough runs to show its curve or none, and those with the fewest go first.
     """
@@ -110,11 +115,7 @@ def shares(outlooks: Mapping[str, Outlook], n: int) -> dict[str, int]:
     counts = {name: least if math.isfinite(shortfalls[name]) else even for name in names}
     rivals = [name for name in names if math.isfinite(shortfalls[name])] or names
 
-    def gain(name: str) -> tuple[float, int]:
-        before = len(outlooks[name].counted)
-        total = before + counts[name]
-        return shortfalls[name] ** 2 * (before + even) / (total * (total + 1)), -counts[name]
-
     for _ in range(n - sum(counts.values())):
-        counts[max(rivals, key=gain)] += 1
+        neediest = max(rivals, key=lambda name: (shortfalls[name] / counts[name], -counts[name]))
+        counts[neediest] += 1
     return counts

@@ -103,4 +103,11 @@ def undefined(bound: BoundModel, x: Tensor) -> list[int]:
     """The rows of `x` at which the model has no value, at its start or close by."""
     nearby = (1.001 * bound.start).clamp(bound.lower, bound.upper)  # slope 1 would hide dose -1
     at_start, close = (finite_rows(bound.call(at, x)) for at in (bound.start, nearby))
-    return (~(at_start & close)).nonzero()[:, 0].tolist()
+    return (~((at_start & close) | untreated(bound, x))).nonzero()[:, 0].tolist()
+
+
+def untreated(bound: BoundModel, x: Tensor) -> Tensor:
+    """Which rows have no chance of a response, as dose 0 has none in slope*log(dose/LD50)."""
+    if not isinstance(bound.likelihood, Binomial) or not len(x):
+        return x.new_zeros(len(x), dtype=torch.bool)
+    return bound.call(bound.start, x)[:, 0] == -torch.inf

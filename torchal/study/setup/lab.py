@@ -22,6 +22,7 @@ from torchal.study.setup.checks import (
     check_settings,
     require_link_scale,
     undefined,
+    untreated,
 )
 from torchal.study.setup.mixtures import blends
 from torchal.study.setup.model import build_model
@@ -53,12 +54,22 @@ class Lab:
 
     @cached_property
     def space(self) -> Grid | Points:
+        return self.restricted({}, ()) if self._controls_only else self._whole_space
+
+    @cached_property
+    def _controls_only(self) -> list[Settings]:
+        """The untreated settings, which a fit takes, but which tell a design nothing."""
+        rows = self._whole_space.cells(self.model.device)[0][:, 0]
+        return self.settings(rows[~self.is_treated(rows)])
+
+    @cached_property
+    def _whole_space(self) -> Grid | Points:
         if empty := [name for name, factor in self.config.settings.items() if factor == []]:
             raise ValueError(
                 f"{FILE} does not yet say which values of {empty[0]} the lab can make; fill them "
                 "in under [settings]. If it is a parameter, move it to [parameters], with a guess."
             )
-        return self.restricted({}, ())
+        return self._space({}, ())
 
     @cached_property
     def candidates(self) -> Tensor:
@@ -68,14 +79,27 @@ class Lab:
     @cached_property
     def bound(self) -> BoundModel:
         """The model at the guesses."""
-        bound = BoundModel(self.model, self.candidates)
+        rows = self._whole_space.cells(self.model.device)[0][:, 0]
+        bound = BoundModel(self.model, rows)
         if bound.output_count != 1:
             raise ValueError(
                 f"The module has {bound.output_count} outputs, and a study has one "
                 "response; for several, use Trainer."
             )
-        require_link_scale(self.model, self.candidates)
+        require_link_scale(self.model, rows)
         return bound
+
+    def flat(self, parameters: Mapping[str, Tensor]) -> Tensor:
+        """The model's own among a fit's parameters, (P,)."""
+        return torch.cat([parameters[name].flatten() for name in self.bound.shapes])
+
+    def is_treated(self, rows: Tensor) -> Tensor:
+        return ~untreated(self.bound, rows)
+
+    def informative(self, settings: Sequence[Settings]) -> Tensor:
+        """The rows that a design counts."""
+        rows = self.rows(settings)
+        return rows[self.is_treated(rows)]
 
     def require_defined(self, rows: Tensor, remedy: str) -> None:
         if places := undefined(self.bound, rows):
@@ -84,6 +108,9 @@ class Lab:
 
     def restricted(self, held: Settings, avoided: Collection[Settings]) -> Grid | Points:
         """The space with some factors `held` at one value each, and without the `avoided` rows."""
+        return self._space(held, [*avoided, *self._controls_only])
+
+    def _space(self, held: Settings, avoided: Collection[Settings]) -> Grid | Points:
         banned = self.rows(list(avoided)).cpu()
 
         def constraint(rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The model that a recipe describes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -84,10 +85,22 @@ def build_model(
 def build_likelihood(section: LikelihoodSection) -> Likelihood:
     if section.family == "gaussian":
         sd = section.sd if section.sd_is_known else None
-        return Gaussian(sd, power=section.power, floor=section.floor)
+        if section.power in (None, "auto") and not sd:
+            return Gaussian()
+        return Gaussian(sd, power=section.power or 0.0, floor=section.floor)
     if section.family == "binomial":
         return Binomial(section.trials or 1, section.link)
     return Bernoulli(link=section.link) if section.family == "bernoulli" else Poisson()
+
+
+def with_noise_to_find(recipe: Recipe, model: Model) -> Model:
+    """The model for a fit. Where nothing is said of the noise, the data choose whether it grows."""
+    section = recipe.likelihood
+    is_unstated = section.power is None and not (section.sd_is_known or recipe.model.transform)
+    if section.family != "gaussian" or not (is_unstated or section.power == "auto"):
+        return model
+    noise = Gaussian(power="choose" if is_unstated else "auto", floor=section.floor)
+    return replace(model, likelihood=noise)
 
 
 def formula_names(recipe: Recipe) -> list[str]:

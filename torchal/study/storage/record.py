@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
 from torchal.files import write_whole
-from torchal.study.sheets.cells import limit_of
+from torchal.study.sheets.cells import Limit, limit_of
 from torchal.study.sheets.numerals import spell
 from torchal.study.storage.files import read_bytes
 
@@ -50,6 +50,12 @@ class Result(_Entry):
     """The name of the file that the result came from."""
     told: str = ""
     """When it came, in UTC."""
+
+    @property
+    def censoring(self) -> Limit | None:
+        """Which side of which limit it is on, if it is censored and its words say so."""
+        said = limit_of(self.reported) if self.status == "censored" else None
+        return said and Limit(said.side, self.limit)
 
     @model_validator(mode="after")
     def _done_has_a_value(self) -> Self:

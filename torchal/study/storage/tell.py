@@ -77,7 +77,11 @@ def tell(
         for row, run in runs.items()
     }
     _restore_digits(layout, table, runs, results)
-    takes_any_number = config.likelihood.family == "gaussian" and not config.likelihood.power
+    takes_any_number = config.likelihood.family == "gaussian" and config.likelihood.power in (
+        None,
+        0,
+        "auto",
+    )
     takes_any_number &= not config.model.transform
     if not takes_any_number or any(settings[row] != run.settings for row, run in runs.items()):
         lab().check(table, results)

@@ -1,0 +1,167 @@
+"""The fit to a study's results, and whether it meets the goal."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchal.estimation import Fit
+from torchal.estimation.fitting import quiet_fit
+from torchal.estimation.solve.plan import traits_of
+from torchal.estimation.uncertainty.levels import critical_value
+from torchal.models import Formula, Model
+from torchal.models.modules.curves import Curve
+from torchal.study.planning.goal import Goal, Progress
+from torchal.study.planning.rounds import Variation
+from torchal.study.setup.lab import Lab
+from torchal.study.setup.limits import Detection
+from torchal.study.setup.model import with_noise_to_find
+from torchal.study.sheets.cells import Limit
+from torchal.study.storage.record import Run
+
+_REJECTED = 0.01
+_NO_BETTER = 5
+"""A curve of four parameters beats a flat line's AIC by this much in 1% of flat data sets."""
+
+
+class Analysis:
+    def __init__(self, lab: Lab, goal: Goal, runs: Sequence[Run], detection: Detection) -> None:
+        self.lab, self.goal, self.detection = lab, goal, detection
+        self.variation = Variation(lab, goal)
+        self._limits: dict[str, Limit] = {
+            run.id: limit for run in runs if (limit := detection.placed(run.censoring))
+        }
+        self.done = [run for run in runs if run.status == "done" or run.id in self._limits]
+        """The runs that are fitted."""
+        self.spare = len(self.done) - len(self._limits) - len(lab.bound.start)
+
+    @cached_property
+    def pooled(self) -> Fit | None:
+        """The fit that takes all rounds as one. None until there is a number for each parameter."""
+        enough = len(self.done) > len(self._limits) if self.lab.bound.has_prior else self.spare >= 0
+        return self._fit(self.lab.model) if enough else None
+
+    @cached_property
+    def fit(self) -> Fit | None:
+        """The fit by which the goal is judged."""
+        if self.excess is None:
+            return self._by_rounds
+        # As in a quasi-likelihood fit, with Student's t for a scatter that is itself estimated.
+        reach, plain = (critical_value(self.goal.confidence, n) for n in (self.spare, math.inf))
+        weights = [(plain / reach / self.excess) ** 2] * len(self.done)
+        return self._refit(weights=weights, errors="model")
+
+    @cached_property
+    def excess(self) -> float | None:
+        """How many times the stated noise the results scatter, if that is clearly too much."""
+        if self._by_rounds is None or not self._by_rounds.overdispersed:
+            return None
+        return math.sqrt(self._by_rounds.overdispersion or 1.0)
+
+    @cached_property
+    def progress(self) -> list[Progress]:
+        return [] if self.fit is None else self.goal.progress(self.fit)
+
+    @cached_property
+    def estimate(self) -> Tensor | None:
+        """The fit's parameters, (P,), once they are settled enough to plan by."""
+        if self.fit is None or not self.fit.converged or self.is_inactive:
+            return None
+        is_settled = all(each.is_determined for each in self.goal.progress(self.fit, "wald"))
+        return self.lab.flat(self.fit.parameters) if is_settled else None
+
+    @cached_property
+    def rejection(self) -> float | None:
+        """The p-value of the test of the model's shape, if the data clearly reject it."""
+        test = self.fit and self.fit.lack_of_fit()
+        return test.p_value if test and test.p_value < _REJECTED else None
+
+    @property
+    def is_met(self) -> bool:
+        is_sound = self.goal.is_set and self.estimate is not None and self.rejection is None
+        return is_sound and all(each.is_met for each in self.progress)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether more runs would be wasted."""
+        return self.is_met or self.is_inactive
+
+    @cached_property
+    def is_inactive(self) -> bool:
+        """Whether the results stay at the untreated level up to the top of a curve's one input."""
+        lab, fit = self.lab, self.pooled
+        if fit is None or self._limits or self.spare < 3 or not self.goal.is_set:
+            return False
+        if len(lab.inputs) > 1 or not self.needs_guesses or fit.x.max() < lab.candidates.max():
+            return False
+        with torch.device("cpu"):
+            level = Formula("level + 0*x", {"level": 1.0})
+        flat = self._fit(Model(level, lab.model.likelihood))
+        if not flat.aic < fit.aic + _NO_BETTER:
+            return False
+        ends = torch.stack([lab.candidates.amin(0), lab.candidates.amax(0)])
+        untreated, treated = lab.bound.likelihood.mean(lab.bound.call(lab.bound.start, ends))[:, 0]
+        mean, noise = fit.y.mean(), fit.y.std()
+        if self.unguessed:
+            return bool(fit.x.min() == 0 and 4 * noise < mean.abs())
+        # A flat line also suits noise that drowns the effect, and doses that all have the full one.
+        gaps = (mean - untreated).abs(), (mean - treated).abs()
+        return bool(
+            4 * noise < (treated - untreated).abs() and (gaps[0] < gaps[1] or fit.x.min() == 0)
+        )
+
+    @cached_property
+    def needs_guesses(self) -> bool:
+        """Whether the best runs depend on the parameters, as they do not for a polynomial."""
+        return not (traits_of(self.lab.bound).is_quadratic and self.lab.bound.is_linear)
+
+    @property
+    def unguessed(self) -> list[str]:
+        """A curve's heights that have no guess. The settings say nothing of those."""
+        module, given = self.lab.model.module, self.lab.config.parameters
+        heights = module.linear_parameters if isinstance(module, Curve) else ()
+        return [name for name in heights if name not in given or given[name].start is None]
+
+    def by_round(self) -> dict[str, list[float | None]]:
+        """Each aim's target as each round alone puts it, where the rounds may differ."""
+        if self.fit is None or len(set(self.fit.groups or ())) < 2 or not self.goal.uses:
+            return {}
+        return {
+            str(name): self.goal.estimates(self.lab.flat(parameters))
+            for name, parameters in self.fit.by_group().group_parameters.items()
+        }
+
+    @cached_property
+    def _by_rounds(self) -> Fit | None:
+        return self.pooled and self._refit()
+
+    def _refit(self, **options: Any) -> Fit:
+        """From the pooled estimates. Rounds are told apart only once those have been found."""
+        fit, lab = self.pooled, self.lab
+        assert fit is not None
+        if not fit.converged or fit.regularised:
+            return self._fit(lab.model, **options) if options else fit
+        theta, rows = lab.flat(fit.parameters), fit.x[lab.is_treated(fit.x)]
+        random = {} if self.is_inactive else self.variation.beliefs(theta, rows, float(fit.sd or 1))
+        model = with_noise_to_find(lab.config, replace(lab.bound.at(theta), random=random))
+        is_same = not (random or options) and model.likelihood == lab.model.likelihood
+        return fit if is_same else self._fit(model, restarts=0, **options)
+
+    def _fit(self, model: Model, **options: Any) -> Fit:
+        config, planned = self.lab.config, self.lab.config.likelihood.trials
+        readings = [self._limits.get(run.id, (0, run.value)) for run in self.done]
+        y, sides = self.detection.censored([x for _, x in readings], [side for side, _ in readings])
+        return quiet_fit(
+            model,
+            self.lab.rows([run.settings for run in self.done]),
+            y,
+            censored=sides if sides.any() else None,
+            groups=[run.occasion for run in self.done] if model.random else None,
+            trials=[run.trials or planned for run in self.done] if planned else None,
+            seed=config.seed,
+            **options,
+        )
