@@ -61,9 +61,8 @@ def peer_rows() -> Iterator[common.Row]:
         model, pool, given = case.build(0, "cpu")
         row: dict[str, Any] = {"case": case.network, "rows": case.rows}
         for method in ["torchal", *PEERS]:
-            job = partial(PICKERS[method], model, given=given, seed=0)  # type: ignore[call-arg]
-            job(pool=pool[:64], n=2)  # imports and first calls are not timed
-            row[method] = cpu_seconds(partial(job, pool=pool, n=_PICKS))
+            PICKERS[method](model, pool[:64], given, 2, 0)  # imports and first calls are not timed
+            row[method] = cpu_seconds(partial(PICKERS[method], model, pool, given, _PICKS, 0))
         yield row
 
 
