@@ -191,3 +191,12 @@ def test_the_columns_of_dicts_are_matched_by_name(form):
     pool, given = frame.to_dict(form), frame[[*"cab"]][:9].to_dict(form)
     expected = select(PLAIN, X, 4, given=X[:9])
     torch.testing.assert_close(select(PLAIN, pool, 4, given=given).gains, expected.gains)
+
+
+def test_rows_taken_from_a_labelled_stream_may_be_given():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return zip(X, Y, strict=True)
+
+    picked = select(PLAIN, Stream(), 4, given=take(Stream(), [7, 3]))
+    torch.testing.assert_close(picked.gains, select(PLAIN, X, 4, given=X[[7, 3]]).gains)

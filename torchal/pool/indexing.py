@@ -15,16 +15,16 @@ from torchal.models.arrays import Array, require_same_index
 def take(pool: Any, indices: Array) -> Any:
     """The rows of `pool` at these positions, in their order and in the pool's own form.
 
-    A `Dataset` gives a `Subset`, a stream gives a list, and a `DataLoader` gives a loader over one
-    of those. A tuple is taken to hold the parts of each row.
+    A `Dataset` or a stream gives a `Subset`, and a `DataLoader` gives a loader over one of
+    those. A tuple is taken to hold the parts of each row.
     """
     places = _as_array(indices).astype(np.int64)
     if isinstance(pool, data.DataLoader):
         return reload(pool, take(pool.dataset, places), pool.collate_fn)
     if isinstance(pool, data.IterableDataset):
         wanted = set(places.tolist())
-        found = {place: item for place, item in enumerate(pool) if place in wanted}
-        return [found[place] for place in places]
+        found: Any = {place: item for place, item in enumerate(pool) if place in wanted}
+        return data.Subset(found, places.tolist())
     if isinstance(pool, data.Dataset):
         return data.Subset(pool, places.tolist())
     if isinstance(pool, Mapping):
