@@ -55,3 +55,13 @@ def test_a_row_of_no_weight_is_marked_as_left_out():
     assert crosses.get_label() == "left out"
     assert crosses.get_offsets().tolist() == [[DOSES[4], NOISE[4]]]
     assert points.get_offsets()[:, 1].count() == len(DOSES) - 1
+
+
+def test_groups_get_a_curve_each_and_censored_readings_a_mark():
+    x, groups = np.tile(np.arange(5.0), 2), ["old"] * 5 + ["new"] * 5
+    y = np.append(x[:5], 2 * x[:5]) + np.sin(np.arange(10)) / 4
+    module = tal.Formula("y ~ a + b*x", {"a": 0, "b": 1})
+    model = tal.Model(module, tal.Gaussian(limits=(0.5, None)), separate=["b"])
+    axes, _ = tal.plot.fit(tal.fit(model, x, y, groups=groups), Figure().subplots(2))
+    assert {"old", "new", "below its limit"} <= set(axes.get_legend_handles_labels()[1])
+    assert [line.get_ydata()[-1] for line in axes.lines] == pytest.approx([4, 8], abs=0.3)

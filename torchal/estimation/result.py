@@ -270,14 +270,13 @@ class Fit:
             # The stated variance is then no yardstick, so a row must also stand out from the rest.
             spare = int(residuals.isfinite().sum()) - self._rank
             flags &= outlying(residuals / residuals.square().nanmean().sqrt(), spare, level)
-        exact = is_exact(self._model, self._data, self._best)
-        return (flags & ~exact).nonzero()[:, 0].tolist()
+        return [] if self._is_exact else flags.nonzero()[:, 0].tolist()
 
     def lack_of_fit(self) -> LackOfFit | None:
         """A test of the model's shape, or None if the data leave no room for one."""
         tests = lack_of_fit(self._model, self._data, self._best, self._spent_on_groups)
         statistic, freedom, spare, p_value, pure_error = map(float, tests)
-        if math.isnan(p_value) or self.separated:
+        if math.isnan(p_value) or self.separated or self._is_exact:
             return None
         return LackOfFit(statistic, int(freedom), spare, p_value, bool(pure_error))
 
@@ -347,7 +346,11 @@ class Fit:
     @property
     def _has_residuals(self) -> bool:
         """Whether they show the noise: they are more than rounding, and no fitted prior's doing."""
-        return not (self.regularised or is_exact(self._model, self._data, self._best))
+        return not (self.regularised or self._is_exact)
+
+    @cached_property
+    def _is_exact(self) -> bool:
+        return bool(is_exact(self._model, self._data, self._best))
 
     @property
     def _spent_on_groups(self) -> int:

@@ -1,6 +1,7 @@
 """A fit's data, curve, confidence band and residuals."""
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ class _Points(NamedTuple):
     residuals: np.ndarray
     outlying: np.ndarray
     used: np.ndarray
+    sides: np.ndarray
 
 
 def fit(
@@ -78,10 +80,12 @@ def _points(result: Fit, is_curve: bool) -> _Points:
     shown = torch.arange(len(x), device=x.device)
     outlying = torch.isin(shown, shown.new_tensor(result.outliers()))
     shown = shown[(shown % -(-len(x) // _MOST_POINTS) == 0) | outlying]
-    means = likelihood.mean(result.predict(x[shown]).reshape(len(shown), -1))
+    labels = result.groups
+    groups = labels and [labels[row] for row in shown.tolist()]
+    means = likelihood.mean(result.predict(x[shown], groups=groups).reshape(len(shown), -1))
     observed = likelihood.arrange(result.y[shown], "y", (len(shown), means.shape[1]))
     fields = x[shown] if is_curve else means, observed, result.residuals[shown], outlying[shown]
-    across, *rest = map(_columns, (*fields, result.used[shown]))
+    across, *rest = map(_columns, (*fields, result.used[shown], result.censored[shown]))
     if likelihood.traits(
         means.shape[1], x.device
     ).is_choice:  # a row shows once, in the colour of its class
@@ -118,22 +122,20 @@ def set_input_scale(panels: Sequence[Axes], inputs: np.ndarray, log_x: bool | No
 
 
 def _draw_curves(axes: Axes, result: Fit, grid: np.ndarray, level: float) -> None:
-    band = result.band(grid.reshape(-1, *result.x.shape[1:]), level)
-    mean, _, low, high = map(_columns, band)
-    several = mean.shape[1] > 1
-    kind = (
-        "class"
-        if result.model.likelihood.traits(mean.shape[1], result.x.device).is_choice
-        else "output"
-    )
-    for output in range(mean.shape[1]):
-        colour = _COLOURS[output % len(_COLOURS)]
-        axes.plot(
-            grid, mean[:, output], color=colour, label=f"{kind} {output}" if several else "fit"
-        )
-        label = None if several else f"{100 * level:g}% confidence band"
-        limits = low[:, output], high[:, output]
-        axes.fill_between(grid, *limits, color=colour, alpha=0.2, linewidth=0, label=label)
+    """One for each output, and for each group that has parameters of its own."""
+    rows, curves = grid.reshape(-1, *result.x.shape[1:]), []
+    for group in list(result.group_parameters) if result.model.separate else [None]:
+        mean, _, low, high = map(_columns, result.band(rows, level, groups=group))
+        count = mean.shape[1]
+        is_choice = result.model.likelihood.traits(count, result.x.device).is_choice
+        for output in range(count):
+            names = [str(group)] * (group is not None)
+            names += [f"{'class' if is_choice else 'output'} {output}"] * (count > 1)
+            curves.append((", ".join(names), mean[:, output], low[:, output], high[:, output]))
+    for (name, mean, low, high), colour in zip(curves, cycle(_COLOURS)):
+        axes.plot(grid, mean, color=colour, label=name.replace("$", r"\$") or "fit")
+        label = None if name else f"{100 * level:g}% confidence band"
+        axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0, label=label)
 
 
 def _draw_points(axes: Axes, points: _Points, heights: np.ndarray) -> None:
@@ -143,10 +145,15 @@ def _draw_points(axes: Axes, points: _Points, heights: np.ndarray) -> None:
     if not used.all():
         axes.scatter(across[~used], heights[~used], s=18, c="grey", marker="x", label="left out")
     heights = np.where(used & ~np.isnan(observed), heights, np.nan)
+    sides = np.broadcast_to(points.sides, heights.shape)
+    for side, marker, label in ((-1, "v", "below its limit"), (1, "^", "above its limit")):
+        if (marks := used & (sides == side)).any():
+            axes.scatter(across[marks], heights[marks], s=24, c="grey", marker=marker, label=label)
+    dots = np.where(sides == 0, heights, np.nan)
     size = float(np.clip(3000 / len(across), 3, 18))
     for output in range(heights.shape[1]):
         colour = _COLOURS[output % len(_COLOURS)] if heights.shape[1] > 1 else "#222222"
-        axes.scatter(across[:, output], heights[:, output], s=size, c=colour, linewidths=0)
+        axes.scatter(across[:, output], dots[:, output], s=size, c=colour, linewidths=0)
     if outlying.any():
         ring = across[outlying], heights[outlying]
         axes.scatter(*ring, s=90, facecolors="none", edgecolors=_OUTLIER, label="possible outlier")

@@ -17,7 +17,7 @@ from torchal.estimation.solve.noise import held
 from torchal.numerics.linalg import gram_root, identity_like
 from torchal.numerics.optimiser.step import Evaluation
 
-_MOST_STEPS = 40
+_MOST_STEPS = 20
 _TOLERANCE = 1e-9
 
 

@@ -56,6 +56,13 @@ class Mixed(NamedTuple):
     model: GroupedModel
     fit: Estimate
     sds: Tensor
+    is_exact: bool = False
+    """Whether the residuals are next to nothing, so that the fit's dispersion is only a floor."""
+
+    @property
+    def has_freedom(self) -> bool:
+        """Whether any residuals are left to measure the noise by."""
+        return bool(self.fit.freedom > 1e-4)
 
 
 def first_guess(
@@ -76,7 +83,7 @@ def mixed_estimate(
     data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool = True
 ) -> Mixed:
     """By restricted maximum likelihood, or by the plain kind."""
-    model, fit, sds = start
+    model, fit, sds, is_exact = start
     solver, least = LBFGS(1e-8, max_iterations=3), _LEAST_NOISE**2 * fit.dispersion
     box, before, pace = model.limits if model.is_bounded else None, torch.zeros_like(sds), 1.0
     status = Status.OUT_OF_ITERATIONS
@@ -96,6 +103,7 @@ def mixed_estimate(
         change = 0.0 * moved
         if model.likelihood.estimates_dispersion:
             noise = _noise(model, data, fit, linear, restricted)
+            is_exact = not noise.dispersion > least
             noise = noise._replace(dispersion=noise.dispersion.fmax(least))
             change = (noise.dispersion * noise.spread / (fit.dispersion * fit.spread)).log()
             fit = fit._replace(
@@ -109,7 +117,7 @@ def mixed_estimate(
         sds, before = (sds.square() + pace * step).sqrt(), errors
         solver = replace(solver, damping=solver.damping / 100)
     counts = torch.full_like(fit.status, status), torch.full_like(fit.status, rounds)
-    return Mixed(model, fit._replace(status=counts[0], iterations=counts[1]), sds)
+    return Mixed(model, fit._replace(status=counts[0], iterations=counts[1]), sds, is_exact)
 
 
 def _scoring_step(found: Scores, variances: Tensor, beliefs: Beliefs) -> tuple[Tensor, Tensor]:

@@ -63,6 +63,11 @@ class MixedFit(GroupedFit):
         return replace(model, random={name: max(sd, 1e-100) for name, sd in self.group_sd.items()})
 
     @property
+    def sd(self) -> float | Tensor | None:
+        sd = super().sd
+        return sd if sd is None or self._mixed.has_freedom else sd * torch.nan
+
+    @property
     def group_sd(self) -> dict[str, float]:
         names = entry_names(self._model.base)
         pairs = zip(self._model.random.tolist(), self._covariance.sds.tolist(), strict=True)
@@ -81,14 +86,16 @@ class MixedFit(GroupedFit):
     def log_likelihood(self) -> float:
         """By Laplace's method, with the variances at their likeliest, so that AICs compare."""
         data = self._data.filled()
-        model, fit, sds = mixed = mixed_estimate(data, self._mixed, self._beliefs, restricted=False)
+        model, fit, sds, _ = mixed = mixed_estimate(
+            data, self._mixed, self._beliefs, restricted=False
+        )
         noise = Noise(fit.dispersion, fit.spread, fit.freedom)
         given = log_likelihood_at(model, data, fit.outputs(model, data.x), noise)
         penalty = (model.effects / sds).nan_to_num(0, 0, 0).square().sum() / 2
         return float(given - penalty - _linear(data, mixed).solved(sds[None]).log_volume)
 
     def _refitted(self, likelihood: Likelihood) -> Fit:
-        model, fit, sds = self._mixed
+        model, fit, sds, _ = self._mixed
         outputs = fit.outputs(model, self._data.x)
         ratio = model.likelihood.noise_variance(outputs) / likelihood.noise_variance(outputs)
         fit = fit._replace(dispersion=fit.dispersion * ratio.log().mean().exp())
@@ -121,6 +128,10 @@ class MixedFit(GroupedFit):
         objective = partial(Marginal, self._model, self._data, self._best, self._mixed.sds)
         return Uncertainty(self._model, self._data, self._best, self._covariance, objective)
 
+    @property
+    def _is_exact(self) -> bool:
+        return self._mixed.is_exact
+
     def _leverage(self) -> Tensor:
         return self._linear.leverages.view_as(self._data.y)
 
@@ -134,5 +145,5 @@ class MixedFit(GroupedFit):
 
 
 def _linear(data: Observations, mixed: Mixed) -> LinearMixed:
-    model, fit, sds = mixed
+    model, fit, sds, _ = mixed
     return LinearMixed(Marginal(model, data, fit, sds), fit.theta, model.effects)

@@ -35,7 +35,8 @@ class MixedCovariance(Covariance):
         normal = critical_value(level, torch.inf)
         reach = -scipy.special.stdtrit(freedom.cpu().numpy(), (1 - level) / 2)
         widening = self._half_width(rows, level) / (normal * variances.sqrt())
-        return torch.as_tensor(reach).to(rows) * widening.nan_to_num(1, 1)
+        reach = torch.as_tensor(reach).to(rows) * widening.nan_to_num(1, 1)
+        return reach.where(freedom > 0.1, torch.inf)  # the groups cannot show their own variance
 
     def _half_width(self, rows: Tensor, level: float) -> Tensor:
         """Of the interval around each estimate that holds `level` of its mixture of normals."""
@@ -64,7 +65,7 @@ def mixed_covariance(mixed: Mixed, linear: LinearMixed, beliefs: Beliefs) -> Mix
     parts = torch.cat([nodes.root, nodes.step[..., None]], dim=2)
     average = torch.einsum("k,kpa,kra->pr", weights, parts, parts)
     root = linear.information.basis @ torch.linalg.cholesky_ex(average).L
-    if mixed.fit.freedom <= 1e-4:  # no residuals are left to measure the noise by
+    if not mixed.has_freedom:
         root = root * torch.nan
     return MixedCovariance(
         root,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.diagnostics.convergence import on_plateau
+from torchal.estimation.diagnostics.residuals import is_exact
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve import objective as solve
 from torchal.estimation.solve.estimates import Estimate
@@ -15,7 +16,7 @@ from torchal.estimation.solve.noise import held
 from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.uncertainty.covariance import Covariance, covariance
 from torchal.estimation.uncertainty.intervals import Interval, wald
-from torchal.estimation.uncertainty.profile import profile_limits
+from torchal.estimation.uncertainty.profile import Scales, profile_limits
 from torchal.models.model import BoundModel
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 from torchal.numerics.linalg import identity_like
@@ -39,6 +40,7 @@ class Uncertainty:
         """A covariance that is `known` comes with the `objective` to profile, in nats, if any."""
         self._model, self._data, self._theta = model, data, fit.theta[0]
         self._objective, self._unit = objective, 1.0
+        self._fit = fit
         if known is None and data.weights is None and data.error_weights is None:
             self._objective, self._unit = (
                 partial(_objective, model, data, fit),
@@ -124,8 +126,9 @@ class Uncertainty:
         """Wald's `limits` stay where they are rounding, or where the fit has no noise to go by."""
         assert self._objective is not None
         margins = reach * limits.stderr / limits.estimate.where(logs, 1.0)
-        (kept,) = torch.where(limits.stderr > 1e-7 * limits.estimate.abs())
-        if len(kept) == 0 or not self._root.isfinite().all():
+        (kept,) = torch.where((limits.stderr > 1e-7 * limits.estimate.abs()) & reach.isfinite())
+        has_noise = self._root.isfinite().all() & ~is_exact(self._model, self._data, self._fit)
+        if len(kept) == 0 or not has_noise:
             return limits
 
         def targets(theta: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,8 +137,8 @@ class Uncertainty:
             scales = values.where(logs[which], 1.0)
             return values.log().where(logs[which], values), gradients / scales[:, None]
 
-        scales = margins[kept], reach[kept] * self._unit, logs[kept]
-        ends = profile_limits(self._model, self._objective, self._theta, targets, *scales)
+        scales = Scales(margins[kept], reach[kept] * self._unit, logs[kept])
+        ends = profile_limits(self._model, self._objective, self._theta, targets, scales)
         low, high = (end.exp().where(logs[kept], end) for end in ends)
         return limits._replace(
             low=limits.low.index_copy(0, kept, low), high=limits.high.index_copy(0, kept, high)

@@ -3,12 +3,13 @@
 Each end is a problem of its own: the fit's objective, plus a spring that draws one quantity
 towards a goal. Wherever it comes to rest is a point of that quantity's profile, and the spring's
 tension is the profile's slope there. So Newton's method can move the goal, for any differentiable
-quantity and inside any bounds.
+quantity and inside any bounds. An end that the search cannot establish is left open.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,28 +23,44 @@ from torchal.numerics.optimiser.step import Evaluation
 Targets = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From points, (B, P), and which quantity each is for, (B,), to those values and gradients."""
 
-_ROUNDS = 24
+_SOLVER = LBFGS(1e-7, max_iterations=25, damping=1e-6)
+_ROUNDS, _MOST_FAILURES = 24, 4
 _STIFFNESS = 100.0
 _CLOSE = 5e-3
 """Newton's last step, which is not checked, leaves about the square of this."""
-_FARTHEST, _MOST_FOLDS, _LONGEST_FOLD = 1e3, math.log(1e4), 2.0
-"""An end is open beyond so many first steps, or on a log scale beyond that and so many folds."""
+_FARTHEST, _MOST_FOLDS = 1e3, math.log(1e4)
+"""An end is open beyond so many first steps, or on a log scale beyond so many folds."""
 
 
-@dataclass
-class _Known:
-    """Points of the profiles: how far from the estimate, and the root of the share of the rise."""
+class Scales(NamedTuple):
+    """How far each of q intervals reaches.
+
+    At a limit, the objective has risen by as much as its quadratic approximation does at the Wald
+    margin. So the errors set the scale, with all that they allow for, and the profile the shape.
+    """
+
+    margins: Tensor
+    reaches: Tensor
+    """Where a margin is infinite, the rise is half the square of this."""
+    logs: Tensor
+    """Which quantities are logarithms."""
+
+
+class _Points(NamedTuple):
+    """One point on each profile."""
 
     distance: Tensor
+    """Of the quantity from its estimate."""
     height: Tensor
+    """The root of the share of the rise, which is 1 at the limit and about linear in distance."""
     theta: Tensor
 
-    def take(self, rows: Tensor, marks: Tensor, other: "_Known") -> None:
-        for name, field in vars(self).items():
-            field[rows[marks]] = getattr(other, name)[marks]
+    def select(self, rows: Tensor) -> "_Points":
+        return _Points(*(field[rows] for field in self))
 
-    def __getitem__(self, rows: Tensor) -> "_Known":
-        return _Known(self.distance[rows], self.height[rows], self.theta[rows])
+    def take(self, rows: Tensor, marks: Tensor, other: "_Points") -> None:
+        for own, new in zip(self, other, strict=True):
+            own[rows[marks]] = new[marks]
 
 
 def profile_limits(
@@ -51,130 +68,143 @@ def profile_limits(
     objective: Callable[[int], Objective],
     theta: Tensor,
     targets: Targets,
-    margins: Tensor,
-    reaches: Tensor,
-    logs: Tensor,
+    scales: Scales,
 ) -> tuple[Tensor, Tensor]:
-    """The low and the high limits, (q,), of quantities that are on a log scale where `logs`.
-
-    The objective, for so many problems, rises at each limit by as much as its quadratic
-    approximation does at the Wald `margins`. So the errors set the scale, with all that they allow
-    for, and the profile gives the shape. Without a margin, it rises by half of `reaches` squared.
-    """
-    count = len(margins)
-    number = torch.arange(2 * count, device=theta.device)
-    which, sides, logs = number % count, 2.0 * (number // count).to(theta) - 1, logs.repeat(2)
-    evaluate, start = objective(2 * count), theta.repeat(2 * count, 1)
-    least, _, root = evaluate(theta[None], number[:1], True)
-    assert root is not None
-    centres, gradients = targets(start, which)
-    basis, margins = Information.from_root(root).basis[0], margins.repeat(2)
-    directions, errors = gradients @ basis @ basis.T, (gradients @ basis).norm(dim=1)
-    rises = (margins / errors).where(margins.isfinite(), reaches.repeat(2)).square() / 2
-    goals = torch.where(
-        logs, margins.clamp(max=1), margins.where(margins.isfinite(), centres.abs())
-    )
-    farthest = torch.where(logs, _MOST_FOLDS + 3 * goals, _FARTHEST * goals)
-    farthest = farthest + (
-        sides * (targets(model.start.expand_as(start), which)[0] - centres)
-    ).nan_to_num(0, 0, 0).clamp(min=0)
-
-    zeros = torch.zeros_like(goals)
-    inside = _Known(zeros.clone(), zeros.clone(), start.clone())
-    outside = _Known(zeros + torch.inf, zeros + torch.inf, start.clone())
-    moves = (sides * goals / errors.square())[:, None] * directions * margins.isfinite()[:, None]
-    points = _within(
-        model,
-        start,
-        torch.where(model.positive, start * (moves / start).clamp(-3, 3).exp(), start + moves),
-    )
-    tensions, ends = (2 * rises / margins).nan_to_num(0), zeros + torch.inf
-    solver, rows = LBFGS(1e-7, max_iterations=25, damping=1e-6), number[goals > 0]
+    """The low and the high limits, (q,). `objective` makes the fit's, for so many problems."""
+    search = _Search(model, objective(2 * len(scales.logs)), theta, targets, scales)
+    (rows,) = torch.where(search.goals > 0)
     for _ in range(_ROUNDS):
-        if len(rows) == 0:
-            break
-        near, goal, rise = inside[rows], goals[rows], rises[rows]
-        stiffness = 2 * _STIFFNESS * rise / goal.square()
-        anchors = centres[rows] + sides[rows] * (goal + tensions[rows] / stiffness)
-        spring = _Spring(evaluate, targets, rows, which[rows], anchors, stiffness, least, rise)
-        first = points[rows].where(spring.is_defined(points[rows])[:, None], near.theta)
-        found = solver.minimize(spring, first, box=model.limits if model.is_bounded else None)
-        stretch = anchors - targets(found.point, which[rows])[0]
-        gained = (found.value - rise - stiffness * stretch.square() / 2).clamp(min=0)
-        here = _Known(
-            sides[rows] * (anchors - stretch - centres[rows]), (gained / rise).sqrt(), found.point
-        )
-        tension = sides[rows] * stiffness * stretch
-        # An unfinished search only shows that the profile is no higher.
-        sound, below = found.status != Status.OUT_OF_ITERATIONS, here.height < 1
-        inside.take(rows, below & (here.distance > near.distance), here)
-        outside.take(rows, sound & ~below, here)
+        if len(rows):
+            rows = search.advance(rows)
+    low, high = (search.centres + search.sides * search.ends).chunk(2)
+    return low, high
 
-        newton = here.distance + (1 - here.height) * 2 * rise * here.height / tension
-        low, high = inside.distance[rows], outside.distance[rows]
+
+class _Search:
+    """The state of 2q ends, the low ones first."""
+
+    def __init__(
+        self,
+        model: BoundModel,
+        objective: Objective,
+        theta: Tensor,
+        targets: Targets,
+        scales: Scales,
+    ) -> None:
+        self.model, self.objective, self.targets, self.theta = model, objective, targets, theta
+        margins, reaches, self.logs = (field.repeat(2) for field in scales)
+        count, start = len(scales.logs), theta.repeat(len(margins), 1)
+        number, known = torch.arange(2 * count, device=theta.device), margins.isfinite()
+        self.which, self.sides = number % count, 2 * (number // count).to(theta) - 1
+        self.least, _, root = objective(theta[None], number[:1], True)
+        assert root is not None
+        self.centres, gradients = targets(start, self.which)
+        basis = Information.from_root(root).basis[0]
+        errors = (gradients @ basis).norm(dim=1)
+        self.rises = (margins / errors).where(known, reaches).square() / 2
+
+        self.goals = margins.clamp(max=1).where(self.logs, margins.where(known, self.centres.abs()))
+        # An estimate that has run away may have all the way back to go.
+        home = self.sides * (targets(model.start.expand_as(start), self.which)[0] - self.centres)
+        farthest = (_MOST_FOLDS + 3 * self.goals).where(self.logs, _FARTHEST * self.goals)
+        self.farthest = farthest + home.nan_to_num(0, 0, 0).clamp(min=0)
+        self.is_regular = margins < farthest
+        self.tensions = (2 * self.rises / margins).nan_to_num(0)
+        moves = gradients @ basis @ basis.T * (known * self.sides * self.goals / errors**2)[:, None]
+        scaled = start * (moves / start).clamp(-3, 3).exp()
+        self.starts = self._within(start, scaled.where(model.positive, start + moves))
+        self.inside = _Points(torch.zeros_like(errors), torch.zeros_like(errors), start)
+        self.outside, self.ends = (torch.full_like(errors, torch.inf) for _ in range(2))
+        self.failures = torch.zeros_like(number)
+
+    def advance(self, rows: Tensor) -> Tensor:
+        """Take one step at these ends, and return those that need more."""
+        before, goal = self.inside.select(rows), self.goals[rows]
+        here, tension, sound = self._settled(rows, before.theta)
+        below = here.height < 1  # which an unfinished search shows too, but not the opposite
+        self.inside.take(rows, below & (here.distance > before.distance), here)
+        self.outside[rows] = here.distance.where(sound & ~below, torch.inf).minimum(
+            self.outside[rows]
+        )
+        low, high = self.inside.distance[rows], self.outside[rows]
+        newton = here.distance + (1 - here.height) * 2 * self.rises[rows] * here.height / tension
+
         close = (
             sound & ((here.height - 1).abs() < _CLOSE) & ((newton / here.distance - 1).abs() < 0.05)
         )
-        blocked = sound & below & (here.distance - near.distance < 1e-3 * (goal - near.distance))
-        closed = blocked | (high - low < 1e-3 * low)
-        ends[rows] = torch.where(close, newton, torch.where(closed, low, high))
-        longest = torch.where(logs[rows], low + _LONGEST_FOLD, torch.inf).minimum(
-            4 * low.maximum(goal / 4)
+        stuck = sound & below & (here.distance - before.distance < 1e-3 * (goal - before.distance))
+        # Elsewhere a jump in the profile is only a search that has lost the valley.
+        bracket = high.where(self.is_regular[rows], torch.inf)
+        self.ends[rows] = newton.where(
+            close, low.where(stuck & self._on_a_bound(here.theta), bracket)
         )
-        limit = torch.where(
-            high.isfinite(), (low + high) / 2, longest.minimum(1.01 * farthest[rows])
-        )
-        trusted = (
-            sound & (tension > 0) & (newton > low) & (newton < high.where(high.isfinite(), limit))
-        )
+
+        longest = 4 * low.maximum(goal / 4)
+        longest = longest.minimum(low + 2 + low / 4).where(self.logs[rows], longest)
+        ceiling = high.where(high.isfinite(), longest.minimum(1.01 * self.farthest[rows]))
+        trusted = sound & (tension > 0) & (newton > low) & (newton < ceiling)
+        fallback = ((low + high) / 2).where(high.isfinite(), ceiling)
         again = ~sound & (~below | (here.distance < 0.9 * goal))
-        # At a bound the tension is the bound's, and Newton's steps shrink to nothing.
-        goals[rows] = torch.where(again, goal, newton.where(trusted, limit))
-        tensions[rows] = tension.clamp(min=0) * trusted
-        ahead = _along(model, near, here, goals[rows])
-        points[rows] = here.theta.where(again[:, None], ahead)
-        rows = rows[~(close | closed) & (low < farthest[rows])]
-    return (centres + sides * ends).chunk(2)  # type: ignore[return-value]
+        self.failures[rows] += again
+        self.goals[rows] = goal.where(again, newton.where(trusted, fallback))
+        self.tensions[rows] = tension.where(trusted, 0.0)
+        self.starts[rows] = here.theta.where(
+            again[:, None], self._along(before, here, self.goals[rows])
+        )
+        ended = close | stuck | (high - low < 1e-3 * low) | (low >= self.farthest[rows])
+        return rows[~ended & (self.failures[rows] <= _MOST_FAILURES)]
+
+    def _settled(self, rows: Tensor, safe: Tensor) -> tuple[_Points, Tensor, Tensor]:
+        """Where each spring comes to rest, its tension, and whether the search for that ended."""
+        sides, rises, goals = self.sides[rows], self.rises[rows], self.goals[rows]
+        stiffness = 2 * _STIFFNESS * rises / goals.square()
+        pulls = goals + self.tensions[rows] / stiffness
+        spring = _Spring(self, rows, self.centres[rows] + sides * pulls, stiffness)
+        box = self.model.limits if self.model.is_bounded else None
+        found = _SOLVER.minimize(spring, self.starts[rows], box=box)
+        if (found.status == Status.NOT_FINITE).any():
+            starts = safe.where((found.status == Status.NOT_FINITE)[:, None], found.point)
+            found = _SOLVER.minimize(spring, starts, box=box)
+        distances = sides * (self.targets(found.point, self.which[rows])[0] - self.centres[rows])
+        tensions = stiffness * (pulls - distances)
+        shares = (found.value - tensions.square() / stiffness / 2) / rises - 1
+        here = _Points(distances, shares.clamp(min=0).sqrt(), found.point)
+        return here, tensions, (found.status == Status.CONVERGED) | (found.status == Status.STALLED)
+
+    def _on_a_bound(self, theta: Tensor) -> Tensor:
+        model = self.model
+        vanished = model.positive & (theta < 1e-3 * self.theta)
+        return ((theta <= model.lower) | (theta >= model.upper) | vanished).any(1)
+
+    def _along(self, first: _Points, second: _Points, distance: Tensor) -> Tensor:
+        """The point at that distance on the path through two: geometric where it changes fast."""
+        share = ((distance - first.distance) / (second.distance - first.distance))[:, None]
+        ratio = second.theta / first.theta
+        geometric = self.model.positive | (ratio.log().abs() > 0.5)
+        straight = first.theta.lerp(second.theta, share)
+        return self._within(first.theta, (first.theta * ratio**share).where(geometric, straight))
+
+    def _within(self, safe: Tensor, points: Tensor) -> Tensor:
+        points = points.clamp(self.model.lower, self.model.upper)
+        return points.where(points.isfinite() & self.model.limits.contain(points), safe)
 
 
 @dataclass(frozen=True)
 class _Spring:
-    """The objective of the ends numbered `rows`, in which the fit itself has the value `rise`."""
+    """The objective of the ends numbered `ends`. At the fit, its own part is their rise."""
 
-    objective: Objective
-    targets: Targets
-    rows: Tensor
-    which: Tensor
+    search: _Search
+    ends: Tensor
     anchors: Tensor
     stiffness: Tensor
-    least: Tensor
-    rise: Tensor
 
     def __call__(self, point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
-        value, gradient, root = self.objective(point, self.rows[rows], with_root)
-        values, gradients = self.targets(point, self.which[rows])
+        search, ends = self.search, self.ends[rows]
+        value, gradient, root = search.objective(point, ends, with_root)
+        values, gradients = search.targets(point, search.which[ends])
         weights = self.stiffness[rows].sqrt()
         stretch, factor = weights * (values - self.anchors[rows]), weights[:, None] * gradients
         if root is not None:
             root = gram_root(torch.cat([root, factor[:, None]], dim=1))
-        value = value - self.least + self.rise[rows] + stretch.square() / 2
+        value = value - search.least + search.rises[ends] + stretch.square() / 2
         return Evaluation(value, gradient + stretch[:, None] * factor, root)
-
-    def is_defined(self, points: Tensor) -> Tensor:
-        value, gradient, _ = self(points, torch.arange(len(points), device=points.device), False)
-        return (value + gradient.sum(1)).isfinite()
-
-
-def _along(model: BoundModel, first: _Known, second: _Known, distance: Tensor) -> Tensor:
-    """The point at that distance on the path through two, on a log scale where that can be."""
-    share = ((distance - first.distance) / (second.distance - first.distance))[:, None]
-    ratio = second.theta / first.theta
-    straight = first.theta + share * (second.theta - first.theta)
-    return _within(
-        model, first.theta, torch.where(model.positive, first.theta * ratio**share, straight)
-    )
-
-
-def _within(model: BoundModel, safe: Tensor, points: Tensor) -> Tensor:
-    points = points.clamp(model.lower, model.upper)
-    return points.where(points.isfinite() & model.limits.contain(points), safe)
