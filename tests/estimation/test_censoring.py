@@ -81,6 +81,12 @@ def test_growing_noise_of_unknown_size_is_fitted_at_its_own_weights():
     torch.testing.assert_close(fit.stderr, held.stderr, rtol=1e-6, atol=0)
 
 
+def test_a_censored_reading_that_the_fit_contradicts_is_an_outlier():
+    y, sides = readings()
+    y[20], sides[20] = 9, 1
+    assert tal.fit(decay(tal.Gaussian()), X, y, censored=sides).outliers() == [20]
+
+
 def test_limits_mark_the_readings_at_them():
     y, sides = readings()
     fit = tal.fit(decay(tal.Gaussian(limits=(1, 9))), X, y)

@@ -7,6 +7,7 @@ import pytest
 import scipy
 
 import torchal as tal
+from torchal.estimation.fitting import quiet_fit
 
 X = np.linspace(0, 1, 8)
 NOISE = np.random.default_rng(1).normal(size=8)
@@ -60,6 +61,13 @@ def test_a_curve_that_never_bends_has_only_a_lower_limit():
     least = np.linalg.lstsq(shape[:, None], y - 0.1 * x**2)[1][0]
     assert (least - fit.deviance) / fit.sd**2 == pytest.approx(scipy.stats.f.ppf(0.95, 1, 6), 1e-3)
     assert high == math.inf
+
+
+def test_an_inactive_compound_has_no_potency():
+    dose = np.repeat(np.geomspace(0.05, 50, 8), 3)
+    for y in np.random.default_rng(0).normal(100, 4, (3, 24)):
+        fit = quiet_fit(tal.Model(tal.FourParameterLogistic(), tal.Gaussian()), dose, y)
+        assert fit.derive("EC50").high == math.inf
 
 
 def test_sandwich_errors_keep_their_own_intervals():

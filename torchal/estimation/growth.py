@@ -101,7 +101,7 @@ class Scatter(NamedTuple):
         low, high, gain = lowest, highest, 0.0
         for _ in range(zooms):
             axes = [
-                torch.linspace(a, b, _NODES if b > a else 1).to(low)
+                torch.linspace(a, b, _NODES if b > a else 1, dtype=low.dtype, device=low.device)
                 for a, b in zip(low.tolist(), high.tolist(), strict=True)
             ]
             nodes = torch.cat([torch.zeros_like(low)[None], product(axes)])

@@ -124,6 +124,18 @@ def test_censoring_groups_and_growing_noise_work_together():
     assert sds.tolist() == pytest.approx([2, 10], rel=0.15)
 
 
+def test_groups_censoring_and_profiles_stay_on_the_device(device):
+    def job(place):
+        module = tal.Formula("y ~ a + b*x", {"a": 0, "b": 1}).to(place)
+        noise = tal.Gaussian(power="choose", limits=(2, None))
+        model = tal.Model(module, noise, random={"a": tal.GroupSd(1, "prior")})
+        with torch.device("meta"):
+            fit = tal.fit(model, X, Y, groups=GROUPS)
+            return fit.derive("b"), fit.band([1.0]), fit.group_sd, fit.outliers()
+
+    torch.testing.assert_close(job(device), job("cpu"), rtol=1e-4, atol=0, check_device=False)
+
+
 def test_a_module_that_vmap_cannot_run_fits_alike():
     class Branching(nn.Module):
         def __init__(self):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchal.estimation.diagnostics.residuals import is_exact
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
-from torchal.estimation.solve.plan import traits_of
+from torchal.estimation.solve.plan import FitPlan, traits_of
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised
 from torchal.estimation.uncertainty.covariance import require_dense
 from torchal.models.derivatives.backends import transposed_product
@@ -22,6 +22,7 @@ from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import eigh
+from torchal.numerics.samplers import golden
 from torchal.numerics.streams import Streams
 
 _MOST_OUTPUTS = 8
@@ -81,7 +82,7 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate, spent: in
     )
     pure_error = torch.zeros_like(exact)
     unknown = model.likelihood.estimates_dispersion and not robust
-    if not robust and not traits.is_choice:
+    if not robust and not traits.is_choice and _may_repeat(model, data, outputs):
         slopes, sizes = _sums_by_input(data.x, outputs, slope, information)
         between, groups = _ratios(slopes, sizes).sum((1, 2)), (sizes > 0).sum((1, 2))
         repeated = 4 * (count - groups) >= count
@@ -105,6 +106,15 @@ def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate, spent: in
         p_value = torch.special.gammaincc(freedom / 2, statistic / 2)
     p_value = p_value.masked_fill(exact | (freedom < 1), torch.nan)
     return Tests(statistic, freedom, spare, p_value, pure_error)
+
+
+def _may_repeat(model: BoundModel, data: Observations, outputs: Tensor) -> bool:
+    """Among very many rows, inputs that seldom repeat in a sample are too many for a mean each."""
+    if not (plan := FitPlan.of(model, data)).has_many_rows:
+        return True
+    rows = (plan.rows * golden(plan.sample_size, outputs.device)).long()
+    (counts,) = _sums_by_input(data.x[:, rows], outputs[:, rows], torch.ones_like(outputs[:, rows]))
+    return bool(((counts > 1) * counts).mean((1, 2)).max() > 0.25)
 
 
 def _smooth_departures(

@@ -18,7 +18,8 @@ from torchal.numerics.linalg import gram_root, identity_like
 from torchal.numerics.optimiser.step import Evaluation
 
 _MOST_STEPS = 20
-_TOLERANCE = 1e-9
+_PLAUSIBLE = 4.0
+"""In sds: a prediction that takes an effect farther out comes from too long a step."""
 
 
 class Linearisation(NamedTuple):
@@ -42,9 +43,16 @@ class Marginal:
     """A function of theta alone, for `count` problems that begin at one `fit` and its effects."""
 
     def __init__(
-        self, model: GroupedModel, data: Observations, fit: Estimate, sds: Tensor, count: int = 1
+        self,
+        model: GroupedModel,
+        data: Observations,
+        fit: Estimate,
+        sds: Tensor,
+        count: int = 1,
+        tolerance: float = 1e-6,
     ) -> None:
-        self._model, self._sds = model, sds
+        """A group's search ends where a step promises less than `tolerance`, in nats."""
+        self._model, self._sds, self._tolerance = model, sds, tolerance
         self._data, self._likelihood = held(model, fit.weighed(model, data), fit.theta)
         self._dispersion, self.prior = fit.dispersion, model.prior_precision
         self._numbers = model.split(data.x[0])[1]
@@ -113,7 +121,9 @@ class Marginal:
     def _predicted(self, point: Tensor, rows: Tensor) -> Tensor:
         before = self._theta[rows]
         change = torch.where(self._model.positive, before * (point / before).log(), point - before)
-        return self._standard[rows] - (self._offsets[rows] * change[:, None, None]).sum(3)
+        known = self._standard[rows]
+        predicted = known - (self._offsets[rows] * change[:, None, None]).sum(3)
+        return predicted.where(predicted.abs() < known.abs() + _PLAUSIBLE, 0.0)
 
     def _settled(
         self, point: Tensor, trial: Tensor
@@ -131,7 +141,7 @@ class Marginal:
             best, least = trial.where(fresh[..., None], best), values.where(fresh, least)
             step = newton.where(fresh[..., None], step.where(~rose[..., None], step / 4))
             fall = (-vecdot(newton, slopes) / 2).where(fresh, fall.where(~rose, fall / 4))
-            going = fall > _TOLERANCE * (1 + least.abs())
+            going = fall > self._tolerance + 1e-13 * least.abs()
             if not remaining or not (going | (rose & moved)).any():
                 break
             trial = best + step.where(going[..., None] & (remaining > 1), 0.0)

@@ -84,11 +84,12 @@ def mixed_estimate(
 ) -> Mixed:
     """By restricted maximum likelihood, or by the plain kind."""
     model, fit, sds, is_exact = start
-    solver, least = LBFGS(1e-8, max_iterations=3), _LEAST_NOISE**2 * fit.dispersion
+    solver, least = LBFGS(1e-8, max_iterations=1), _LEAST_NOISE**2 * fit.dispersion
     box, before, pace = model.limits if model.is_bounded else None, torch.zeros_like(sds), 1.0
-    status = Status.OUT_OF_ITERATIONS
+    status, unrest = Status.OUT_OF_ITERATIONS, 1.0
     for rounds in range(1, _MOST_ROUNDS + 1):  # noqa: B007
-        marginal = Marginal(model, data, fit, sds)
+        # The effects need be no more exact than the variances that they rest on.
+        marginal = Marginal(model, data, fit, sds, tolerance=min(unrest, 1) ** 2 / 100)
         minimum = solver.minimize(marginal, fit.theta, box=box)
         if minimum.status == Status.NOT_FINITE:
             status = Status.STALLED
@@ -109,13 +110,17 @@ def mixed_estimate(
             fit = fit._replace(
                 dispersion=noise.dispersion, spread=noise.spread, freedom=noise.freedom
             )
-        if max(moved, errors.abs().max(), 10 * change.abs().max()) < _SETTLED:
+        unrest = float(max(moved, errors.abs().max(), 10 * change.abs().max(), unrest / 100))
+        if not moved and minimum.status == Status.OUT_OF_ITERATIONS and solver.max_iterations == 1:
+            unrest = max(unrest, _SETTLED)
+        if unrest < _SETTLED:
             status = Status.CONVERGED
             break
         # Scoring can overshoot by turns where the groups are unlike.
         pace = pace / 2 if errors @ before < -0.5 * (before @ before) else min(1.5 * pace, 1.0)
         sds, before = (sds.square() + pace * step).sqrt(), errors
-        solver = replace(solver, damping=solver.damping / 100)
+        # One step a round is enough, unless it failed.
+        solver = replace(solver, damping=solver.damping / 100, max_iterations=1 if moved else 20)
     counts = torch.full_like(fit.status, status), torch.full_like(fit.status, rounds)
     return Mixed(model, fit._replace(status=counts[0], iterations=counts[1]), sds, is_exact)
 

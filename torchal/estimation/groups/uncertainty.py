@@ -35,7 +35,7 @@ class MixedCovariance(Covariance):
         normal = critical_value(level, torch.inf)
         reach = -scipy.special.stdtrit(freedom.cpu().numpy(), (1 - level) / 2)
         widening = self._half_width(rows, level) / (normal * variances.sqrt())
-        reach = torch.as_tensor(reach).to(rows) * widening.nan_to_num(1, 1)
+        reach = torch.from_numpy(reach).to(rows) * widening.nan_to_num(1, 1)
         return reach.where(freedom > 0.1, torch.inf)  # the groups cannot show their own variance
 
     def _half_width(self, rows: Tensor, level: float) -> Tensor:

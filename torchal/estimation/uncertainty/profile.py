@@ -23,7 +23,7 @@ from torchal.numerics.optimiser.step import Evaluation
 Targets = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From points, (B, P), and which quantity each is for, (B,), to those values and gradients."""
 
-_SOLVER = LBFGS(1e-7, max_iterations=25, damping=1e-6)
+_SOLVER = LBFGS(1e-6, max_iterations=25, damping=1e-6)
 _ROUNDS, _MOST_FAILURES = 24, 4
 _STIFFNESS = 100.0
 _CLOSE = 5e-3
@@ -41,7 +41,7 @@ class Scales(NamedTuple):
 
     margins: Tensor
     reaches: Tensor
-    """Where a margin is infinite, the rise is half the square of this."""
+    """Where a margin is too wide to mean anything, the rise is half the square of this."""
     logs: Tensor
     """Which quantities are logarithms."""
 
@@ -72,11 +72,12 @@ def profile_limits(
 ) -> tuple[Tensor, Tensor]:
     """The low and the high limits, (q,). `objective` makes the fit's, for so many problems."""
     search = _Search(model, objective(2 * len(scales.logs)), theta, targets, scales)
-    (rows,) = torch.where(search.goals > 0)
-    for _ in range(_ROUNDS):
-        if len(rows):
-            rows = search.advance(rows)
-    low, high = (search.centres + search.sides * search.ends).chunk(2)
+    search.run(torch.where(search.goals > 0)[0])
+    search.run(search.refuted())
+    # A search that got nowhere on either side is no ground to claim far more than the errors do.
+    ends = search.ends.view(2, -1)
+    ends = ends.where(ends.amax(0) > scales.margins.clamp(max=1e300) / 4, scales.margins)
+    low, high = (search.centres + search.sides * ends.flatten()).chunk(2)
     return low, high
 
 
@@ -101,14 +102,16 @@ class _Search:
         self.centres, gradients = targets(start, self.which)
         basis = Information.from_root(root).basis[0]
         errors = (gradients @ basis).norm(dim=1)
-        self.rises = (margins / errors).where(known, reaches).square() / 2
 
         self.goals = margins.clamp(max=1).where(self.logs, margins.where(known, self.centres.abs()))
         # An estimate that has run away may have all the way back to go.
         home = self.sides * (targets(model.start.expand_as(start), self.which)[0] - self.centres)
         farthest = (_MOST_FOLDS + 3 * self.goals).where(self.logs, _FARTHEST * self.goals)
         self.farthest = farthest + home.nan_to_num(0, 0, 0).clamp(min=0)
-        self.is_regular = margins < farthest
+        self._margins, self.is_regular = margins, margins < farthest
+        self.rises = (margins / errors).fmax(0.8 * reaches).where(
+            self.is_regular, reaches
+        ).square() / 2
         self.tensions = (2 * self.rises / margins).nan_to_num(0)
         moves = gradients @ basis @ basis.T * (known * self.sides * self.goals / errors**2)[:, None]
         scaled = start * (moves / start).clamp(-3, 3).exp()
@@ -117,7 +120,32 @@ class _Search:
         self.outside, self.ends = (torch.full_like(errors, torch.inf) for _ in range(2))
         self.failures = torch.zeros_like(number)
 
-    def advance(self, rows: Tensor) -> Tensor:
+    def run(self, rows: Tensor) -> None:
+        for _ in range(_ROUNDS):
+            if len(rows):
+                rows = self._advance(rows)
+
+    def refuted(self) -> Tensor:
+        """Reopen the ends beyond which a search from the module's own start finds lower ground.
+
+        A path from the fit can be trapped, as by a curve that has become a step. Where both limits
+        are near Wald's, the objective is too regular for that.
+        """
+        usual = ((self.ends / self._margins).log().abs() < 0.25).view(2, -1).all(0).repeat(2)
+        (rows,) = torch.where(~usual & self.ends.isfinite())
+        if len(rows) == 0:
+            return rows
+        self.goals[rows] = 1.05 * self.ends[rows] + 0.05 * self.goals[rows]
+        self.starts[rows], self.tensions[rows] = self.model.start, 0.0
+        here = self._settled(rows, self.inside.theta[rows])[0]
+        lower = (here.height < 1) & (here.distance > 1.01 * self.ends[rows])
+        self.inside.take(rows, lower, here)
+        rows = rows[lower]
+        self.starts[rows], self.goals[rows] = here.theta[lower], 2 * here.distance[lower]
+        self.ends[rows], self.outside[rows], self.failures[rows] = torch.inf, torch.inf, 0
+        return rows
+
+    def _advance(self, rows: Tensor) -> Tensor:
         """Take one step at these ends, and return those that need more."""
         before, goal = self.inside.select(rows), self.goals[rows]
         here, tension, sound = self._settled(rows, before.theta)
@@ -173,7 +201,7 @@ class _Search:
 
     def _on_a_bound(self, theta: Tensor) -> Tensor:
         model = self.model
-        vanished = model.positive & (theta < 1e-3 * self.theta)
+        vanished = model.positive & (theta < 1e-3 * self.theta.minimum(model.start))
         return ((theta <= model.lower) | (theta >= model.upper) | vanished).any(1)
 
     def _along(self, first: _Points, second: _Points, distance: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class StudentT(Likelihood):
 
     def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         standard = scipy.special.stdtrit(self.freedom, uniform.cpu().numpy())  # torch has none
-        return output + (self.scale or 1.0) * torch.as_tensor(standard).to(output)
+        return output + (self.scale or 1.0) * output.new_tensor(standard)
 
     def kl(
         self, output: Tensor, dispersion: Tensor, true_output: Tensor, noise: Likelihood
