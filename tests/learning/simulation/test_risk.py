@@ -1,5 +1,6 @@
 import pickle
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -102,6 +103,33 @@ def test_an_executor_gives_the_same_losses():
     with ThreadPoolExecutor(2) as threads:
         spread = tal.risk(trainer, cubic, 40, executor=threads, chunk_size=10)
     assert torch.equal(spread.losses, tal.risk(trainer, cubic, 40, chunk_size=10).losses)
+
+
+def test_outcomes_cross_between_processes_as_plain_bytes():
+    class Pipe(Executor):
+        def map(self, task, chunks):
+            # A tensor would come as shared memory, which holds a descriptor until it is freed.
+            for message in (ForkingPickler.dumps(task(chunk)) for chunk in chunks):
+                assert b"rebuild_storage" not in bytes(message)
+                yield pickle.loads(message)
+
+    piped = tal.risk(passive(CUBIC), cubic, 4, executor=Pipe(), chunk_size=2)
+    assert torch.equal(piped.losses, tal.risk(passive(CUBIC), cubic, 4, chunk_size=2).losses)
+
+
+@pytest.mark.parametrize("formula", ["y ~ q * b + p * a", "y ~ p * a + q * b", "y ~ q * b + 0 * p"])
+def test_a_truths_inputs_are_matched_by_name(formula):
+    model = tal.Model(tal.Formula("y ~ p * a + q * b", {"p": 0, "q": 0}), tal.Gaussian(sd=1e-6))
+    trainer = tal.Trainer(model, tal.Passive(), [POPULATION, POPULATION], 10)
+    fit = tal.simulate(trainer, tal.Formula(formula, {"p": 1, "q": 10})).fit
+    assert fit.parameters["q"].item() == pytest.approx(10, abs=1e-3)
+
+
+def test_a_truth_with_an_input_that_the_model_lacks_is_refused():
+    model = tal.Model(tal.Formula("y ~ p * a + b", {"p": 0}), tal.Gaussian(sd=1))
+    trainer = tal.Trainer(model, tal.Passive(), [POPULATION, POPULATION], 10)
+    with pytest.raises(ValueError, match="no column named 'c'"):
+        tal.simulate(trainer, tal.Formula("y ~ p * b + c", {"p": 1}))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torchal.estimation.solve.estimates import Estimate
 from torchal.learning.simulation.divergence import Divergence
 from torchal.learning.strategy import Batch, Setting, Strategy
 from torchal.models.arrays import Array, as_columns, as_tensor, require_finite
+from torchal.models.columns import Columns
 from torchal.models.derivatives.copies import float64_copy
 from torchal.models.derivatives.snapshot import Snapshot
 from torchal.models.likelihoods import Likelihood
@@ -91,7 +92,9 @@ class KnownTruth(World):
                 "as noise=Gaussian(sd=0.3)."
             )
         examples = setting.population.examples.to(self._model.device)
-        self._truth = _as_function(truth, examples) if isinstance(truth, nn.Module) else truth
+        if isinstance(truth, nn.Module):
+            truth = _by_name(truth, self._model.columns, examples)
+        self._truth = truth
         self._true_outputs(examples)
 
     def respond(self, x: Tensor, uniform: Tensor) -> Tensor:
@@ -196,6 +199,20 @@ def _takes(function: Callable[..., Any], parameter: str) -> bool:
 def _pieces(x: Tensor) -> list[Tensor]:
     """A chunk's rows, in groups small enough for a wide network's activations."""
     return [x[part] for part in slices(len(x), tile_size(x.device) // 32)]
+
+
+def _by_name(module: nn.Module, ours: Columns, examples: Tensor) -> Truth:
+    """`module` as a function of the model's rows. With no name in common, they go as they are."""
+    theirs = Columns.of(module)
+    is_alike = (theirs.names, theirs.levels) == (ours.names, ours.levels)
+    if is_alike or set(theirs.names or ()).isdisjoint(ours.names or ()):
+        return _as_function(module, examples)
+
+    def arranged(rows: Tensor) -> Tensor:
+        return theirs.rows(ours.table(rows), "The truth's table of inputs", rows.device)
+
+    function = _as_function(module, arranged(examples))
+    return lambda rows: function(arranged(rows))
 
 
 @torch.inference_mode(False)

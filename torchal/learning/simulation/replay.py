@@ -6,15 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.models.arrays import (
-    Array,
-    as_rows,
-    as_tensor,
-    is_table,
-    require_row_shape,
-    require_same_index,
-)
+from torchal.models.arrays import Array, as_rows, as_tensor, require_row_shape, require_same_index
+from torchal.models.columns import Columns, column_names
 from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.models.model import Model
 from torchal.numerics.matching import row_ranks
 
 
@@ -22,14 +17,19 @@ class Replay:
     """An oracle and a loss made from recorded inputs `x` and responses `y`.
 
     Pass `oracle=replay.oracle, loss=replay.loss` to `risk`, with `replay.x` as the population and
-    `Points(replay.levels)` as the space.
+    `Points(replay.levels)` as the space. A table's columns are matched to the inputs of `model`.
     """
 
-    def __init__(self, x: Array, y: Array, *, seed: int = 0) -> None:
-        if is_table(x):
-            raise ValueError("x has named columns; pass model.rows(x), which puts them in order.")
+    def __init__(self, x: Array, y: Array, *, model: Model | None = None, seed: int = 0) -> None:
+        self._columns = Columns() if model is None else model.columns
+        # An oracle is asked for bare rows, whose order only the model knows.
+        if self._columns.names is None and len(names := column_names(x) or ()) > 1:
+            raise ValueError(
+                f"x has the columns {list(names)}; pass model=, with a Model that names its "
+                "inputs by a formula or by inputs=, so that they can be put in its order."
+            )
         require_same_index({"x": x, "y": y})
-        self.x, self.y = as_rows(x, "x", "cpu"), as_rows(y, "y", "cpu").squeeze(1)
+        self.x, self.y = self._columns.rows(x, "x", "cpu"), as_rows(y, "y", "cpu").squeeze(1)
         if len(self.x) != len(self.y):
             raise ValueError(f"x has {len(self.x)} rows and y has {len(self.y)}; give one y per x.")
         level_of_row = row_ranks(self.x)
@@ -41,7 +41,7 @@ class Replay:
 
     def oracle(self, x: Array, uniform: Tensor | None = None) -> Tensor:
         """For each row, one of the responses recorded there, picked by its U(0, 1) draw."""
-        rows = as_rows(x, "x")
+        rows = self._columns.rows(x)
         require_row_shape(rows.shape[1:], "x", self.x.shape[1:], "the recording")
         if uniform is None:
             uniform = as_tensor(self._generator.random(len(rows)), "uniform", rows.device)

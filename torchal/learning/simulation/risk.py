@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -23,6 +24,9 @@ from torchal.numerics.chunks import memory_budget, slices
 
 _CPU_CHUNK = 2500
 """Enough replicates to hide Python's overhead. More only fall out of the cache."""
+
+_Outcome = tuple[np.ndarray, np.ndarray]
+"""Not tensors: each one that another process returns would hold a file descriptor."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -185,11 +189,11 @@ class _Job:
             for chunk, outcome in zip(chunks, pending, strict=True):
                 outcomes.append(outcome)
                 bar.update(len(chunk))
-        losses, failed = map(torch.cat, zip(*outcomes, strict=True))
+        losses, failed = map(torch.from_numpy, map(np.concatenate, zip(*outcomes, strict=True)))
         _report_missing(losses)
         return Risk(losses, failed, world.least_loss)
 
-    def task(self, replicates: range) -> tuple[Tensor, Tensor]:
+    def task(self, replicates: range) -> _Outcome:
         loop = self.build_trainer().loop
         return _score(loop, self.build_world(loop.setting), self.seed, replicates)
 
@@ -217,14 +221,14 @@ def play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
     return batch
 
 
-def _score(loop: Loop, world: World, seed: int, replicates: range) -> tuple[Tensor, Tensor]:
+def _score(loop: Loop, world: World, seed: int, replicates: range) -> _Outcome:
     """Each replicate's loss, and whether it failed."""
     batch = play(loop, world, seed, replicates)
     losses, failed = world.score(loop.strategy, batch)
     failed |= ~losses.isfinite()
     for look in batch.looks:
         failed |= look.failed
-    return losses.cpu(), failed.cpu()
+    return losses.detach().cpu().numpy(), failed.cpu().numpy()
 
 
 def _chunk_size(loop: Loop) -> int:
