@@ -143,3 +143,12 @@ def test_a_module_can_refuse_inputs_outside_its_domain():
         tal.optimal_design(model, tal.Box(-9, -3))
     with pytest.raises(ValueError, match="x is negative"):
         tal.fit(model, [1, 2, 3], [1, 2, 3]).predict([-1])
+
+
+def test_listed_rows_are_matched_by_name():
+    model = tal.Model(torch.nn.Linear(2, 1), tal.Gaussian(), inputs=["a", "b"])
+    frame = pd.DataFrame({"b": [10, 20], "a": [1, 2]})
+    for rows in ([frame.iloc[0], frame.iloc[1]], frame.to_dict("records")):
+        assert model.rows(rows).tolist() == [[1, 10], [2, 20]]
+    with pytest.raises(ValueError, match="nan in row 1"):
+        model.rows([{"a": 1, "b": 10}, {"a": 2}])

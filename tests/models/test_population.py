@@ -153,3 +153,9 @@ def test_a_named_space_is_put_in_the_models_order():
     model = tal.Model(tal.ResponseSurface("b + a"), tal.Gaussian())
     space = tal.Grid({"a": tal.Continuous(0, 1), "b": tal.Continuous(10, 20)})
     assert as_population(space, model).examples[:, 0].min() >= 10
+
+
+def test_a_population_outside_a_curves_domain_is_refused_before_any_label():
+    model = tal.Model(tal.MichaelisMenten(Vm=1, K=1), tal.Gaussian(1.0))
+    with pytest.raises(tal.UndefinedError, match=r"The population holds -.*logarithms"):
+        tal.Trainer(model, tal.Passive(), scipy.stats.uniform(-9, 5), 10)

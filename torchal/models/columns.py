@@ -163,7 +163,15 @@ def _are_places(names: list[Any]) -> bool:
     return names == list(range(len(names)))
 
 
+def _are_records(values: Array, inputs: Sequence[str]) -> bool:
+    """Whether `values` lists rows that name the inputs, as dicts or a frame's own rows do."""
+    is_listed = isinstance(values, list | tuple) and all(hasattr(row, "keys") for row in values)
+    return is_listed and any(key in row for row in values[:1] for key in inputs)
+
+
 def _named_columns(values: Array, inputs: Sequence[str], name: str) -> list[Any] | None:
+    if _are_records(values, inputs):
+        return [[row.get(key) for row in values] for key in inputs]
     if not is_table(values):
         return None
     present = headings(values)

@@ -115,8 +115,15 @@ def is_distribution(source: Any) -> bool:
 def as_population(population: Any, model: Model | BoundModel | None = None) -> Population:
     """From a SciPy or torch distribution, a list of independent SciPy ones, a space, or rows.
 
-    A `model` matches the names in a table or a space to its inputs.
+    A `model` matches the names in a table or a space to its inputs, and may refuse their values.
     """
+    found = _read(population, model)
+    if model is not None and (check := model.columns.check) is not None:
+        check(found.examples, "The population")
+    return found
+
+
+def _read(population: Any, model: Model | BoundModel | None) -> Population:
     if isinstance(population, Population):
         return population
     if isinstance(population, Domain):
