@@ -1,7 +1,5 @@
 """Whether directions that a space leaves undetermined are harmless, and which parameters move."""
 
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 
@@ -17,8 +15,6 @@ _STOPS = 8
 """At how many places to look on the way from one row to another."""
 _FAR = 2
 """An input whose middle is so many ranges from 0 has an offset."""
-_REFUSALS = (ValueError, IndexError, RuntimeError)
-"""What a user's module may raise for inputs made up here: codes have nothing between them."""
 
 
 def undetermined(
@@ -47,10 +43,10 @@ def require_centred(model: BoundModel, theta: Tensor, rows: Tensor, rank: Tensor
     # The shifted inputs start at 0, since many curves are not defined below it.
     shifted = rows - (low * is_far).view(rows.shape[1:])
     parts = [theta.new_zeros(len(theta), 1, theta.shape[1])]
-    with suppress(*_REFUSALS):
-        for part in model.tiles(len(theta), len(rows))[1]:
-            factors = model.factors(theta, shifted[None, part]).nan_to_num(0.0, 0.0, 0.0)
-            parts.append(compress(factors.flatten(1, 2)))
+    for part in model.tiles(len(theta), len(rows))[1]:
+        if (factors := _made_up_factors(model, theta, shifted[part])) is None:
+            break
+        parts.append(compress(factors))
     if (Information.of(*parts).rank > rank).any():
         column = int(distance.argmax())
         name = list(model.columns.table(low[None]))[column]
@@ -91,12 +87,19 @@ def is_redundant(
     theta = theta + _NUDGE * torch.where(theta == 0, 1.0, theta) * uniform(*theta.shape)
     parts = [model.information_root(theta, x[None]) for x in (rows, given) if x is not None]
     nearby = Information.of(*(part.nan_to_num(0.0, 0.0, 0.0) for part in parts))
-    with suppress(*_REFUSALS):
-        factors = model.factors(theta, between.view(1, -1, *rows.shape[1:]))
-        factors = factors.nan_to_num(0.0, 0.0, 0.0).flatten(1, 2)
+    if (factors := _made_up_factors(model, theta, between.view(-1, *rows.shape[1:]))) is not None:
         # What a smooth model hides shows all the way between two rows; a kink's, only beside it.
         is_new = nearby.variances(factors).isinf().view(len(theta), count, _STOPS, -1).any(-1)
         is_local = is_new.any(-1) & ~is_new.all(-1)
         kept = factors.unflatten(1, (count, -1)).masked_fill(is_local[..., None, None], 0)
         nearby = Information.of(nearby.root, kept.flatten(1, 2))
     return bool((nearby.rank <= rank).all())
+
+
+def _made_up_factors(model: BoundModel, theta: Tensor, rows: Tensor) -> Tensor | None:
+    """None if the user's module refuses these rows: codes have nothing between them."""
+    try:
+        factors = model.factors(theta, rows[None])
+    except (ValueError, IndexError, RuntimeError):
+        return None
+    return factors.nan_to_num(0.0, 0.0, 0.0).flatten(1, 2)
