@@ -46,6 +46,12 @@ def first_rows(rows: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(firsts)).to(rows.device)
 
 
+def new_rows(rows: Tensor, known: Tensor) -> Tensor:
+    """Which `rows` equal none of the `known` ones, and none before them."""
+    new = rows.new_zeros(len(known) + len(rows), dtype=torch.bool)
+    return new.index_fill_(0, first_rows(torch.cat([known, rows])), True)[len(known) :]
+
+
 def row_ranks(rows: Tensor) -> Tensor:
     """Each row's place among the distinct rows, sorted. `unique(dim=0)` is far slower."""
     rank = rows.new_zeros(len(rows), dtype=torch.long)

@@ -65,6 +65,33 @@ class Exponential(Scaling):
         return self.body(x).exp()
 
 
+class Tabular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kinds, self.body = nn.Embedding(2, 2), perceptron(16, inputs=5)
+
+    def forward(self, x):
+        return self.body(torch.cat([self.kinds((x[:, 0] > 1e5).long()), x], 1))
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rest = nn.Linear(3, 4), perceptron(12, inputs=7)
+
+    def forward(self, x):
+        return self.rest(torch.cat([self.first(x).tanh(), x], 1))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRU(3, 6, batch_first=True), nn.Linear(6, 1)
+
+    def forward(self, x):
+        return self.head(self.cell(x[:, None])[1][0])
+
+
 NETWORKS = {
     "tanh": lambda: perceptron(16),
     "relu": lambda: perceptron(32, activation=lambda: nn.ReLU(inplace=True)),
@@ -75,6 +102,10 @@ NETWORKS = {
     ),
     "softplus": lambda: nn.Sequential(perceptron(16), nn.Softplus()),
     "exponential": Exponential,
+    "normed inputs": lambda: nn.Sequential(nn.BatchNorm1d(3), perceptron(16)),
+    "embedding": Tabular,
+    "dense": Dense,
+    "recurrent": Recurrent,
     "by hand": ByHand,
     "skipping": Skipping,
     "scaling": Scaling,
@@ -186,6 +217,29 @@ def test_an_unseen_category_gets_no_wild_prediction():
     assert error(lambda x: found.predict(with_indicator(x, 1))) < 0.7
     unseen, seen = (found.band(with_indicator(TEST, value)).stderr.mean() for value in (1, 0))
     assert unseen > 3 * seen
+
+
+def test_an_input_that_spans_decades():
+    x, test = 10 ** (3 * UNIT[:, 0]), torch.logspace(-2.8, 2.8, 100, dtype=torch.float64)
+    model = tal.Model(perceptron(32, inputs=1), tal.Gaussian())
+    found = tal.fit(model, x, x.log10() + 0.05 * draws(60), restarts=1)
+    assert (found.predict(test) - test.log10()).square().mean().sqrt() < 0.07
+
+
+def test_only_the_ratios_of_weights_matter():
+    model, weights = tal.Model(perceptron(8), tal.Gaussian()), 1.5 + UNIT[:, 2]
+    small, large = (tal.fit(model, X, Y, weights=k * weights, restarts=0) for k in (1 / 64, 1024))
+    torch.testing.assert_close(small.band(X).stderr, large.band(X).stderr, rtol=0.02, atol=0)
+
+
+def test_a_constant_is_learnt():
+    found = tal.fit(tal.Model(perceptron(8), tal.Gaussian()), X[:15], 7 + 0 * Y[:15], restarts=1)
+    assert found.predict(TEST).tolist() == pytest.approx([7] * 500, abs=0.01)
+
+
+def test_an_ensemble_that_is_fitted_again_does_not_grow(fit):
+    again = tal.fit(fit.model, X, Y, restarts=0).model.module
+    assert len(list(again.parameters())) == len(list(fit.model.module.parameters()))
 
 
 def test_no_matrix_is_square_in_the_parameters():

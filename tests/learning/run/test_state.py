@@ -1,5 +1,6 @@
 """Labels in hand, batches, a larger budget, and stopping at an accuracy."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -137,6 +138,26 @@ def test_the_progress_bar_counts_labels(capsys):
     assert capsys.readouterr().err == ""
     trainer.run(cubic, progress=True)
     assert "0/20" in capsys.readouterr().err
+
+
+def test_space_filling_passes_over_given_rows():
+    pool = torch.arange(40.0)
+    trainer = tal.Trainer(CUBIC, tal.SpaceFilling(), pool, 20)
+    assert trainer.ask(trainer.start(given=(pool[:20], pool[:20]))).unique().tolist() == [
+        *range(20, 40)
+    ]
+
+
+def test_an_exit_keeps_the_labels():
+    calls = []
+
+    def quitting(x):
+        calls.append(x)
+        return cubic(x) if len(calls) == 1 else sys.exit()
+
+    with pytest.raises(SystemExit) as caught:
+        tal.Trainer(CUBIC, None, BETA, 20, batch=3).run(quitting)
+    assert torch.equal(caught.value.state.x, calls[0])
 
 
 def test_space_filling_puts_one_label_in_each_stratum():

@@ -15,6 +15,7 @@ from torchal.numerics.streams import Streams
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _SUMS = (torch.add, Tensor.add, Tensor.__add__)
+_RECURRENCES = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _PROBE_ROWS = 4
 _FEW_WEIGHTS = 12
 
@@ -29,9 +30,16 @@ class Layer(NamedTuple):
     biases: Tensor | None
     """(units,)."""
     is_first: bool
-    """Whether no parameter changes its inputs."""
+    """Whether no other layer comes before it."""
+    raw: Tensor | None = None
+    """Which of its inputs, (inputs,), come through no layer: all of a first layer's."""
     reach: Tensor | None = None
     """The derivative of the module's outputs in its units, (c, units), if that is constant."""
+
+    @property
+    def places(self) -> Tensor:
+        weights = self.weights.flatten()
+        return weights if self.biases is None else torch.cat([weights, self.biases])
 
 
 def layers_of(model: BoundModel, x: Tensor) -> list[Layer]:
@@ -53,13 +61,17 @@ def is_network(model: BoundModel, x: Tensor) -> bool:
 @recording()
 def layer_inputs(model: BoundModel, rows: Tensor) -> list[Tensor]:
     """What each layer is given for these rows, as (observations, inputs)."""
-    with _Watch(model, _distinct(model, 0)) as watch:
-        model.call(watch.theta, rows)
+    theta, distinct = model.start.clone(), _distinct(model, 0)
+    for layer in layers_of(model, rows[None]):
+        theta[layer.places] = distinct[layer.places]
+    with _Watch(model, theta) as watch:
+        model.call(theta, rows)
     return [use.inputs for use in watch.uses]
 
 
 class _Use(NamedTuple):
     layer: Layer
+    weight: Tensor
     inputs: Tensor
     result: Tensor
 
@@ -80,22 +92,37 @@ class _Watch(TorchFunctionMode):
             return result
         bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
         if func is functional.linear and (weights := self._claim(args[1])) is not None:
-            self._note(weights.reshape(-1, inputs.shape[-1], 1), bias, inputs, result)
+            self._note(weights.reshape(-1, inputs.shape[-1], 1), args[1], bias, inputs, result)
         elif func in _PRODUCTS and (weights := self._claim(args[1])) is not None:
-            self._note(weights.reshape(inputs.shape[-1], -1).T[..., None], None, inputs, result)
+            self._note(
+                weights.reshape(inputs.shape[-1], -1).T[..., None], args[1], None, inputs, result
+            )
         elif func in _CONVOLUTIONS and inputs.shape[1] == args[1].shape[1]:
             if (weights := self._claim(args[1])) is not None:
-                self._note(weights.flatten(2), bias, inputs.movedim(1, -1), result)
+                self._note(weights.flatten(2), args[1], bias, inputs.movedim(1, -1), result)
+        elif func in _RECURRENCES and isinstance(own := args[2], list | tuple):
+            if (weights := self._claim(own[0])) is not None:  # its input weights, then its biases
+                self._note(weights[..., None], own[0], own[2 % len(own)], inputs, result[0])
         elif func in _SUMS and self.uses and inputs is (last := self.uses[-1]).result:
             layer = last.layer
             biases = self._biases(args[1], layer.weights) if layer.biases is None else layer.biases
             self.uses[-1] = last._replace(layer=layer._replace(biases=biases))
         return result
 
-    def _note(self, weights: Tensor, bias: object, inputs: Tensor, result: Tensor) -> None:
-        layer = Layer(weights, self._biases(bias, weights), is_first=not inputs.requires_grad)
-        # Copies, since the next operation may work in place.
-        self.uses.append(_Use(layer, inputs.detach().reshape(-1, weights.shape[1]).clone(), result))
+    def _note(
+        self, places: Tensor, weight: Tensor, bias: object, inputs: Tensor, result: Tensor
+    ) -> None:
+        earlier = [use.weight for use in self.uses if use.weight.requires_grad]
+        is_first = not (earlier and inputs.requires_grad) or all(
+            slope is None
+            for slope in torch.autograd.grad(
+                inputs.sum(), earlier, retain_graph=True, allow_unused=True
+            )
+        )
+        layer = Layer(places, self._biases(bias, places), is_first)
+        # A copy, since the next operation may work in place.
+        inputs = inputs.detach().reshape(-1, places.shape[1]).clone()
+        self.uses.append(_Use(layer, weight, inputs, result))
 
     def _biases(self, candidate: object, weights: Tensor) -> Tensor | None:
         fits = isinstance(candidate, Tensor) and candidate.numel() == len(weights)
@@ -124,7 +151,10 @@ def _find(model: BoundModel, rows: Tensor) -> list[Layer]:
     for use, *slopes in zip(watch.uses, *passes, strict=False):
         both = torch.cat(slopes)
         is_last = both.any() and torch.allclose(both, both[0], rtol=1e-9, atol=0)
-        layers.append(use.layer._replace(reach=both[0] if is_last else None))
+        raw = use.inputs.new_full(use.inputs.shape[1:], use.layer.is_first, dtype=torch.bool)
+        if rows.ndim == 2 and len(use.inputs) == len(rows):  # inputs that skip the earlier layers
+            raw |= (use.inputs[:, :, None] == rows[:, None]).all(0).any(1) & use.inputs.any(0)
+        layers.append(use.layer._replace(raw=raw, reach=both[0] if is_last else None))
     return layers
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchal.estimation.evidence.average import Average
 from torchal.estimation.evidence.ensemble import Ensemble, Member
 from torchal.estimation.evidence.priors import by_layer
 from torchal.estimation.evidence.tuning import Tuned, Tuner
@@ -14,7 +15,7 @@ from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import Status
 from torchal.numerics.streams import Streams
 
-_ROUNDS, _BRIEF_ROUNDS = 25, 10
+_ROUNDS, _BRIEF_ROUNDS = 25, 9
 _THRIFT, _CAUTION = 0.9, 1.4
 """Laplace's approximation takes the hidden units as given, though they too were fitted to the data.
 Uncorrected, the widths come out too large and the noise too small."""
@@ -34,7 +35,7 @@ def network_estimate(
         f"members {data.y.shape[1]}", members, len(model.start)
     )
     searches = by_layer(model, data, units, normal.expand(count, -1, -1))
-    corrections = () if model.is_linear else (_THRIFT, _CAUTION)
+    corrections = () if model.is_linear else (_THRIFT, _CAUTION, True)
     tuned = Tuner(_BRIEF_ROUNDS if brief else _ROUNDS, *corrections).tune(
         model, data, units, searches
     )
@@ -42,6 +43,8 @@ def network_estimate(
     evidence, order = tuned.evidence.view(count, members).sort(descending=True, stable=True)
     shares = (_TEMPERING * (evidence - evidence[:, :1])).exp().nan_to_num(0)
     shares[:, 0] = 1
+    if isinstance(model.module, Average):  # or each refit would multiply its size
+        shares[:, 1:] = 0
     shares = shares.where(shares >= _LEAST_SHARE, 0)
     shares = shares / shares.sum(1, keepdim=True)
     # The leader stands in for those left out, which need not even be finite.

@@ -1,5 +1,6 @@
 """Laplace's approximation around a fit, in the smaller of its responses and its parameters."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,9 @@ def under_noise(
 
     Noise that grows is held at the present `outputs`, or at half of y where they are far too small.
     """
+    if data.weights is not None:  # only their ratios mean anything
+        counts = (data.weights > 0).sum(1, keepdim=True)
+        data = replace(data, weights=data.weights * counts / data.weights.sum(1, keepdim=True))
     data = with_noise(model, data, noise).sharpened(1 / noise.dispersion[:, None, None])
     if not grows(model):
         return data, model.likelihood

@@ -19,6 +19,8 @@ _START, _ANCHOR = 0.6, 0.5
 With a mean of 0, spare units would fall silent, and could not be woken when the widths grow."""
 _FIRST_NOISE = 0.012
 """As a share of y's variance. From much more, all of a rough function is put down to noise."""
+_PATIENCE = 0.4
+"""A rough function takes many steps to find, and until then looks like noise."""
 _FIRST_WIDTH = 10.0
 
 
@@ -36,6 +38,8 @@ class Search(NamedTuple):
     """The same for whole tensors, which may hold several groups."""
     first_noise: Tensor
     """The share of y's variance that is taken for noise at first, (B,)."""
+    patience: Tensor
+    """The share of the rounds, (B,), for which the noise may not rise above that."""
 
     def select(self, index: Tensor | slice) -> "Search":
         return Search(*(field[index] for field in self))
@@ -68,9 +72,7 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
             )
         if layer.biases is not None:
             widths[layer.biases] = 1.0
-        for places in (layer.weights, layer.biases):
-            if places is not None:
-                drawn[places], first[places] = True, layer.is_first
+        drawn[layer.places], first[layer.places] = True, layer.is_first
 
     spaced = torch.linspace(-1, 1, members - 1, dtype=normal.dtype, device=model.device)
     roughness = _VARIETY ** torch.cat([spaced * (members > 2), normal.new_zeros(1)])
@@ -83,7 +85,8 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
     point, widths, centre, anchor = (each.flatten(0, 1) for each in (point, widths, centre, anchor))
     noise = (_FIRST_NOISE / roughness).repeat(count)
     groups, tensors = groups.expand_as(point), tensors.expand_as(point)
-    return Search(point, widths, centre, anchor, groups, tensors, noise)
+    patience = (_PATIENCE * roughness).clamp(max=0.6).repeat(count)
+    return Search(point, widths, centre, anchor, groups, tensors, noise, patience)
 
 
 def one_width(model: BoundModel, starts: Tensor) -> Search:
@@ -91,8 +94,8 @@ def one_width(model: BoundModel, starts: Tensor) -> Search:
     sizes = sizes_of(model)
     width = (starts / sizes).square().mean(1, keepdim=True).sqrt().clamp(min=_FIRST_WIDTH)
     zeros = torch.zeros_like(starts)
-    group, noise = zeros.long(), zeros[:, 0] + _FIRST_NOISE
-    return Search(starts, width * sizes, zeros, zeros, group, group, noise)
+    group, noise, patience = zeros.long(), zeros[:, 0] + _FIRST_NOISE, zeros[:, 0] + _PATIENCE
+    return Search(starts, width * sizes, zeros, zeros, group, group, noise, patience)
 
 
 def sizes_of(model: BoundModel) -> Tensor:

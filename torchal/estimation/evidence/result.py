@@ -1,15 +1,19 @@
 """An ensemble's fit as its user sees it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchal.estimation.diagnostics.lack_of_fit import LackOfFit
+from torchal.estimation.evidence.average import Average
 from torchal.estimation.evidence.ensemble import Ensemble
 from torchal.estimation.evidence.posterior import Posterior
+from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.uncertainty.covariance import Covariance, require_dense
 from torchal.estimation.uncertainty.delta_method import Uncertainty
 from torchal.estimation.uncertainty.intervals import (
@@ -20,27 +24,20 @@ from torchal.estimation.uncertainty.intervals import (
     takes_log_odds,
 )
 from torchal.models.arrays import Array
-from torchal.models.model import Model
+from torchal.models.model import BoundModel, Model
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import gram_root, identity_like
-
-
-class Average(nn.Module):
-    """The mean of several modules' outputs, each with its share."""
-
-    def __init__(self, members: list[nn.Module], shares: list[float]) -> None:
-        super().__init__()
-        self.members, self.shares = nn.ModuleList(members), shares
-
-    def forward(self, x: Tensor) -> Tensor:
-        pairs = zip(self.shares, self.members, strict=True)
-        # Copies, since a forward may write to its argument.
-        return torch.stack([share * member(x.clone()) for share, member in pairs]).sum(0)
 
 
 class EnsembleFit(Fit):
     """Predictions, bands and residuals are the ensemble's. Parameters and their errors are those of
     the member with the best evidence, under its prior."""
+
+    def __init__(
+        self, model: BoundModel, data: Observations, best: Estimate, notes: Sequence[str] = ()
+    ) -> None:
+        super().__init__(model, data, best, notes)
+        self.sandwich = False
 
     @cached_property
     def model(self) -> Model:
@@ -80,6 +77,10 @@ class EnsembleFit(Fit):
         model, rows = self._model, self._rows(x, groups)[None]
         transform = log_odds if takes_log_odds(model, kind) else None
         centres, variances = self._ensemble.moments(model, self._data, rows, transform)
+        if model.likelihood.estimates_dispersion and model.likelihood.can_simulate:
+            # Where there is no noise, the residuals are what the network cannot follow.
+            misfit = self._best.dispersion[:, None, None] * self._best.spread[:, None]
+            variances = variances + misfit * model.likelihood.noise_variance(centres)
         linear = centres[0], variances[0].sqrt()
         limits = band_from(model, self._best, linear, self.freedom, level, kind)
         return Interval(*(field.squeeze(1) for field in limits))

@@ -26,11 +26,9 @@ from torchal.numerics.optimiser.step import Descent, Evaluation
 _Linear = tuple[Tensor, Tensor]
 """The outputs, and their Jacobian in standard coordinates."""
 
-_STEPS = 3
+_STEPS = 4
 """Of the optimiser, between updates."""
 _FIRST_DAMPING = 10.0
-_FIRST_ROUNDS = 4
-"""In these the fit is too rough to say that the noise is larger than was guessed."""
 _WIDENING, _QUIETING = 2.0, 2.5
 """The most that one update changes a width, and lowers the noise's variance."""
 _INERTIA = 0.5
@@ -67,6 +65,8 @@ class Tuner:
     """Multiplies the widths that the evidence asks for."""
     caution: float = 1.0
     """Multiplies the noise's variance."""
+    levels: bool = False
+    """Whether to narrow the first width of any parameter that alone would swamp y."""
 
     def tune(self, model: BoundModel, data: Observations, units: Units, searches: Search) -> Tuned:
         """Run an equal number of the `searches` on each data set."""
@@ -90,6 +90,8 @@ class Tuner:
             return outputs, units.chain(jacobian)
 
         linear = linearise(search.point)
+        if self.levels:
+            search = _levelled(model, data, search, noise, linear)
         for round_ in range(self.rounds):
             held = under_noise(model, data, noise, linear[0])
             rows, linear = _descend(model, *held, search, damping, linear, linearise)
@@ -104,8 +106,8 @@ class Tuner:
             measured = noise_of(model, data, linear[0], spent, noise)
             if round_ + 1 < self.rounds:
                 search = self._rescaled(search, determined)
-                if round_ >= _FIRST_ROUNDS and _has_noise(model):
-                    most = _WIDENING * noise.dispersion
+                is_patient = (round_ < self.rounds * search.patience) | (not _has_noise(model))
+                most = most.where(is_patient, _WIDENING * noise.dispersion)
                 noise = self._toward(noise, measured, least, most)
 
         variances = noise.dispersion[:, None] * noise.spread
@@ -144,6 +146,18 @@ class Tuner:
         return noise._replace(dispersion=wanted.minimum(most).maximum(least), spread=spread)
 
 
+def _levelled(
+    model: BoundModel, data: Observations, search: Search, noise: Noise, linear: _Linear
+) -> Search:
+    """What comes before the first layer, such as a norm's shift, may be in any units."""
+    data, likelihood = under_noise(model, data, noise, linear[0])
+    effects = data.scaled_factors(likelihood.factors(*linear)).square().mean((1, 2))
+    widest = (search.first_noise[:, None] * effects).rsqrt()
+    return search._replace(
+        widths=search.widths.fmin(widest).where(search.anchor == 0, search.widths)
+    )
+
+
 def _has_noise(model: BoundModel) -> bool:
     """Whether a dispersion is tuned. Above a stated sd, it is what the model cannot follow."""
     return model.likelihood.estimates_dispersion or traits_of(model).is_normal
@@ -152,7 +166,16 @@ def _has_noise(model: BoundModel) -> bool:
 def _first_noise(model: BoundModel, data: Observations, search: Search) -> tuple[Noise, Tensor]:
     """The noise to begin with, and the least dispersion to go down to."""
     noise = guess_noise(model, data, share=1.0)
-    variance = noise.dispersion.where(noise.dispersion > 0, 1.0)
+    # A constant has no variance to take a share of, so its size stands in, as it does in `Units`.
+    sizes = data.y.square().mean(1)
+    is_flat = (data.y - data.y[:, :1]).square().mean(1) <= 1e-24 * sizes
+    if not differs_by_output(model):
+        is_flat = is_flat.all(1, keepdim=True)
+    variances = noise.dispersion[:, None] * noise.spread
+    variances = torch.where(is_flat & _has_noise(model), 1e12 * variances, variances)
+    variances = variances.where(variances > 0, 1.0)
+    variance = variances.mean(1)
+    noise = noise._replace(spread=variances / variance[:, None])
     unknown = model.likelihood.estimates_dispersion
     least = _LEAST_NOISE * variance if unknown else (_LEAST_NOISE * variance).clamp(min=1)
     return noise._replace(dispersion=(search.first_noise * variance).maximum(least)), least

@@ -14,7 +14,11 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.plan import sample_rows, traits_of
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.model import BoundModel
+from torchal.numerics.samplers import golden
 
+_STRETCH, _CROWDED = 0.12, 0.2
+"""An input is crowded at a quantile if the rows within this share of it take up less than so much
+of the room that evenly spread ones would."""
 _LOGIT_RANGE = 8.0
 """The logits of a clear choice differ by about this much."""
 
@@ -47,11 +51,11 @@ class Units(NamedTuple):
                 units.scale[:, layer.biases], units.offset[:, layer.biases] = sd, mean
         given = zip(*(layer_inputs(model, rows) for rows in data.x), strict=True)
         for layer, inputs in zip(layers, given, strict=False):
-            if layer.is_first:
-                centre, size = _centre_and_size(torch.stack(inputs), layer.biases is not None)
-                units.scale[:, layer.weights] /= size[:, None, :, None]
+            if layer.raw is not None and layer.raw.any():
+                centre, size = _centre_and_size(torch.stack(inputs), layer)
+                units.scale[:, layer.weights] /= size.where(layer.raw, 1.0)[..., None]
                 if layer.biases is not None:
-                    spill = -units.scale[:, layer.weights] * centre[:, None, :, None]
+                    spill = -units.scale[:, layer.weights] * (centre * layer.raw)[..., None]
                     units.spill[:, layer.weights] = spill
                     units.bias[:, layer.weights] = layer.biases[:, None, None]
         return units
@@ -76,12 +80,32 @@ class Units(NamedTuple):
         return slopes.gather(-1, bias.expand_as(slopes)).mul_(spill).addcmul_(slopes, scale)
 
 
-def _centre_and_size(inputs: Tensor, can_shift: bool) -> tuple[Tensor, Tensor]:
-    """Each of (R, observations, inputs) as (R, inputs). A constant input is sized by its value."""
-    low, high = inputs.aminmax(dim=1)
-    largest = torch.maximum(-low, high)
-    size = torch.where((high > low) & can_shift, (high - low) / 2, largest)
-    return inputs.mean(1), size.where(size > 0, 1.0)
+def _centre_and_size(inputs: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+    """For each unit and input, (R, units, inputs), given (R, observations, inputs).
+
+    Where an input crowds into a sliver of its range, as doses and incomes do, no one scale serves.
+    So each unit looks at another quantile, and if that is crowded takes the ranks' scale there.
+    """
+    ordered, (units, count, _) = inputs.sort(1).values, layer.weights.shape
+    low, high = ordered[:, :1], ordered[:, -1:]
+    size = torch.maximum(-low, high)  # that of a constant, or of what no bias can shift
+    if layer.biases is not None:
+        size = torch.where(high > low, (high - low) / 2, size)
+    centre, size = inputs.mean(1, keepdim=True), size.where(size > 0, 1.0)
+    if layer.biases is None or layer.reach is not None:
+        return centre, size
+
+    def at(share: Tensor) -> Tensor:
+        ranks = (share * (ordered.shape[1] - 1)).round().long()
+        return ordered.gather(1, ranks.expand(len(ordered), -1, -1))
+
+    shifts = golden(units, inputs.device)[:, None] + 2**0.5 * torch.arange(
+        count, device=inputs.device
+    )
+    share = _STRETCH + (1 - 2 * _STRETCH) * shifts.frac()
+    local = (at(share + _STRETCH) - at(share - _STRETCH)) / (4 * _STRETCH)
+    crowded = (local > 0) & (local < _CROWDED * size)
+    return (at(share) - (2 * share - 1) * local).where(crowded, centre), local.where(crowded, size)
 
 
 def _wanted_outputs(

@@ -9,6 +9,7 @@ import scipy
 from torch import Tensor
 
 from torchal.design.design import Design
+from torchal.estimation.evidence.result import EnsembleFit
 from torchal.estimation.result import Fit
 from torchal.estimation.solve.plan import MAX_PARAMETERS
 from torchal.learning.strategy import Stage
@@ -19,6 +20,7 @@ _VERDICTS = {
     False: "no sign that the model is wrong",
     None: "these data cannot test the model",
 }
+_LEAST_LABELS, _LEAST_PER_INPUT, _ALWAYS_ENOUGH = 32, 8, 200
 _ERROR_ROWS = 1024
 _CONFIDENCE = 0.9
 """That the noise is no larger than `error` takes it to be."""
@@ -54,9 +56,12 @@ class Result:
         """The predictions' expected rms error over the population, in y's units, without the noise.
 
         It comes from the bands, which leave out a wrong model's bias, so it is infinite if the
-        data contradict the model.
+        data contradict the model. It is also infinite while the labels are all alike, or too few
+        for a network to tell a rough function from noise.
         """
-        if self.contradicted:
+        least = max(_LEAST_LABELS, _LEAST_PER_INPUT * self.x[0].numel())
+        is_early = isinstance(self.fit, EnsembleFit) and len(self.x) < min(least, _ALWAYS_ENOUGH)
+        if is_early or (self.y == self.y[0]).all() or self.contradicted:
             return math.inf
         rows = self._population.spread(np.random.default_rng(0), _ERROR_ROWS)
         variance, freedom = float(self.fit.band(rows).stderr.square().mean()), self.fit.freedom

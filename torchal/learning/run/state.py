@@ -85,8 +85,8 @@ def keeping(state: State, what: str, answer: object = None) -> Iterator[None]:
         yield
     except Exception as error:
         raise RunError(f"{what}: {type(error).__name__}: {error}", state, answer) from error
-    except KeyboardInterrupt as interrupt:
-        # It must stay an interrupt, or a retrying caller would swallow it.
+    except BaseException as interrupt:
+        # An interrupt or an exit must stay one, or a retrying caller would swallow it.
         vars(interrupt)["state"] = state
         interrupt.add_note("The labels so far are in this exception's `state`.")
         raise

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from torchal.design.design import Design
 from torchal.design.exact import ExactDesign
 from torchal.learning.strategy import Batch, Plan, Setting, Strategy
 from torchal.models.arrays import require_row_shape
+from torchal.numerics.matching import new_rows
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,16 @@ class SpaceFilling(Strategy):
     """Cover the population evenly: scrambled Sobol points, or a stratified choice of its rows."""
 
     def plan(self, setting: Setting, batch: Batch) -> Plan:
-        return Plan(setting.spread(batch, "space-filling", setting.budget)[:, batch.labels :])
+        return Plan(spread_on(setting, batch, setting.budget - batch.labels))
+
+
+def spread_on(setting: Setting, batch: Batch, count: int) -> Tensor:
+    """The next `count` rows of the run's space-filling sequence, past any that are labelled."""
+    rows = setting.spread(batch, "space-filling", 2 * batch.labels + count)[:, batch.labels :]
+    if batch.labels == 0:
+        return rows
+    pairs = zip(rows, batch.data.x, strict=True)
+    return torch.stack([own[(~new_rows(own, x)).argsort(stable=True)[:count]] for own, x in pairs])
 
 
 @dataclass(frozen=True)

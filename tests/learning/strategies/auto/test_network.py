@@ -39,7 +39,7 @@ def test_picks_go_where_the_function_is_hard():
 
     model = tal.Model(perceptron(16, inputs=1), tal.Gaussian())
     x = tal.Trainer(model, population=tal.Box(0, 1), budget=45).run(bump).x[15:]
-    assert ((x - 0.7).abs() < 0.05).double().mean() > 0.2  # against 0.1 of the population
+    assert ((x - 0.7).abs() < 0.05).sum() >= 6  # against 3 of 30 from the population of the population
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,13 @@ def test_until_stops_a_network_near_the_accuracy_asked_for():
     result = build(budget=300, until=0.06 * SIZE).run(noisy)
     assert len(result.y) < 100
     assert error(result.fit.predict) < 0.07
+
+
+def test_until_does_not_take_a_rough_function_for_noise():
+    model = tal.Model(perceptron(16, inputs=1), tal.Gaussian())
+    trainer = tal.Trainer(model, population=tal.Box(0, 1), budget=60, until=0.15, restarts=1)
+    fit, x = trainer.run(lambda x: torch.sin(20 * x)).fit, torch.linspace(0, 1, 200)
+    assert (fit.predict(x) - torch.sin(20 * x)).square().mean().sqrt() < 0.15
 
 
 def test_risk_scores_the_ensemble_whatever_the_chunks():

@@ -15,10 +15,11 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import FitPlan
 from torchal.learning.strategies.auto.stage import AutoStage
+from torchal.learning.strategies.baselines import spread_on
 from torchal.learning.strategy import Batch, Look, Plan, Setting, Strategy
 from torchal.models.model import BoundModel
 from torchal.numerics.linalg import identity_like
-from torchal.numerics.matching import first_rows
+from torchal.numerics.matching import new_rows
 
 _PILOT_SHARE = 1 / 3
 _PILOT_PER_INPUT, _LEAST_PILOT = 10, 32
@@ -60,8 +61,7 @@ class NetworkAuto(Strategy):
         most = max(_PILOT_PER_INPUT * math.prod(setting.model.row_shape), _LEAST_PILOT)
         pilot = min(math.ceil(_PILOT_SHARE * setting.budget), most)
         if batch.labels < pilot:
-            spread = setting.spread(batch, "space-filling", pilot)
-            return Plan(self._reachable(spread[:, batch.labels :]))
+            return Plan(self._reachable(spread_on(setting, batch, pilot - batch.labels)))
         rounds = _ROUNDS - sum(isinstance(look, _NetworkLook) for look in batch.looks)
         even = math.ceil((setting.budget - batch.labels) / max(rounds, 1))
         count = min(even, math.ceil(batch.labels / 2), _MOST_PICKS)
@@ -102,6 +102,5 @@ def _new(x: Tensor, candidates: Tensor, count: int) -> Tensor:
 
     A recorded row's label, or a simulator's, would be the same again.
     """
-    new = x.new_zeros(len(x) + len(candidates), dtype=torch.bool)
-    new = new.index_fill_(0, first_rows(torch.cat([x, candidates])), True)[len(x) :]
+    new = new_rows(candidates, x)
     return new | (new.sum() < count)
