@@ -185,12 +185,13 @@ def test_a_model_that_the_data_reject_does_not_meet_its_goal(tmp_path):
     ("doses", "ic50", "sd", "is_inactive"),
     [
         (DOSES, 1e6, 5, True),
+        (DOSES, np.inf, 0, True),
         (DOSES, 100, 5, False),
         (DOSES[DOSES < 50], 1e6, 5, False),
         (DOSES[2:], 1e-7, 5, False),
         (DOSES, 1e6, 60, False),
     ],
-    ids=["flat", "weak", "top dose untried", "every dose kills", "drowned in noise"],
+    ids=["flat", "constant", "weak", "top dose untried", "every dose kills", "drowned in noise"],
 )
 def test_only_a_compound_that_shows_no_effect_is_called_inactive(
     tmp_path, doses, ic50, sd, is_inactive

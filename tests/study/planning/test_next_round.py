@@ -189,6 +189,18 @@ def test_a_setting_that_gave_only_censored_results_is_not_suggested_again(tmp_pa
     assert min(column(study.suggest(6).runs, "x")) == -0.5
 
 
+def test_a_study_goes_on_though_every_setting_was_censored(tmp_path):
+    study = line(tmp_path, data={"x": [-1, -0.5, 0, 0.5, 1], "y": ["<2"] * 5})
+    assert {-1, 1} <= set(column(study.suggest(6).runs, "x"))
+
+
+def test_a_forecast_for_many_factors_leaves_none_out(tmp_path):
+    names = [f"x{n}" for n in range(12)]
+    model, settings = {"surface": f"y ~ {' + '.join(names)}"}, {name: [-1, 1] for name in names}
+    study = line(tmp_path, model=model, settings=settings, likelihood={"sd": 1})
+    assert "x11 within" in study.suggest(16).round.forecast
+
+
 def test_rounds_share_what_they_must_and_together_cover_it(tmp_path):
     study = Study.create(
         tmp_path / "oven",

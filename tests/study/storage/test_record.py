@@ -208,6 +208,22 @@ def test_a_lost_or_emptied_record_is_not_taken_for_a_new_study(study):
     assert study.runs == ()
 
 
+def test_a_study_in_format_2_opens_and_goes_on(tmp_path):
+    """Never regenerate this fixture: it has plates, compounds, limits and a pending round."""
+    study = Study(shutil.copytree(Path(__file__).parent / "format-2", tmp_path / "old"))
+    before = json.loads((study.folder / "record.json").read_text("utf-8"))
+    assert [(run.well, run.limit) for run in study.runs if run.status == "censored"] == [
+        ("C2", 1.25)
+    ]
+    assert study.fit("007").y[study.fit("007").censored < 0].tolist() == [1.25]
+    # Each compound's results lie 0.1 either side of its line.
+    assert float(study.fit("B").parameters["b"]) == pytest.approx(3)
+    study.tell({"well": ["B2"], "y": [4.5]})
+    after = json.loads((study.folder / "record.json").read_text("utf-8"))
+    assert [(run.round, run.well) for run in study.runs if run.value == 4.5] == [(2, "B2")]
+    assert (after["rounds"], after["runs"][:12]) == (before["rounds"], before["runs"][:12])
+
+
 def test_the_rest_of_format_1_opens_and_is_saved_as_it_was(tmp_path):
     """Never regenerate this one either. It has the keys that the other lacks."""
     folder = shutil.copytree(Path(__file__).parent / "format-1-counts", tmp_path / "old")

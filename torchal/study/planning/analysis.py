@@ -81,6 +81,11 @@ class Analysis:
         return test.p_value if test and test.p_value < _REJECTED else None
 
     @property
+    def is_determined(self) -> bool:
+        """Whether the interval of each aim has two ends."""
+        return self.estimate is not None and all(each.is_determined for each in self.progress)
+
+    @property
     def is_met(self) -> bool:
         is_sound = self.goal.is_set and self.estimate is not None and self.rejection is None
         return is_sound and all(each.is_met for each in self.progress)
@@ -101,7 +106,7 @@ class Analysis:
         with torch.device("cpu"):
             level = Formula("level + 0*x", {"level": 1.0})
         flat = self._fit(Model(level, lab.model.likelihood))
-        if not flat.aic < fit.aic + _NO_BETTER:
+        if fit.y.std() > 0 and not flat.aic < fit.aic + _NO_BETTER:
             return False
         ends = torch.stack([lab.candidates.amin(0), lab.candidates.amax(0)])
         untreated, treated = lab.bound.likelihood.mean(lab.bound.call(lab.bound.start, ends))[:, 0]
@@ -128,11 +133,12 @@ class Analysis:
 
     def by_round(self) -> dict[str, list[float | None]]:
         """Each aim's target as each round alone puts it, where the rounds may differ."""
-        if self.fit is None or len(set(self.fit.groups or ())) < 2 or not self.goal.uses:
+        fit = self.fit if self.goal.uses and self.is_determined else None
+        if fit is None or len(set(fit.groups or ())) < 2:
             return {}
         return {
             str(name): self.goal.estimates(self.lab.flat(parameters))
-            for name, parameters in self.fit.by_group().group_parameters.items()
+            for name, parameters in fit.by_group().group_parameters.items()
         }
 
     @cached_property

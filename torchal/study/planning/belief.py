@@ -118,8 +118,9 @@ class Outlook(Analysis):
 
     def need(self) -> Need | None:
         """None before there is a settled fit."""
-        if self.estimate is None or self.noise is None or not self.goal.is_set:
+        if not (self.goal.is_set and self.is_determined) or self.noise is None:
             return None
+        assert self.estimate is not None
         theta, count, rounds = self.estimate[None], len(self.counted), len(self._sizes)
         known = self._root(theta, self.counted, self._shares())
         now, limits = self._margins(theta, known, count, rounds), self.goal.limits

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -40,15 +41,16 @@ def plan(
     censored = [run.settings for run in record.having("censored") if run.settings not in measured]
     if outlook.estimate is not None and outlook.limits:  # the design knows what a limit costs
         censored = []
-    *hopeful, last = stances(outlook)
-    for stance in hopeful:
+    # The settings that were censored may be all that there are.
+    *hopeful, last = product([censored, []] if censored else [[]], stances(outlook))
+    for avoided, stance in hopeful:
         try:
-            return _plan(outlook, stance, censored, n, seed, shared or {}), stance
+            return _plan(outlook, stance, avoided, n, seed, shared or {}), stance
         except OffsetError:
             raise
         except (DesignError, UndefinedError):
             continue
-    return _plan(outlook, last, censored, n, seed, shared or {}), last
+    return _plan(outlook, last[1], [], n, seed, shared or {}), last[1]
 
 
 def seed_of(config: Config, record: Record) -> int:
