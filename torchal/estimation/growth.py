@@ -1,6 +1,7 @@
 """How the noise grows with the mean, from the likelihood of the residuals around a fit."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torchal.estimation.log_likelihood import log_likelihood_at
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import known_noise, noise_of
+from torchal.estimation.solve.plan import FitPlan
 from torchal.models.derivatives.backends import transposed_product
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
@@ -147,8 +149,26 @@ def with_growth(constant: "Fit", stated: Gaussian) -> "Fit":
     return fit
 
 
+def growth_remarks(fit: "Fit") -> Iterator[str]:
+    if fit._growth_was_sought and fit._traits.grows:
+        yield f"The data chose noise that grows with the mean: {fit._model.likelihood}."
+    elif fit._growth_was_sought:
+        yield "The noise is taken as constant: the data do not show it growing with the mean."
+    elif fit._uneven_noise is not None:
+        yield (
+            f"The noise clearly grows with the mean, about as in {fit._uneven_noise}, so these "
+            'errors are unreliable; fit again with power="auto".'
+        )
+
+
 def uneven_noise(fit: "Fit") -> Gaussian | None:
     """Noise that suits a least-squares fit clearly better, and not for one wild reading's sake."""
+    likelihood = fit._model.likelihood
+    is_plain = isinstance(likelihood, Gaussian) and not (likelihood.sd or likelihood.power)
+    if not is_plain or fit.sandwich or fit._growth_was_sought:
+        return None
+    if not (FitPlan(fit._model).affords_fisher and fit._has_residuals):
+        return None
     scatter = Scatter.of(fit, unbiased=True)
     if not scatter.chosen(0, zooms=1).gain > _CLEAR:
         return None

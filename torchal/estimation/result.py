@@ -18,7 +18,7 @@ from torchal.estimation.diagnostics.residuals import (
     studentised,
 )
 from torchal.estimation.diagnostics.verdict import describe, warn
-from torchal.estimation.growth import uneven_noise
+from torchal.estimation.growth import growth_remarks, uneven_noise
 from torchal.estimation.log_likelihood import log_likelihood
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
@@ -30,7 +30,7 @@ from torchal.estimation.uncertainty.delta_method import Method, Uncertainty
 from torchal.estimation.uncertainty.intervals import BandKind, Interval, band
 from torchal.estimation.uncertainty.levels import require_level
 from torchal.models.arrays import Array, require_count
-from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.models.likelihoods import Likelihood
 from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import BoundModel, Model
 from torchal.models.quantities import Quantity, entry_names
@@ -324,24 +324,11 @@ class Fit:
 
     def _remarks(self) -> Iterator[str]:
         """What the summary has to say of the noise, beyond its size."""
-        if self._growth_was_sought and self._traits.grows:
-            yield f"The data chose noise that grows with the mean: {self._model.likelihood}."
-        elif self._growth_was_sought:
-            yield "The noise is taken as constant: the data do not show it growing with the mean."
-        elif self._uneven_noise is not None:
-            yield (
-                f"The noise clearly grows with the mean, about as in {self._uneven_noise}, so "
-                'these errors are unreliable; fit again with power="auto".'
-            )
+        return growth_remarks(self)
 
     @cached_property
     def _uneven_noise(self) -> Likelihood | None:
-        likelihood = self._model.likelihood
-        is_plain = isinstance(likelihood, Gaussian) and likelihood.estimates_dispersion
-        if not is_plain or self._traits.grows or self.sandwich or self._growth_was_sought:
-            return None
-        is_small = FitPlan(self._model).affords_fisher
-        return uneven_noise(self) if is_small and self._has_residuals else None
+        return uneven_noise(self)
 
     @property
     def _has_residuals(self) -> bool:

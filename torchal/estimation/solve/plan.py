@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
+from torchal.models.adapted import AdaptedModel
 from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import NARROW, BoundModel
 from torchal.numerics.optimiser.lbfgs import LBFGS, Quorum
@@ -29,8 +30,14 @@ class FitPlan:
 
     @property
     def affords_fisher(self) -> bool:
-        """Whether Fisher matrices pay for themselves. A linear model needs only a few."""
-        return self._parameters <= 200 or (self._parameters <= 2000 and self.model.is_linear)
+        """Whether Fisher matrices pay for themselves. A linear model needs only a few.
+
+        Nor does it take more to fit many groups' copies of a small model than to fit one.
+        """
+        is_copied = isinstance(self.model, AdaptedModel) and FitPlan(self.model.base).affords_fisher
+        if self._parameters <= 200:
+            return True
+        return self._parameters <= 2000 and (is_copied or self.model.is_linear)
 
     @property
     def affords_covariance(self) -> bool:
@@ -68,10 +75,15 @@ class FitPlan:
         return self._parameters <= 50 and not self.model.is_looped
 
     def affords_profiles(self, count: int) -> bool:
-        """Whether to spend some dozens of Jacobians on each end of so many intervals."""
-        return (
-            self.affords_fisher and not self.model.is_looped and count * self._derivatives <= 2**20
-        )
+        """Whether to spend some dozens of Jacobians on each end of so many intervals.
+
+        They matter most where few responses bear on each parameter, and never to a network.
+        """
+        model = self.model
+        has_layers = not model.is_linear and any(len(shape) > 1 for shape in model.shapes.values())
+        budget = 2**23 if self._responses < 50 * self._parameters else 2**20
+        is_quick = self.affords_fisher and not model.is_looped and not has_layers
+        return is_quick and count * self._derivatives <= budget
 
     @property
     def affords_refinement(self) -> bool:
