@@ -280,6 +280,18 @@ def test_a_curves_picks_do_not_depend_on_the_inputs_offset(degree, low, span, co
     torch.testing.assert_close(shifted.gains, plain.gains, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize(("degree", "low", "span"), [(2, 1.7e9, 600), (3, 2460000, 20)])
+def test_an_offset_that_hides_a_parameter_is_refused(degree, low, span):
+    rows = low + span * torch.linspace(0, 1, 40, dtype=torch.float64)
+    with pytest.raises(tal.OffsetError, match="Subtract a constant"):
+        select(tal.Model(tal.Polynomial(degree), tal.Gaussian(0.1)), rows, 3)
+
+
+def test_a_pool_outside_a_curves_domain_is_refused():
+    with pytest.raises(ValueError, match="-4"):
+        select(tal.Model(tal.MichaelisMenten(Vm=1, K=1), tal.Gaussian(1)), [-4, 1, 2, 3], 2)
+
+
 @pytest.mark.parametrize("hidden", [4, 400])
 def test_a_network_that_ends_in_a_softmax_is_refused(hidden):
     network = nn.Sequential(nn.Linear(5, hidden), nn.ReLU(), nn.Linear(hidden, 3), nn.Softmax(1))

@@ -58,6 +58,15 @@ def require_centred(model: BoundModel, theta: Tensor, rows: Tensor, rank: Tensor
         )
 
 
+def require_centred_if_linear(model: BoundModel, rows: Tensor) -> None:
+    """The same at the module's start. A nonlinear model may lose a direction to that start."""
+    if model.is_linear:
+        theta = model.start[None]
+        rank = Information.from_root(model.information_root(theta, rows[None])).rank
+        if rank < len(model.start):
+            require_centred(model, theta, rows, rank)
+
+
 def is_redundant(
     model: BoundModel, theta: Tensor, rows: Tensor, given: Tensor | None, rank: Tensor
 ) -> bool:

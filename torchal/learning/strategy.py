@@ -14,18 +14,16 @@ import torch
 from torch import Tensor
 
 from torchal.design.design import Design
-from torchal.design.identifiability import require_centred
 from torchal.design.spaces import Space
 from torchal.estimation.fitter import Fitter, as_fit
 from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
 from torchal.estimation.solve.estimates import Estimate
-from torchal.estimation.solve.plan import MAX_PARAMETERS, traits_of
+from torchal.estimation.solve.plan import MAX_PARAMETERS, FitPlan, traits_of
 from torchal.estimation.solve.starts import starting_points
 from torchal.models.arrays import require_row_shape
 from torchal.models.model import BoundModel
 from torchal.models.population import Population
-from torchal.numerics.information import Information
 from torchal.numerics.streams import Streams
 
 T = TypeVar("T")
@@ -165,7 +163,7 @@ class Setting:
 
     def require_dense(self, strategy: str) -> None:
         """Refuse a model whose information matrices would take gigabytes and minutes."""
-        if len(self.model.start) > MAX_PARAMETERS:
+        if not FitPlan(self.model).affords_covariance:
             raise ValueError(
                 f"The module has {len(self.model.start):,} trainable parameters, and {strategy} is "
                 f"limited to {MAX_PARAMETERS:,}; freeze all but the last layer, or use select()."
@@ -189,14 +187,6 @@ class Setting:
     def starts(self, batch: Batch) -> Tensor:
         warm, purpose = batch.looks[-1].theta if batch.looks else None, f"fit {batch.labels}"
         return starting_points(self.model, batch.data, batch.streams, self.restarts, purpose, warm)
-
-    def require_centred(self, rows: Tensor) -> None:
-        # Of a linear model alone: at another's start, a lost direction may be the start's fault.
-        model, theta = self.model, self.model.start[None]
-        if model.is_linear:
-            rank = Information.from_root(model.information_root(theta, rows[None])).rank
-            if rank < len(model.start):
-                require_centred(model, theta, rows, rank)
 
     @cached_property
     def _visible(self) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.greedy.updates import product_dtype
+from torchal.design.identifiability import require_centred_if_linear
 from torchal.models.arrays import as_tensor
 from torchal.models.derivatives.backends import Derivatives
 from torchal.models.derivatives.batch import Inputs
@@ -31,6 +32,7 @@ _SMALL = 2**26
 _LARGE = 2**29
 """The default rank falls, as far as 1, to keep a pool's factors below this many numbers."""
 
+_OFFSET_ROWS = 1024
 _FEW = 32
 """A linear layer with so few parameters is a curve, as is any module with no matrix of them."""
 _SURVEY = (64, 1024)
@@ -143,6 +145,10 @@ class FromJacobians(Factors):
         self.derivatives = self.bound.derivatives
         self.is_curve = not _has_matrices(model) or (self.width <= _FEW and self.bound.is_linear)
         self.dtype = torch.float64 if self.is_curve else self.dtype
+        if self.is_curve:
+            _, sample = next(pool.spread(_OFFSET_ROWS).chunks(_OFFSET_ROWS, model.device))
+            if sample.shape[1:] == self.bound.row_shape:
+                require_centred_if_linear(self.bound, as_tensor(sample, pool.name))
 
     def _chunk_rows(self, rows: Any) -> int:
         numbers = max(self.width * self.responses.channels, rows[0].numel())
@@ -153,6 +159,8 @@ class FromJacobians(Factors):
 
     def _compute(self, rows: Any) -> Tensor:
         function = self._functions[rows.shape[1:]]
+        if function.columns.check is not None:
+            function.columns.check(rows, "pool")
         with torch.no_grad():
             outputs, jacobian = function.jacobian(function.start[None], rows[None].double())
         return self._weigh(outputs[0], rows) @ jacobian[0]

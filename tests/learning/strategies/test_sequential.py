@@ -5,6 +5,7 @@ import torch
 
 import torchal as tal
 from experiments.paper.problems import CUBIC, cubic
+from tests.estimation.test_fitting import LargestTensor
 from torchal.numerics.optimiser.lbfgs import LBFGS
 
 UNIT = tal.Box([0.0], [1.0])
@@ -77,6 +78,15 @@ def test_a_linear_gaussian_model_is_never_refitted(monkeypatch):
     result = tal.Trainer(model, tal.Sequential(UNIT, tal.IOptimal(), 4), [0.1, 0.9], 10).run(oracle)
     assert sizes == [4, 4, 2]
     assert result.stages == ()
+
+
+def test_avoiding_repeats_holds_no_matrix_of_labels_by_candidates():
+    model = tal.Model(tal.Polynomial(1), tal.Gaussian())
+    nodes, x = torch.linspace(0, 1, 20_000, dtype=torch.float64), torch.linspace(0, 1, 500)
+    strategy = tal.Sequential(tal.Points(nodes), tal.DOptimal(), repeats=False)
+    with LargestTensor() as largest:
+        tal.Trainer(model, strategy, nodes, 2).start(given=(x, x))
+    assert largest.size < len(x) * len(nodes) / 5
 
 
 def test_a_nonlinear_quantity_of_a_linear_model_follows_the_labels():

@@ -9,13 +9,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from torchal.models.derivatives.snapshot import gradient, recording
+from torchal.models.derivatives.torch_compat import recurrence_input_layer
 from torchal.models.model import BoundModel
 from torchal.numerics.streams import Streams
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _SUMS = (torch.add, Tensor.add, Tensor.__add__)
-_RECURRENCES = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _PROBE_ROWS = 4
 _FEW_WEIGHTS = 12
 
@@ -100,9 +100,9 @@ class _Watch(TorchFunctionMode):
         elif func in _CONVOLUTIONS and inputs.shape[1] == args[1].shape[1]:
             if (weights := self._claim(args[1])) is not None:
                 self._note(weights.flatten(2), args[1], bias, inputs.movedim(1, -1), result)
-        elif func in _RECURRENCES and isinstance(own := args[2], list | tuple):
-            if (weights := self._claim(own[0])) is not None:  # its input weights, then its biases
-                self._note(weights[..., None], own[0], own[2 % len(own)], inputs, result[0])
+        elif (own := recurrence_input_layer(func, args)) is not None:
+            if (weights := self._claim(own[0])) is not None:
+                self._note(weights[..., None], *own, inputs, result[0])
         elif func in _SUMS and self.uses and inputs is (last := self.uses[-1]).result:
             layer = last.layer
             biases = self._biases(args[1], layer.weights) if layer.biases is None else layer.biases

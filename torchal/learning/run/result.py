@@ -11,7 +11,7 @@ from torch import Tensor
 from torchal.design.design import Design
 from torchal.estimation.evidence.result import EnsembleFit
 from torchal.estimation.result import Fit
-from torchal.estimation.solve.plan import MAX_PARAMETERS
+from torchal.estimation.solve.plan import FitPlan
 from torchal.learning.strategy import Stage
 from torchal.models.population import Population
 
@@ -76,8 +76,7 @@ class Result:
 
 
 def is_contradicted(fit: Fit) -> bool | None:
-    small = sum(map(Tensor.numel, fit.parameters.values())) <= MAX_PARAMETERS
-    test = fit.lack_of_fit() if small else None
+    test = fit.lack_of_fit() if FitPlan(fit._model).affords_covariance else None
     return None if test is None else test.p_value < 0.01
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torchal.design.identifiability import require_centred_if_linear
 from torchal.design.losses import TraceCriterion
 from torchal.design.spaces import Space, require_space
 from torchal.design.weights.solver import OptimalWeights, optimal_weights
@@ -114,8 +115,8 @@ class _TwoStage(Strategy):
 
     def prepare(self, setting: Setting) -> None:
         setting.require_dense(type(self).__name__)
-        setting.require_centred(
-            setting.bind(self.space).cells(setting.model.device)[0].flatten(0, 1)
+        require_centred_if_linear(
+            setting.model, setting.bind(self.space).cells(setting.model.device)[0].flatten(0, 1)
         )
         budget = setting.budget
         for name, labels in self._sizes_given.items():

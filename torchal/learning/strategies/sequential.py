@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchal.design.criteria import Criterion, require_criterion
 from torchal.design.greedy.picks import greedy
+from torchal.design.identifiability import require_centred_if_linear
 from torchal.design.losses import MatrixCriterion
 from torchal.design.spaces import Space, require_space
 from torchal.estimation.solve.estimates import Estimate
@@ -63,7 +64,7 @@ class Sequential(Strategy):
                 f"budget={setting.budget} is above the {count} different inputs of the space; "
                 "lower it, or allow repeats."
             )
-        setting.require_centred(self._nodes(setting))
+        require_centred_if_linear(setting.model, self._nodes(setting))
         self._is_blind(setting)  # a criterion that does not suit the model raises here
 
     def footprint(self, setting: Setting) -> int:

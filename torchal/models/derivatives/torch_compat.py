@@ -15,6 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 UNBATCHED_KERNEL = "There is a performance drop"
 """How vmap's warning begins where it has to loop."""
 
+CAST = torch.ops.aten._to_copy.default
+UNCHECKED_VIEW = "_unsafe_view"
+
 _REARRANGES = re.compile(
     "(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Select|Slice|Cat|Clone|ToCopy|Alias)Backward"
 )
@@ -52,6 +55,14 @@ def recurrence_settings(args: tuple[Any, ...]) -> int | None:
     That is 5 for plain sequences and 6 for packed ones.
     """
     return None if len(args) != 9 else 5 if isinstance(args[3], bool) else 6
+
+
+def recurrence_input_layer(function: Any, args: tuple[Any, ...]) -> tuple[Tensor, Any] | None:
+    """The first weight that such a call applies to its plain sequences, and its bias or None."""
+    fused = function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+    if not fused or recurrence_settings(args) != 5:
+        return None
+    return args[2][0], args[2][2] if args[3] else None
 
 
 def raise_if_out_of_memory(error: Exception) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.models.derivatives.torch_compat import DispatchMode, out_of_place
+from torchal.models.derivatives.torch_compat import CAST, UNCHECKED_VIEW, DispatchMode, out_of_place
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ MAX_SCALARS = 600
 """Past this many instructions, or entries in one tensor, matrix products are the faster way."""
 
 _MOVES = {
-    *("_unsafe_view", "cat", "clone", "copy_", "flip", "repeat", "stack"),
+    *(UNCHECKED_VIEW, "cat", "clone", "copy_", "flip", "repeat", "stack"),
     *("select_backward", "slice_backward"),
 }
 _FILLS = {
@@ -170,7 +170,7 @@ class _Recorder(DispatchMode):
             return product
         if name.endswith("_"):
             operation = out_of_place(operation)
-        if torch.Tag.pointwise in operation.tags or name == "_to_copy":
+        if torch.Tag.pointwise in operation.tags or operation is CAST:
             return self.elementwise(operation, args, options)
         return None
 
@@ -182,7 +182,7 @@ class _Recorder(DispatchMode):
             self.values[register].dtype == dtype for register in item.flatten().tolist()
         ):
             return item
-        return self.elementwise(aten._to_copy.default, [item], {"dtype": dtype})
+        return self.elementwise(CAST, [item], {"dtype": dtype})
 
     def total(self, terms: Tensor, axes: list[int]) -> Tensor:
         terms = terms.movedim(axes, list(range(len(axes)))).flatten(0, max(len(axes) - 1, 0))

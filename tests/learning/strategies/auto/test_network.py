@@ -39,7 +39,9 @@ def test_picks_go_where_the_function_is_hard():
 
     model = tal.Model(perceptron(16, inputs=1), tal.Gaussian())
     x = tal.Trainer(model, population=tal.Box(0, 1), budget=45).run(bump).x[15:]
-    assert ((x - 0.7).abs() < 0.05).sum() >= 6  # against 3 of 30 from the population of the population
+    assert (
+        (x - 0.7).abs() < 0.05
+    ).sum() >= 6  # against 3 of 30 from the population of the population
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torchal.design.identifiability import require_centred_if_linear
 from torchal.design.spaces import Space
 from torchal.estimation.fitter import as_fit
 from torchal.estimation.observations import Observations
@@ -55,7 +56,7 @@ class WeightedAuto(Strategy):
 
     def prepare(self, setting: Setting) -> None:
         setting.require_dense("Auto")
-        setting.require_centred(self._candidates(setting).rows[0])
+        require_centred_if_linear(setting.model, self._candidates(setting).rows[0])
 
     def footprint(self, setting: Setting) -> int:
         model, candidates = setting.model, self._candidates(setting)
