@@ -111,10 +111,11 @@ def test_a_logistic_model_recovers_from_a_separated_start():
     model = tal.Model(tal.Polynomial(1), tal.Bernoulli())
     strategy = tal.Sequential(tal.Box([-3.0], [3.0]), tal.DOptimal(), batch=4)
     trainer = tal.Trainer(model, strategy, scipy.stats.norm(), 200)
-    result = tal.simulate(trainer, lambda x: 4 * x, seed=1)
-    assert result.stages[0].fit.regularised
-    # The optimum puts the logits at -1.5434 and 1.5434.
-    assert float(result.x[-40:].abs().median()) == pytest.approx(1.5434 / 4, rel=0.25)
+    results = [tal.simulate(trainer, lambda x: 4 * x, seed=seed) for seed in range(1, 7)]
+    assert sum(result.stages[0].fit.regularised for result in results) > 3
+    # The optimum puts the logits at -1.5434 and 1.5434. One run's slope is known to about 13%.
+    distances = [float(result.x[-40:].abs().median()) for result in results]
+    assert np.mean(distances) == pytest.approx(1.5434 / 4, rel=0.12)
 
 
 @pytest.mark.parametrize("model", [QUADRATIC, DECAY], ids=["linear", "curve"])
