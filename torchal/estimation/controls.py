@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.adapted import AdaptedModel
-from torchal.models.likelihoods import Binomial
-from torchal.models.likelihoods.links import LINKS
+from torchal.models.likelihoods.links import LINKS, LinkName
 from torchal.models.model import BoundModel, Model
 from torchal.numerics.optimiser.curvature import Limits
 
@@ -22,8 +22,7 @@ class WithControls(AdaptedModel):
     """
 
     def __init__(self, base: BoundModel, guess: float) -> None:
-        assert isinstance(base.likelihood, Binomial)
-        self._link_name, self._width = base.likelihood.link, len(base.start)
+        self._link_name, self._width = _link_of(base), len(base.start)
         start, limits, prior = base.unflatten(base.start), base.limits, base.prior_precision
         if guess:
             start[BACKGROUND] = base.start.new_tensor(min(guess, 0.9))
@@ -41,6 +40,7 @@ class WithControls(AdaptedModel):
         return None
 
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        assert self._link_name is not None
         link, has_background = LINKS[self._link_name], theta.shape[1] > self._width
         own, jacobian = self.base.jacobian(theta[:, : self._width], x)
         untreated = own == -torch.inf
@@ -57,9 +57,17 @@ class WithControls(AdaptedModel):
         return outputs, torch.cat([jacobian * by_own[..., None], by_background[..., None]], dim=3)
 
 
+def _link_of(model: BoundModel) -> LinkName | None:
+    """The one that the likelihood's mean follows, whoever wrote it."""
+    outputs = model.start.new_tensor([[-1.0], [0.5]]).expand(-1, model.output_count)
+    chances = model.likelihood.mean(outputs) / (traits_of(model).trials or 1)
+    return next((n for n, link in LINKS.items() if link.output(chances).allclose(outputs)), None)
+
+
 def with_controls(model: BoundModel, data: Observations) -> BoundModel:
     """The model, made to take any rows at which it gives no chance at all of a response."""
-    if not isinstance(model.likelihood, Binomial) or model.is_linear or BACKGROUND in model.shapes:
+    trials = traits_of(model).trials
+    if trials is None or model.is_linear or BACKGROUND in model.shapes or not _link_of(model):
         return model
     theta = torch.stack([model.start, model.start * 1e-3])  # an overflow is gone at the second
     outputs = fitted_outputs(model, data.x.expand(2, *data.x.shape[1:]), theta)
@@ -67,5 +75,5 @@ def with_controls(model: BoundModel, data: Observations) -> BoundModel:
     if not untreated.any() or untreated.all():
         return model
     tries = data.scaled(untreated.to(data.y))
-    responded = (tries * data.y.nan_to_num(0)).sum() / (tries.sum() * model.likelihood.trials)
+    responded = (tries * data.y.nan_to_num(0)).sum() / (tries.sum() * trials)
     return WithControls(model, float(responded.nan_to_num(0)))

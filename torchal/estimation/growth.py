@@ -131,6 +131,8 @@ def with_growth(constant: "Fit", stated: Gaussian) -> "Fit":
     fit, choosing = constant, stated.power == "choose"
     for _ in range(_MOST_ROUNDS if constant._has_residuals else 0):
         scatter = Scatter.of(fit, unbiased=choosing)
+        if not (scatter.means.isfinite().all() and scatter.means.any()):
+            break
         found = scatter.chosen(stated.floor) if choosing else scatter.estimated(stated.floor)
         if choosing and fit is constant and not found.gain > _SHOWN:
             break

@@ -66,6 +66,18 @@ def test_one_group_adds_the_stated_variance(kind):
     np.testing.assert_allclose(fit.intervals()["b"], pooled.intervals()["b"], rtol=1e-4)
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_noise_free_groups_converge(count):
+    dose = np.tile([0, 0.1, 0.2, 0.4, 1.6, 100], count)
+    model = tal.Model(
+        tal.FourParameterLogistic(), tal.Gaussian(), random={"EC50": tal.GroupSd(0.2, "prior")}
+    )
+    fit = tal.fit(model, dose, 100 / (1 + dose / 0.4), groups=np.arange(count).repeat(6))
+    _, _, low, high = fit.derive("EC50")
+    assert 0.2 < low < 0.4 < high < 0.8
+    assert fit.lack_of_fit() is None
+
+
 def test_a_known_sd_of_0_is_the_pooled_fit():
     fit = tal.fit(line({"a": tal.GroupSd(0, "known")}), X, Y, groups=GROUPS)
     torch.testing.assert_close(

@@ -21,11 +21,12 @@ from torchal.models.group_sd import GroupSd
 from torchal.models.quantities import entry_indices
 from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 
-_MOST_ROUNDS = 100
+_MOST_ROUNDS, _ROUNDS_FROM_A_FAILURE = 100, 15
 _SETTLED = 1e-3
 """In standard errors: how little a round must move theta and the variances."""
-_LEAST_NOISE = 1e-5
-"""As a share of the noise with the groups pooled. Less would leave the variances no digits."""
+_MOST_CONTRAST = 1e8
+"""Of the variance between groups to that of a group's own estimate. More would cost every digit,
+so the noise is taken to be no smaller."""
 
 
 class Beliefs(NamedTuple):
@@ -71,30 +72,42 @@ def first_guess(
     """Where nothing is stated, the groups differ by three of their own standard errors."""
     # A fit with no residuals still has estimates, which do not depend on the noise's size.
     size = data.y.square().mean() + 1e-100
-    pooled = pooled._replace(dispersion=pooled.dispersion.nan_to_num(0).maximum(1e-12 * size))
+    pooled = pooled._replace(
+        dispersion=pooled.dispersion.nan_to_num(float(size)).maximum(1e-12 * size)
+    )
     marginal = Marginal(model, data, pooled, torch.ones_like(beliefs.sds))
     grams = marginal.linearised(pooled.theta, model.effects).grams[0]
     sds = (3 * grams.diagonal(0, 1, 2).mean(0).rsqrt()).nan_to_num(1, 1)
     sds = sds.where(~model.base.positive[model.random], sds.clamp(max=0.5))
-    return Mixed(model, pooled, beliefs.sds.where(~beliefs.sds.isnan(), sds))
+    sds = beliefs.sds.where(~beliefs.sds.isnan(), sds)
+    dispersion = pooled.dispersion.fmax(_least_dispersion(pooled, sds, grams))
+    return Mixed(model, pooled._replace(dispersion=dispersion), sds, bool(pooled.freedom <= 1e-4))
+
+
+def _least_dispersion(fit: Estimate, sds: Tensor, grams: Tensor) -> Tensor:
+    return fit.dispersion * (sds.square() * grams.diagonal(0, 1, 2)).max() / _MOST_CONTRAST
 
 
 def mixed_estimate(
     data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool = True
 ) -> Mixed:
     """By restricted maximum likelihood, or by the plain kind."""
+    if not start.has_freedom:
+        return start
     model, fit, sds, is_exact = start
-    solver, least = LBFGS(1e-8, max_iterations=1), _LEAST_NOISE**2 * fit.dispersion
+    solver, least = LBFGS(1e-8, max_iterations=1), 1e-10 * fit.dispersion
     box, before, pace = model.limits if model.is_bounded else None, torch.zeros_like(sds), 1.0
     status, unrest = Status.OUT_OF_ITERATIONS, 1.0
-    for rounds in range(1, _MOST_ROUNDS + 1):  # noqa: B007
+    most = _MOST_ROUNDS if fit.status == Status.CONVERGED else _ROUNDS_FROM_A_FAILURE
+    for rounds in range(1, most + 1):  # noqa: B007
         # The effects need be no more exact than the variances that they rest on.
         marginal = Marginal(model, data, fit, sds, tolerance=min(unrest, 1) ** 2 / 100)
         minimum = solver.minimize(marginal, fit.theta, box=box)
-        if minimum.status == Status.NOT_FINITE:
+        effects = marginal.effects(minimum.point)
+        if minimum.status == Status.NOT_FINITE or not effects.isfinite().all():
             status = Status.STALLED
             break
-        model = model.with_effects(marginal.effects(minimum.point))
+        model = model.with_effects(effects)
         linear = LinearMixed(marginal, minimum.point, model.effects)
         moved = (linear.information.root[0] @ (minimum.point - fit.theta)[0]).norm()
         fit = fit._replace(theta=minimum.point, objective=minimum.value * fit.dispersion)
@@ -104,6 +117,7 @@ def mixed_estimate(
         change = 0.0 * moved
         if model.likelihood.estimates_dispersion:
             noise = _noise(model, data, fit, linear, restricted)
+            least = least.fmax(_least_dispersion(fit, sds, linear.grams))
             is_exact = not noise.dispersion > least
             noise = noise._replace(dispersion=noise.dispersion.fmax(least))
             change = (noise.dispersion * noise.spread / (fit.dispersion * fit.spread)).log()
@@ -133,7 +147,8 @@ def _scoring_step(found: Scores, variances: Tensor, beliefs: Beliefs) -> tuple[T
     matrix = (information * sizes.outer(sizes) * free.outer(free)).fill_diagonal_(1 + 1e-6)
     step = sizes * torch.linalg.solve_ex(matrix, sizes * slope * free).result
     step = step.nan_to_num(0).maximum(-variances * torch.where(beliefs.has_prior, 0.9, 1.0))
-    return step, step / sizes
+    # The mode of a posterior only says where to integrate, and need not be exact.
+    return step, step / sizes / torch.where(beliefs.has_prior, 30, 1)
 
 
 def _noise(

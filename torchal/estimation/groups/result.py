@@ -113,7 +113,8 @@ class MixedFit(GroupedFit):
                 self.group_sd.items(), logs, kinds, strict=True
             )
         ]
-        yield f"The sd between {counted(len(self._model.labels), 'group')}: {listed(sds)}."
+        count = counted(len(self._model.labels), "group")
+        yield f"The sd between groups, from {count}: {listed(sds)}."
 
     @cached_property
     def _linear(self) -> LinearMixed:

@@ -30,6 +30,7 @@ from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
 
 _GLANCE = 20
+_CENSORED_ITERATIONS = 200
 _REWEIGHTING_ROUNDS = 100
 _ROUNDS_WITHOUT_CONVERGENCE = 2
 
@@ -160,13 +161,18 @@ def _with_unknown_noise(
         return refit(slice(None), starts, known_noise(data.y), solver, first=True)
     best, noise = refit(slice(None), starts, guess_noise(model, data), solver, first=True)
     (moving,) = torch.where(best.status != Status.NOT_FINITE)
+    if data.censored is not None:
+        solver = replace(solver, max_iterations=min(solver.max_iterations, _CENSORED_ITERATIONS))
     for round_ in range(_REWEIGHTING_ROUNDS):
         if len(moving) == 0:
             break
         theta, assumed = best.point[moving], Noise(*(field[moving] for field in noise))
         found, measured = refit(moving, theta[:, None], assumed, replace(solver, damping=0), False)
         moved = ((found.point - theta).abs() > 1e-10 * theta.abs()).any(1) & (found.iterations > 0)
-        moved |= (measured.dispersion / assumed.dispersion).log().abs() > 1e-2
+        change = (measured.dispersion / assumed.dispersion).log().abs()
+        if data.censored is not None:  # what only limits bear on can drift for ever, to no effect
+            moved &= change > 1e-8
+        moved |= change > 1e-2
         hopeful = (found.status == Status.CONVERGED) | (round_ < _ROUNDS_WITHOUT_CONVERGENCE)
         found = found._replace(iterations=found.iterations + best.iterations[moving])
         for kept, new in zip((*best, *noise), (*found, *measured), strict=True):

@@ -20,10 +20,13 @@ from torchal.estimation.uncertainty.profile import Scales, profile_limits
 from torchal.models.model import BoundModel
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 from torchal.numerics.linalg import identity_like
-from torchal.numerics.optimiser.lbfgs import Objective
+from torchal.numerics.optimiser.lbfgs import Objective, Status
 from torchal.numerics.streams import Streams
 
 Method = Literal["profile", "wald"] | None
+
+_VAGUE = 5.0
+"""A margin, on the log scale, that says nothing of a quantity."""
 
 
 class Uncertainty:
@@ -40,7 +43,8 @@ class Uncertainty:
         """A covariance that is `known` comes with the `objective` to profile, in nats, if any."""
         self._model, self._data, self._theta = model, data, fit.theta[0]
         self._objective, self._unit = objective, 1.0
-        self._fit = fit
+        self._fit, self._is_nested = fit, objective is not None
+        """Such an objective has searches of its own, too slow for what the data all but miss."""
         if known is None and data.weights is None and data.error_weights is None:
             self._objective, self._unit = (
                 partial(_objective, model, data, fit),
@@ -123,12 +127,16 @@ class Uncertainty:
         reach: Tensor,
         logs: Tensor,
     ) -> Interval:
-        """Wald's `limits` stay where they are rounding, or where the fit has no noise to go by."""
+        """Wald's `limits` stay where they are rounding, or the fit has no noise or no optimum."""
         assert self._objective is not None
         margins = reach * limits.stderr / limits.estimate.where(logs, 1.0)
-        (kept,) = torch.where((limits.stderr > 1e-7 * limits.estimate.abs()) & reach.isfinite())
+        wanted = (limits.stderr > 1e-7 * limits.estimate.abs()) & reach.isfinite()
+        if self._is_nested:
+            wanted &= limits.high.isfinite() & ~(logs & (margins > _VAGUE))
+        (kept,) = torch.where(wanted)
         has_noise = self._root.isfinite().all() & ~is_exact(self._model, self._data, self._fit)
-        if len(kept) == 0 or not has_noise:
+        has_optimum = self._fit.status in (Status.CONVERGED, Status.UNBOUNDED)
+        if len(kept) == 0 or not (has_noise and has_optimum):
             return limits
 
         def targets(theta: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
