@@ -8,6 +8,7 @@ __all__ = [
     "InestimableError",
     "ModuleError",
     "OffsetError",
+    "ReadError",
     "TargetError",
     "TooFewRunsError",
     "UndefinedError",
@@ -24,6 +25,10 @@ class UndefinedError(ValueError):
     def __init__(self, message: str, row: int | None = None) -> None:
         super().__init__(message)
         self.row = row
+
+
+class ReadError(ValueError):
+    """A file or a table cannot be read as it is."""
 
 
 class DesignError(ValueError):

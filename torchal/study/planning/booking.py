@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchal.errors import ReadError
 from torchal.prose import counted
 from torchal.study.sheets.cells import Cell
 from torchal.study.sheets.headers import Request
@@ -95,7 +96,7 @@ def map_rows(layout: Layout, runs: Sequence[Run], plate: int) -> list[list[Cell]
 def is_sheet_of(path: Path, runs: Sequence[Run]) -> bool:
     try:
         table = Table(path, Request(["id"]))
-    except (ValueError, OSError):
+    except (ReadError, OSError):
         return False
     ids = {folded(run.id) for run in runs}
     return any(folded(table.text(row, "id")) in ids for row in range(len(table)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.diagnostics.convergence import overflows
+from torchal.estimation.solve.plan import traits_of
 from torchal.models import Binomial, Formula, Model
 from torchal.models.arrays import Array, finite_rows
 from torchal.models.model import BoundModel
@@ -108,6 +109,6 @@ def undefined(bound: BoundModel, x: Tensor) -> list[int]:
 
 def untreated(bound: BoundModel, x: Tensor) -> Tensor:
     """Which rows have no chance of a response, as dose 0 has none in slope*log(dose/LD50)."""
-    if not isinstance(bound.likelihood, Binomial) or not len(x):
+    if traits_of(bound).trials is None or not len(x):
         return x.new_zeros(len(x), dtype=torch.bool)
     return bound.call(bound.start, x)[:, 0] == -torch.inf

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from torchal.errors import ReadError
 from torchal.study.sheets.cells import Cell, as_cell
 from torchal.study.sheets.numerals import spell
 from torchal.study.sheets.text import clean
@@ -104,7 +105,7 @@ def read_grids(path: Path, encoding: str | None) -> list[Grid]:
     if max(text.count(end) for end in "\r\n" if end in text or end == "\n") > MAX_ROWS or (
         len(text) > MAX_CELLS and max(map(text.count, _DELIMITERS[:4])) > MAX_CELLS
     ):
-        raise ValueError(f"{path.name} is {TOO_LONG}.")
+        raise ReadError(f"{path.name} is {TOO_LONG}.")
     return [_delimited(text, delimiter, path.name) for delimiter in _DELIMITERS]
 
 
@@ -120,7 +121,7 @@ def frame_grid(frame: Any) -> Grid:
     columns = [[name, *column] for name, column in named]
     if len(set(map(len, columns))) > 1:
         lengths = [len(column) - 1 for column in columns]
-        raise ValueError(f"The table's columns have lengths {lengths}; use one.")
+        raise ReadError(f"The table's columns have lengths {lengths}; use one.")
     return Grid.of(list(map(list, zip(*columns, strict=True))))
 
 
@@ -143,7 +144,7 @@ def _delimited(text: str, delimiter: str, name: str) -> Grid:
                 line = reader.line_num + 1
         except csv.Error as error:
             if strict:
-                raise ValueError(
+                raise ReadError(
                     f"{name}, line {line}: {error}; look there for a stray quotation mark."
                 ) from error
 
@@ -163,7 +164,7 @@ def sheet_bytes(path: Path, rows: Sequence[Sequence[Cell]]) -> bytes:
     if path.suffix.lower() == ".xlsx":
         return _workbook(rows)
     if path.suffix.lower() != ".csv":
-        raise ValueError(f"A sheet's name must end in .csv or .xlsx, and {path.name!r} does not.")
+        raise ReadError(f"A sheet's name must end in .csv or .xlsx, and {path.name!r} does not.")
     stream = io.StringIO()
     csv.writer(stream).writerows(_escaped(row) for row in rows)
     text = stream.getvalue()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from torchal.errors import ReadError
 from torchal.study.sheets.cells import as_texts, is_number
 from torchal.study.sheets.formats import Grid
 from torchal.study.sheets.plates import wells
@@ -69,13 +70,13 @@ def find_header(file: str, grids: list[Grid], request: Request) -> Header:
         )
         found = list(filter(None, complete))
         if len(titles := [each.grid.worksheet for each in found if each.grid.worksheet]) > 1:
-            raise ValueError(
+            raise ReadError(
                 f"{file} has these columns on several worksheets, {titles}; "
                 "choose one with `worksheet=NAME`."
             )
         if found:
             return max(found, key=lambda header: len(header.headings))
-    raise ValueError(f"{file} {_lack(grids, request)}")
+    raise ReadError(f"{file} {_lack(grids, request)}")
 
 
 def column_places(file: str, headings: list[str], request: Request) -> dict[str, list[int]]:
@@ -85,7 +86,7 @@ def column_places(file: str, headings: list[str], request: Request) -> dict[str,
         found = request.places(name, headings)
         taken = {place for each in places.values() for place in each}
         if (len(found) > 1 and name != request.response) or taken.intersection(found):
-            raise ValueError(
+            raise ReadError(
                 f"{file}: it is unclear which column is {name!r}; give each column a "
                 "heading of its own, spelt exactly."
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from torchal.errors import ReadError
 from torchal.prose import listed
 from torchal.study.sheets.numerals import are_codes, readings, spell
 from torchal.study.sheets.rows import Layout, Outcome, could_mean, spellings
@@ -31,7 +32,7 @@ def chosen_rows(table: Table, where: Mapping[str, str]) -> NDArray[np.intp]:
         if len(found := spellings(wanted, texts)) > 1 and (
             are_codes(found) or not readings(wanted)
         ):
-            raise ValueError(f"{table.name} has {sorted(found)} under {name}; name one exactly.")
+            raise ReadError(f"{table.name} has {sorted(found)} under {name}; name one exactly.")
         if not are_codes(texts):  # amounts, of which 1 and 1.0 are the same
             found += [text for text in texts if readings(text) and could_mean(text, wanted)]
         if near := sorted(text for text in texts if text not in found and could_mean(text, wanted)):
@@ -44,7 +45,7 @@ def chosen_rows(table: Table, where: Mapping[str, str]) -> NDArray[np.intp]:
             table.leave_out(row, f"blank under {name}")
         rows = rows[~is_blank]
     if not len(rows):
-        raise ValueError(f"No row of {table.name} has {describe(dict(where))}; check the spelling.")
+        raise ReadError(f"No row of {table.name} has {describe(dict(where))}; check the spelling.")
     return rows
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from torchal.errors import ReadError
 from torchal.study.sheets.cells import TRUTHS, Limit, limit_of, rough_numbers
 from torchal.study.sheets.headers import Request
 from torchal.study.sheets.numerals import readings, spell
@@ -137,7 +138,7 @@ class Layout:
         counts = [_count(table, row, column) or 1 if column else 1 for row in range(len(table))]
         table.raise_faults()
         if sum(counts) > MAX_ROWS:
-            raise ValueError(f"{table.name} asks for more runs than the limit of {MAX_ROWS:,}.")
+            raise ReadError(f"{table.name} asks for more runs than the limit of {MAX_ROWS:,}.")
         return [each for each, count in zip(rows, counts, strict=True) for _ in range(count)]
 
     def outcome(self, table: Table, row: int, *, strict: bool = True) -> Outcome:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import islice, pairwise
 from typing import Any
 
+from torchal.errors import ReadError
 from torchal.prose import listed
 from torchal.study.sheets.cells import (
     Cell,
@@ -45,7 +46,7 @@ class Shape:
         self._responses = self._response_places()
         self._set_aside_other_rows()
         if not self.numbers:
-            raise ValueError(f"{file} has no rows below its header.")
+            raise ReadError(f"{file} has no rows below its header.")
         self._check_replicates()
         for name in self._settings:
             self._fill_down(name)
@@ -58,7 +59,7 @@ class Shape:
     def _read(self) -> list[Column]:
         grid, width = self._grid, len(self._headings)
         if grid.delimiter == "," and self._headings[-1].endswith(";"):
-            raise ValueError(
+            raise ReadError(
                 f"{self._file} was saved by a spreadsheet that had each whole row in one cell; "
                 "put the results in the xlsx sheet, or split the rows with Text to Columns."
             )
@@ -67,7 +68,7 @@ class Shape:
                 return [grid.tidied(each) if isinstance(each, list) else each for each in columns]
         rows = list(islice(grid.rows(), self._top + 1, None))
         if len(rows) * max(map(len, rows), default=0) > MAX_CELLS:
-            raise ValueError(f"{self._file} is {TOO_LONG}.")
+            raise ReadError(f"{self._file} is {TOO_LONG}.")
         if grid.delimiter and set(map(len, rows)) - {0, width}:
             if self._has_row_names(rows):
                 rows = [row[1:] for row in rows]
@@ -110,7 +111,7 @@ class Shape:
             return False
         last_two = [[row[place] for row in rows] for place in (-2, -1)]
         if ends_bare or grid.delimiter == "," or (is_counted and _are_alike(*last_two)):
-            raise ValueError(
+            raise ReadError(
                 f"{self._file}: each row has {width + 1} cells under {width} headings. If the "
                 "first holds row names, give it a heading; if not, give the last one a heading, "
                 "or save numbers that have decimal commas with semicolons between them."
@@ -175,7 +176,7 @@ class Shape:
             if [spell(each[row]) for each in self._cells] == self._headings:
                 above = next((r for r in reversed(range(row)) if r not in blank), row)
                 if above in skipped and not any(is_number(each[above]) for each in numeric):
-                    raise ValueError(
+                    raise ReadError(
                         f"{self._file}, row {self.numbers[row]}: another table begins here. Keep "
                         "one, or join them, with a column that says which is which."
                     )
@@ -210,7 +211,7 @@ class Shape:
         for place in self._responses[1:]:
             first, other = self._cells[self._responses[0]], self._cells[place]
             if not self._headings[place] and not _are_alike(first, other):
-                raise ValueError(
+                raise ReadError(
                     f"{self._file}: {self._title(place)} has no heading, and its numbers are "
                     f"unlike those of {self._request.response!r} beside it. Give it that heading "
                     "if they are replicates, and another if they are not."

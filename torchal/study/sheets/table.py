@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from torchal.errors import ReadError
 from torchal.prose import counted, listed
 from torchal.study.sheets.cells import (
     SECONDS,
@@ -48,11 +49,11 @@ class Sheet:
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, *MARKS):
-            raise ValueError(f"decimal={self.decimal!r} is not valid; use '.' or ','.")
+            raise ReadError(f"decimal={self.decimal!r} is not valid; use '.' or ','.")
         try:
             b"1234".decode(self.encoding or "ascii", "ignore")
         except LookupError:
-            raise ValueError(
+            raise ReadError(
                 f"There is no encoding {self.encoding!r}; name one such as cp1251 or shift-jis."
             ) from None
 
@@ -204,7 +205,7 @@ class Table:
             if len(faults) > MAX_FAULTS_SHOWN:
                 lines.append(f"and {len(faults) - MAX_FAULTS_SHOWN:,} more.")
             first = f"{counted(len(faults), 'problem')} in {self.name}; nothing was changed."
-            raise ValueError("\n  ".join([first, *lines]))
+            raise ReadError("\n  ".join([first, *lines]))
 
     def _named(self, number: int) -> str:
         if self._grid.unit == "well":
@@ -275,4 +276,4 @@ def _grids(sheet: Sheet) -> list[Grid]:
         return grids
     if places := matches(sheet.worksheet, titles):
         return [grids[places[0]]]
-    raise ValueError(f"There is no worksheet {sheet.worksheet!r}; choose one of {titles}.")
+    raise ReadError(f"There is no worksheet {sheet.worksheet!r}; choose one of {titles}.")

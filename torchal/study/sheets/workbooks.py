@@ -10,6 +10,8 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+from torchal.errors import ReadError
+
 MAX_UNPACKED_MEGABYTES = 256
 MAX_ROWS = 2**20
 MAX_CELLS = 20_000_000
@@ -34,12 +36,10 @@ def read_worksheets(content: bytes, name: str) -> Worksheets:
             return _xls(content)
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_MEGABYTES * 2**20:
-                raise ValueError(
-                    f"it unpacks to more than the limit of {MAX_UNPACKED_MEGABYTES} MB"
-                )
+                raise ReadError(f"it unpacks to more than the limit of {MAX_UNPACKED_MEGABYTES} MB")
             return _ods(archive) if "content.xml" in archive.namelist() else _xlsx(content, archive)
     except Exception as error:  # a damaged archive can fail anywhere in the parser
-        raise ValueError(
+        raise ReadError(
             f"{name} cannot be read as a workbook: {error}. Save it as xlsx or CSV, with no "
             "password."
         ) from error
@@ -55,7 +55,7 @@ def _xlsx(content: bytes, archive: zipfile.ZipFile) -> Worksheets:
 
     index = b"".join(archive.read(n) for n in archive.namelist() if n.endswith("workbook.xml"))
     if b"purl.oclc.org/ooxml" in index:
-        raise ValueError("it was saved as Strict Open XML, and not as an Excel Workbook")
+        raise ReadError("it was saved as Strict Open XML, and not as an Excel Workbook")
     # A program that calculates nothing stores 0 for each formula, and asks Excel to do the rest.
     placeholders = (None, 0) if re.search(rb'fullCalcOnLoad="(1|true)"', index) else (None,)
     sheets = load(data_only=False)
@@ -128,7 +128,7 @@ def _ods(archive: zipfile.ZipFile) -> Worksheets:
 
 def _require_few(rows: int, cells: int) -> None:
     if rows > MAX_ROWS or cells > MAX_CELLS:
-        raise ValueError(f"it is {TOO_LONG}")
+        raise ReadError(f"it is {TOO_LONG}")
 
 
 def _shown(value: Any, form: str | None) -> Any:

@@ -8,6 +8,8 @@ from pathlib import Path
 import chardet
 import filelock
 
+from torchal.errors import ReadError
+
 LOCK_SECONDS = 120.0
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -18,7 +20,7 @@ def read_bytes(path: Path, megabytes: int) -> bytes:
     with path.open("rb") as file:
         content = file.read(megabytes * 2**20 + 1)
     if len(content) > megabytes * 2**20:
-        raise ValueError(f"{path.name} is larger than the limit of {megabytes} MB.")
+        raise ReadError(f"{path.name} is larger than the limit of {megabytes} MB.")
     return content
 
 
@@ -28,7 +30,7 @@ def as_text(content: bytes, name: str, encoding: str | None = None) -> str:
     try:
         return content.decode(encoding or found["encoding"] or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError:
-        raise ValueError(
+        raise ReadError(
             f"{name} is not text in {encoding or 'Unicode or Windows-1252'}; save it as UTF-8, or "
             "for a table name its code page with `encoding=NAME`."
         ) from None
