@@ -16,7 +16,8 @@ from torchal.estimation.fitting import quiet_fit
 from torchal.files import write_whole
 from torchal.models import Model, ResponseSurface
 from torchal.prose import listed
-from torchal.study.config.schema import Parameter, Recipe, plain, validated
+from torchal.study.config.schema import Recipe, plain, validated
+from torchal.study.config.sections import Parameter
 from torchal.study.output.fit import finite, fit_json, interval_texts, summary
 from torchal.study.output.slices import Subject
 from torchal.study.setup.checks import (

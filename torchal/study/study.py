@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any, Self
 from torchal.files import write_whole
 from torchal.prose import counted, listed
 from torchal.study.config.recorded import require_settings_of
-from torchal.study.config.schema import FILE, MAX_ROUND, Config, parse
+from torchal.study.config.schema import FILE, Config, parse
+from torchal.study.config.sections import MAX_ROUND
 from torchal.study.planning.booking import (
     Suggestion,
     is_sheet_of,
-    map_rows,
+    map_beside,
     sheet_rows,
     untouched_round,
+    write_sheets,
 )
 from torchal.study.sheets.cells import as_cell
 from torchal.study.sheets.formats import sheet_bytes
@@ -126,6 +128,7 @@ class Study:
             is_new = more or replace or not waiting
             number = len(kept.rounds) + is_new
             path = Path(sheet or self.folder / f"round-{number}.{'xlsx' if xlsx else 'csv'}")
+            twin = None if sheet or xlsx else path.with_suffix(".xlsx")
             if not is_new and n not in (None, len(waiting)):
                 raise ValueError(
                     f"Round {number} has {counted(len(waiting), 'run')} that await results. Add "
@@ -133,9 +136,9 @@ class Study:
                 )
             if is_new or not is_sheet_of(path, waiting):
                 require_unused(path)
-                if is_new and config.round.plate:  # an old map would send doses to the wrong wells
-                    for suffix in {path.suffix, path.suffix if sheet else ".xlsx"}:
-                        require_unused(path.with_name(f"{path.stem}-map{suffix}"))
+                # An old map would send the doses to the wrong wells.
+                for each in filter(None, (path, twin) if is_new and config.round.plate else ()):
+                    require_unused(map_beside(each))
                 sheet_bytes(path, [])  # refuses an unknown format before anything is booked
                 if replace:
                     kept = kept.updated([_withdrawn(run) for run in waiting])
@@ -143,20 +146,7 @@ class Study:
                     kept = book(config, self._outlooks(config, kept), kept, n or config.round.size)
                     # The record goes first: a lost sheet is written again by the next call.
                     record.save(self.folder, kept)
-            runs, twin = kept.of_round(number), None if sheet or xlsx else path.with_suffix(".xlsx")
-            for each in filter(None, (path, twin)):
-                if not os.path.lexists(each):
-                    write_whole(each, sheet_bytes(each, sheet_rows(config.layout, runs)))
-                elif each == twin and not is_sheet_of(each, runs):
-                    twin = None
-            plate_map = None
-            for each in filter(None, (path, twin)):
-                if plate := kept.rounds[-1].plate:
-                    plate_map = each.with_stem(f"{each.stem}-map")
-                    if not os.path.lexists(plate_map):
-                        rows = map_rows(config.layout, runs, plate)
-                        write_whole(plate_map, sheet_bytes(plate_map, rows))
-        return Suggestion(kept.rounds[-1], runs, path, is_new, twin, plate_map)
+            return write_sheets(config.layout, kept, path, twin, is_new)
 
     def tell(
         self, sheet: Source, *, correct: bool = False, again: bool = False, round: int | None = None

@@ -9,7 +9,7 @@ import torch
 
 from tests.study.bench import contents, measured
 from torchal.study import Study
-from torchal.study.config import schema
+from torchal.study.config.sections import GoalSection, LikelihoodSection, ModelSection, RoundSection
 from torchal.study.config.syntax import Span, read_factor
 from torchal.study.setup.own_code import trusted
 
@@ -122,7 +122,7 @@ def test_the_new_file_offers_every_key_and_keeps_every_value(tmp_path):
     }
     text = (Study.create(tmp_path / "a b", **sections).folder / "study.toml").read_text("utf-8")
     assert tomllib.loads(text) == {"format": 2, "name": "a-b", "seed": 0} | sections
-    kinds = (schema.ModelSection, schema.LikelihoodSection, schema.RoundSection, schema.GoalSection)
+    kinds = ModelSection, LikelihoodSection, RoundSection, GoalSection
     for key in (key for kind in kinds for key in kind.model_fields):
         assert re.search(f"(?m)^(# )?{key} = ", text)
 

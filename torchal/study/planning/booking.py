@@ -1,12 +1,15 @@
 """A booked round, and its sheet for the bench."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchal.errors import ReadError
+from torchal.files import write_whole
 from torchal.prose import counted
 from torchal.study.sheets.cells import Cell
+from torchal.study.sheets.formats import sheet_bytes
 from torchal.study.sheets.headers import Request
 from torchal.study.sheets.plates import block
 from torchal.study.sheets.rows import Layout
@@ -56,6 +59,28 @@ class Suggestion:
         return "\n".join(lines)
 
 
+def write_sheets(
+    layout: Layout, record: Record, path: Path, twin: Path | None, is_new: bool
+) -> Suggestion:
+    """Write whichever of the latest round's files are missing. `twin` is the sheet as xlsx."""
+    entry, plate_map = record.rounds[-1], None
+    runs = record.of_round(entry.number)
+    if twin and os.path.lexists(twin) and not is_sheet_of(twin, runs):
+        twin = None
+    files = {each: sheet_rows(layout, runs) for each in (path, twin) if each}
+    if entry.plate:
+        files |= {map_beside(each): _map_rows(layout, runs, entry.plate) for each in files}
+        plate_map = map_beside(twin or path)
+    for file, rows in files.items():
+        if not os.path.lexists(file):
+            write_whole(file, sheet_bytes(file, rows))
+    return Suggestion(entry, runs, path, is_new, twin, plate_map)
+
+
+def map_beside(sheet: Path) -> Path:
+    return sheet.with_stem(f"{sheet.stem}-map")
+
+
 def untouched_round(record: Record) -> list[Run]:
     """The runs of the latest round, if none of them has a result."""
     runs = record.of_round(len(record.rounds)) if record.rounds else []
@@ -86,7 +111,7 @@ def sheet_rows(layout: Layout, runs: Sequence[Run], *, by_round: bool = False) -
     return rows
 
 
-def map_rows(layout: Layout, runs: Sequence[Run], plate: int) -> list[list[Cell]]:
+def _map_rows(layout: Layout, runs: Sequence[Run], plate: int) -> list[list[Cell]]:
     """A block for each setting, and an empty one into which the results can be pasted."""
     blocks = {name: {run.well: run.settings[name] for run in runs} for name in layout.inputs}
     blocks[layout.response] = {}

@@ -25,7 +25,8 @@ from torchal.models.derivatives.copies import float64_copy
 from torchal.models.modules.curves import CURVES, Curve
 from torchal.models.modules.formula import Expression
 from torchal.models.modules.parser import names, parse
-from torchal.study.config.schema import LikelihoodSection, Recipe
+from torchal.study.config.schema import Recipe
+from torchal.study.config.sections import LikelihoodSection
 from torchal.study.setup.own_code import UserModule, trusted
 from torchal.tokens import split_response
 
