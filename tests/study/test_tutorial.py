@@ -103,4 +103,4 @@ def test_four_compounds_reach_their_goals_through_maps_and_grids(tmp_path):
         assert low < PANEL[name] < high
         assert max(high / estimate, estimate / low) < (1.51 if name == "C" else 1.31)
         assert printed[name] == pytest.approx(shown[name], rel=0.2)
-    assert "Goals met" in outputs[-2][0]
+    assert "Every goal is met" in outputs[-2][0]

@@ -53,7 +53,7 @@ class Recipe(Section):
 
     model: ModelSection
     likelihood: LikelihoodSection = LikelihoodSection()
-    parameters: Parameters = {}
+    parameters: Parameters = Field(default_factory=dict)
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     @model_validator(mode="after")
@@ -86,7 +86,7 @@ class Config(Recipe):
     ]
     round: RoundSection = RoundSection()
     goal: GoalSection = GoalSection()
-    compounds: Annotated[dict[Name, Compound], Field(max_length=MAX_COMPOUNDS)] = {}
+    compounds: dict[Name, Compound] = Field(default_factory=dict, max_length=MAX_COMPOUNDS)
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:

@@ -44,14 +44,18 @@ def with_numbers(typed: Mapping[str, str]) -> dict[str, float | str]:
     return {key: text if (x := as_number(text)) is None else x for key, text in typed.items()}
 
 
-def read_range(value: Any) -> tuple[float, float]:
+def _as_range(value: Any) -> tuple[float, float] | None:
     """From "0.01 to 50" or [0.01, 50]."""
     ends = value.lower().split(" to ") if isinstance(value, str) else value
     numbers = [as_number(end) for end in ends] if isinstance(ends, list | tuple) else []
     low, high = numbers if len(numbers) == 2 else (None, None)
-    if low is None or high is None or not low < high:
+    return None if low is None or high is None or not low < high else (low, high)
+
+
+def read_range(value: Any) -> tuple[float, float]:
+    if (ends := _as_range(value)) is None:
         raise ValueError(f'{value!r:.60} is not a range; write one such as "0.01 to 50"')
-    return low, high
+    return ends
 
 
 def read_parameter(value: Any) -> Any:
@@ -60,12 +64,10 @@ def read_parameter(value: Any) -> Any:
         return value
     if (number := as_number(value)) is not None:
         return {"guess": number}
-    try:
-        read_range(value)
-    except ValueError:
+    if _as_range(value) is None:
         raise ValueError(
             f'{value!r:.60} is not valid; give a guess, or a range such as "0.01 to 50"'
-        ) from None
+        )
     return {"range": value}
 
 

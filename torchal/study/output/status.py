@@ -16,6 +16,8 @@ from torchal.study.planning.goal import Progress
 from torchal.study.sheets.numerals import brief
 from torchal.study.storage.record import MAX_RUNS, Record
 
+_STATES = ("met", "not met", "inactive", "retired")
+
 
 @dataclass(frozen=True)
 class Status:
@@ -73,13 +75,10 @@ class Status:
             return ["No goal is set."]
         if self.compounds:
             states = Counter(each.state for each in self.compounds.values())
-            tally = ", ".join(f"{count} {state}" for state, count in states.items() if state)
-            met = "met" if self.goal_met else "not met"
-            return [
-                f"Goals {met}, with {100 * self.confidence:g}% confidence: {tally}.",
-                *self.agreement,
-                *self.needs,
-            ]
+            tally = ", ".join(f"{states[state]} {state}" for state in _STATES if states[state])
+            verdict = "Every goal is met" if self.goal_met else "Not every goal is met"
+            first = f"{verdict}, with {100 * self.confidence:g}% confidence: {tally}."
+            return [first, *self.agreement, *self.needs]
         goal = f"{'; '.join(map(str, self.aims))}, with {100 * self.confidence:g}% confidence"
         lines = [f"Goal {'met' if self.goal_met else 'not met'}: {goal}."]
         if self.progress and not self.is_inactive:

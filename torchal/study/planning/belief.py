@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import scipy.special
 import torch
@@ -184,8 +184,9 @@ class Outlook(Analysis):
     @cached_property
     def _limited(self) -> tuple[BoundModel, float]:
         bound, scale = self._unlimited
-        if self.limits is None or not isinstance(noise := bound.likelihood, Gaussian):
+        if self.limits is None:
             return bound, scale
+        noise = cast(Gaussian, bound.likelihood)  # study.toml gives no other family any limits
         sd = scale * (noise.sd if isinstance(noise.sd, float) else 1.0)
         return bound.with_likelihood(replace(noise, sd=sd, limits=self.limits)), 1.0
 
