@@ -21,7 +21,7 @@ class Blobs:
         optimiser = torch.optim.SGD(module.parameters(), lr=0.3)
         for _ in range(15):
             optimiser.zero_grad()
-            nn.functional.cross_entropy(module(nn.functional.dropout(x, 0.05)), y).backward()
+            nn.functional.cross_entropy(module(x), y).backward()
             optimiser.step()
         return module
 

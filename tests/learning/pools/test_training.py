@@ -28,6 +28,20 @@ def test_train_gets_a_fresh_copy_and_nothing_of_the_callers_changes(blobs):
     assert torch.allclose(result.fit.predict(blobs.x).float(), result.fit.model.module(blobs.x))
 
 
+def test_draws_during_training_are_neither_reseeded_nor_rewound(blobs):
+    draws = []
+
+    def train(module, x, y):
+        draws.append(torch.rand(()))
+        return blobs.train(module, x, y)
+
+    torch.manual_seed(0)
+    blobs.trainer(train=train).run(blobs.oracle)
+    draws.append(torch.rand(()))
+    torch.manual_seed(0)
+    assert draws == [torch.rand(()) for _ in range(4)]
+
+
 @pytest.mark.parametrize(
     ("wrap", "unwrap"),
     [
@@ -43,7 +57,7 @@ def test_train_gets_a_fresh_copy_and_nothing_of_the_callers_changes(blobs):
 )
 def test_train_gets_rows_in_the_pools_own_form(blobs, wrap, unwrap):
     def train(module, x, y):
-        return blobs.train(module, unwrap(x).float().contiguous(), y)
+        return blobs.train(module, unwrap(x).float(), y)
 
     given = range(20), blobs.y[:20]
     result = blobs.trainer(rows=wrap(blobs.x), train=train, test=0.2).run(blobs.oracle, given=given)

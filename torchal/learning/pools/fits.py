@@ -97,7 +97,7 @@ class Fits:
             return own_fit(
                 model, self.population, self.pool.table(indices), y, seed, self._restarts
             )
-        fit = trained(self._train, model, x, y, seed)
+        fit = trained(self._train, model, x, y)
         if (count := outputs(fit.model, self.pool.take(indices[:2])).shape[1]) != y.shape[1]:
             raise ValueError(
                 f"train returned a module with {count} outputs, but the model has {y.shape[1]}; "

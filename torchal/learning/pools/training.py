@@ -1,7 +1,6 @@
 """A model from some of a pool's rows, by the user's own training."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,13 +39,13 @@ def outputs(model: Model, rows: Any) -> Tensor:
     return torch.cat([chunk for _, chunk in outputs_over(model, rows)]).double()
 
 
-def trained(train: Train, model: Model, x: Any, y: Tensor, seed: int) -> Trained:
+def trained(train: Train, model: Model, x: Any, y: Tensor) -> Trained:
     """`y`, (n, c), is as the likelihood encodes it."""
     labels = model.likelihood.decode(y)
     if labels.is_floating_point() or not (y.amax(1) == 1).all():  # or classes with probabilities
         dtype = next(model.module.parameters()).dtype
         labels = y.squeeze(1).to(torch.promote_types(dtype, torch.float32), copy=True)
-    with _seeded(seed, model.device), torch.enable_grad():
+    with torch.enable_grad():
         module = train(
             copied(model.module), x, labels.to(x.device if torch.is_tensor(x) else "cpu")
         )
@@ -72,19 +71,3 @@ def _with_all_classes(head: nn.Linear, seen: list[int], count: int) -> nn.Linear
     head.weight, head.bias = nn.Parameter(wide), nn.Parameter(shift, head.bias.requires_grad)
     head.out_features = count
     return head
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """So that shuffling and dropout are the same in a run that was resumed."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators += torch.cuda.default_generators
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
