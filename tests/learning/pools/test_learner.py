@@ -199,3 +199,18 @@ def test_a_pool_and_a_population_are_not_confused(blobs):
             ours.ask(theirs.start())
     with pytest.raises(ValueError, match="cannot be simulated"):
         tal.risk(pooled, model.module, 2)
+
+
+def test_the_picks_know_nothing_of_the_reserve(blobs, tmp_path):
+    def picks(rows):
+        trainer = blobs.trainer(rows=rows, test=0.25, train=train)
+        result = trainer.run(blobs.oracle)
+        return result.indices[~torch.isin(result.indices, result.test.indices)]
+
+    def train(module, x, y):
+        return blobs.train(module, torch.tensor(x.tolist()), y)
+
+    moved = blobs.x.clone()
+    moved[list(blobs.trainer(test=0.25).start().ledger.reserve), 0] += 5
+    np.save(tmp_path / "rows.npy", moved.numpy())
+    assert picks(blobs.x).equal(picks(np.load(tmp_path / "rows.npy", mmap_mode="r")))

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
+import torch
 
+from experiments.labelling import error_estimate
 from torchal.learning.pools.sample import drawn, error_rate, rms_error
 from torchal.learning.pools.state import Ledger
 
@@ -66,3 +68,11 @@ def test_labels_that_all_agree_leave_some_doubt(count, wrong):
     )
     assert rate == wrong
     assert 3.84 / (count + 3.84) < high - low <= 1  # Wilson's width
+
+
+def test_the_estimate_on_banking77_is_near_the_held_out_error(reference_data):
+    stored = np.load(reference_data / "pools" / "banking77.npz")
+    x, y = torch.from_numpy(stored["x"]).float() / 500, torch.from_numpy(stored["y"]).long()
+    case = error_estimate.Case("", budget=1000, test=0.5)
+    truth, _, low, high, *_ = error_estimate.repeat(case, x, y, seed=0, by_select=False)
+    assert truth - 0.1 < low < truth < high < truth + 0.1

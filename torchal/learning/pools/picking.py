@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchal.learning.pools.fits import Fits
-from torchal.learning.pools.state import PoolState
+from torchal.learning.pools.state import PoolState, index_tensor
 from torchal.learning.strategies.auto.strategy import Auto
 from torchal.learning.strategies.baselines import Passive, SpaceFilling
 from torchal.models.model import Model
@@ -44,10 +44,16 @@ class Picker:
         known = torch.cat([state.training[0], state.skipped.sort().values])
         options = {
             "given": pool.take(known) if len(known) else None,
-            "exclude": pool.without(free),
             "seed": state.seed(f"picks {len(known)}"),
         }
-        return _checked(pick(model, pool.pool.rows, count, **options), count, free)
+        if not state.ledger.reserve or getattr(pick, "func", pick) not in (select, cover):
+            picks = pick(model, pool.pool.rows, count, exclude=pool.without(free), **options)
+            return _checked(picks, count, free)
+        # These two serve every row that they see, so they would flatter the test sample.
+        seen = pool.without(index_tensor(state.ledger.reserve))
+        is_free = torch.isin(seen, free)
+        picks = pick(model, pool.part(seen), count, exclude=torch.where(~is_free)[0], **options)
+        return seen[_checked(picks, count, torch.where(is_free)[0])]
 
 
 def _checked(picks: Selection | Tensor, count: int, free: Tensor) -> Tensor:

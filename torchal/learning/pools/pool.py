@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from torchal.models.arrays import Array, as_tensor
 from torchal.models.derivatives.batch import Batch, Inputs
@@ -68,6 +69,11 @@ class BoundPool:
 
     def take(self, indices: Tensor) -> Any:
         return take(self.pool.rows, indices)
+
+    def part(self, indices: Tensor) -> Any:
+        """As `take`, but a memory map stays on disk."""
+        rows = self.pool.rows
+        return Subset(rows, indices.tolist()) if isinstance(rows, np.memmap) else self.take(indices)
 
     def table(self, indices: Tensor) -> Tensor:
         """These rows as one float64 tensor, as torchal's own fit needs them."""

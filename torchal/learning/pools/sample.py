@@ -17,7 +17,7 @@ from torch import Tensor
 from torchal.learning.pools.state import Ledger
 from torchal.numerics.streams import Streams
 
-_TILT = 3.0
+_TILT = 2.0
 """The most doubtful row is 1 + this times as likely to be drawn as the surest."""
 _RESERVE, _RESERVE_PER_LABEL = 4096, 4
 """The reserve is the test sample's share of the pool, unless that is more than both of these."""
