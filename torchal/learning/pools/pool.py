@@ -72,8 +72,8 @@ class BoundPool:
 
     def part(self, indices: Tensor) -> Any:
         """As `take`, but a memory map stays on disk."""
-        rows = self.pool.rows
-        return Subset(rows, indices.tolist()) if isinstance(rows, np.memmap) else self.take(indices)
+        rows, is_mapped = self.pool.rows, isinstance(self.pool.rows, np.memmap)
+        return Subset(rows, indices.tolist()) if is_mapped else self.take(indices)
 
     def table(self, indices: Tensor) -> Tensor:
         """These rows as one float64 tensor, as torchal's own fit needs them."""
