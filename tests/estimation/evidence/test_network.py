@@ -174,6 +174,11 @@ def test_a_pretrained_start_is_kept():
     assert tuned < 0.03 < fresh / 2
 
 
+def test_a_start_that_the_units_saturate_is_not_searched_from(fit):
+    own = nn.utils.parameters_to_vector(perceptron(16).parameters()).double()
+    assert not torch.isclose(fit.starts, own, rtol=1e-3).all(1).any()
+
+
 def test_frozen_layers_and_named_inputs_survive():
     network, table = perceptron(12, 12), pd.DataFrame(UNIT.numpy(), columns=["p", "d", "t"])
     model = tal.Model(network, tal.Gaussian(), frozen=["0.weight", "0.bias"])

@@ -19,8 +19,9 @@ _ROUNDS, _BRIEF_ROUNDS = 25, 9
 _THRIFT, _CAUTION = 0.9, 1.4
 """Laplace's approximation takes the hidden units as given, though they too were fitted to the data.
 Uncorrected, the widths come out too large and the noise too small."""
-_TEMPERING = 0.15
-"""The members' shares follow their evidence to this power, since that is known only roughly."""
+_TEMPERING, _BRIEF_TEMPERING = 0.15, 0.03
+"""The members' shares follow their evidence to this power, since that is known only roughly.
+In choosing inputs, the runners-up count for more: where they disagree is where to look."""
 _LEAST_SHARE = 0.02
 """Of the leader's. A member with less is left out."""
 
@@ -41,7 +42,11 @@ def network_estimate(
     )
 
     evidence, order = tuned.evidence.view(count, members).sort(descending=True, stable=True)
-    shares = (_TEMPERING * (evidence - evidence[:, :1])).exp().nan_to_num(0)
+    shares = (
+        ((_BRIEF_TEMPERING if brief else _TEMPERING) * (evidence - evidence[:, :1]))
+        .exp()
+        .nan_to_num(0)
+    )
     shares[:, 0] = 1
     if isinstance(model.module, Average):  # or each refit would multiply its size
         shares[:, 1:] = 0

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.evidence.layers import layers_of
-from torchal.estimation.evidence.units import Units
+from torchal.estimation.evidence.units import Units, is_trained
 from torchal.estimation.observations import Observations
 from torchal.models.model import BoundModel
 
 _FIRST_GAIN, _HIDDEN_GAIN, _LAST_GAIN = 0.7, 1.5, 2.0
 """A weight's first width, times the root of its unit's inputs: a smooth function of y's size."""
+_FIRST_BIAS = 2.0
+"""Many units then bend beyond the inputs' range, and their tails make products and growth."""
 _VARIETY = 2.0
 """The members' first layers range from this much smoother than that to this much rougher."""
 _START, _ANCHOR = 0.6, 0.5
@@ -52,8 +54,8 @@ class Search(NamedTuple):
 def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor) -> Search:
     """M searches for each data set, from N(0, 1) draws, (R, M, P), flattened to one axis.
 
-    There is a width for each input, and for each later tensor. The last of several searches is
-    centred on the module as it came, and wins if that was trained on something like these data.
+    There is a width for each input, and for each later tensor. If the module as it came suits the
+    data, the last of several searches is centred on it.
     """
     count, members, size = normal.shape
     widths, groups = sizes_of(model), torch.empty_like(model.start, dtype=torch.long)
@@ -71,15 +73,17 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
                 groups.max() + 1 + torch.arange(inputs, device=model.device)[:, None]
             )
         if layer.biases is not None:
-            widths[layer.biases] = 1.0
-        drawn[layer.places], first[layer.places] = True, layer.is_first
+            widths[layer.biases] = _FIRST_BIAS if layer.is_first else 1.0
+        drawn[layer.places], first[layer.weights] = True, layer.is_first
 
     spaced = torch.linspace(-1, 1, members - 1, dtype=normal.dtype, device=model.device)
     roughness = _VARIETY ** torch.cat([spaced * (members > 2), normal.new_zeros(1)])
     widths = (widths * roughness[:, None].where(first, 1.0)).expand_as(normal)
     own = units.standard(model.start.expand(count, -1))[:, None]
-    drawn = drawn.repeat(members, 1)
-    drawn[-1] &= members == 1
+    blank = units.theta(own[:, 0].masked_fill(drawn, 0))
+    kept = is_trained(model, data, model.start.expand(count, -1), blank) & (members > 1)
+    drawn = drawn.repeat(count, members, 1)
+    drawn[:, -1] &= ~kept[:, None]
     centre, normal = own.masked_fill(drawn, 0), normal * drawn * (not model.is_linear)
     point, anchor = centre + _START * widths * normal, _ANCHOR * normal
     point, widths, centre, anchor = (each.flatten(0, 1) for each in (point, widths, centre, anchor))

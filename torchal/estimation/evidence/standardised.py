@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchal.estimation.evidence.units import Units
+from torchal.estimation.evidence.units import Units, is_trained
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.pipeline import estimate
-from torchal.estimation.solve.plan import sample_rows
-from torchal.estimation.tiles import fitted_outputs
 from torchal.models.derivatives.backends import Pullback
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import LBFGS
@@ -47,14 +45,8 @@ class _Standardised(BoundModel):
 
     def read(self, data: Observations, starts: Tensor) -> Tensor:
         """`starts`, (S, P), taken as meant for standardised data, unless they suit these better."""
-        data, trained = sample_rows(self, data).filled(), self._units.standard(starts)
-
-        def loss(point: Tensor) -> Tensor:
-            outputs = fitted_outputs(self, data.x.expand(len(point), *data.x.shape[1:]), point)
-            return data.scaled(data.loss(self.likelihood, outputs)).sum((1, 2))
-
-        # A saturated network can be a fair constant, so being a little better is not enough.
-        return torch.where((loss(trained) < loss(0 * starts) / 2)[:, None], trained, starts)
+        trained = is_trained(self._natural, data, starts, self._units.theta(0 * starts))
+        return torch.where(trained[:, None], self._units.standard(starts), starts)
 
     def outputs(self, theta: Tensor, x: Tensor) -> Tensor:
         return self._natural.outputs(self._units.theta(theta), x)

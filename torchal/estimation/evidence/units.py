@@ -19,6 +19,7 @@ from torchal.numerics.samplers import golden
 _STRETCH, _CROWDED = 0.12, 0.2
 """An input is crowded at a quantile if the rows within this share of it take up less than so much
 of the room that evenly spread ones would."""
+_TRAINED = 0.8
 _LOGIT_RANGE = 8.0
 """The logits of a clear choice differ by about this much."""
 
@@ -78,6 +79,20 @@ class Units(NamedTuple):
             field.view(len(field), *[1] * (slopes.ndim - 2), -1) for field in self
         )
         return slopes.gather(-1, bias.expand_as(slopes)).mul_(spill).addcmul_(slopes, scale)
+
+
+def is_trained(model: BoundModel, data: Observations, theta: Tensor, blank: Tensor) -> Tensor:
+    """Which of `theta`, (R, P), fit the data clearly better than the constant network `blank`.
+
+    A network that the user's units saturate can be a fair constant, but is no place to start from.
+    """
+    data = sample_rows(model, data).filled()
+    x = data.x.expand(len(theta), *data.x.shape[1:])
+    own, constant = (
+        data.scaled(data.loss(model.likelihood, fitted_outputs(model, x, each))).sum((1, 2))
+        for each in (theta, blank)
+    )
+    return own < _TRAINED * constant
 
 
 def _centre_and_size(inputs: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
