@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchal.estimation.controls import BACKGROUND
-from torchal.estimation.solve.plan import MAX_PARAMETERS
+from torchal.estimation.solve.plan import FitPlan
 from torchal.prose import counted, listed
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def summarise(fit: "Fit", level: float, row_names: Sequence[object] | None) -> S
     table: list[list[str]] = []
     if fit._best.ensemble is not None and not fit._model.is_linear:  # its weights mean nothing
         notes = [fit.message, *_noise(fit), *_checks(fit, row_names)]
-    elif len(fit.names) > MAX_PARAMETERS:
+    elif not FitPlan(model).affords_covariance:
         notes = [fit.message, f"Its {len(fit.names):,} parameters are too many for errors."]
     else:
         table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *fit._remarks()]

@@ -7,6 +7,7 @@ from torchal.errors import UndefinedError
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.objective import Objective
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.tiles import fitted_outputs, information_root
 from torchal.estimation.uncertainty.covariance import Covariance
 from torchal.models.arrays import finite_rows
@@ -15,8 +16,6 @@ from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import identity_like
 from torchal.numerics.optimiser.step import Evaluation
-
-_MOST_PROBED = 50
 
 
 def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> None:
@@ -76,7 +75,7 @@ def on_plateau(
     """
     theta, plateau = fit.theta[0], _dragged(fit.theta[0], covariance, errors)
     (suspects,) = torch.where(errors.isfinite() & (errors > 1e3 * theta.abs()))
-    if not 0 < len(suspects) <= _MOST_PROBED or model.is_linear:
+    if model.is_linear or not (len(suspects) and FitPlan(model).affords_probing(len(suspects))):
         return plateau
     data, root = fit.weighed(model, data), covariance.root[0]
     here = information_root(model, data, fit.theta)[0]

@@ -25,9 +25,6 @@ from torchal.numerics.linalg import eigh
 from torchal.numerics.samplers import golden
 from torchal.numerics.streams import Streams
 
-_MOST_OUTPUTS = 8
-"""More outputs are tested in this many mixtures, or the cost would grow as their cube."""
-
 
 class LackOfFit(NamedTuple):
     """The result of `Fit.lack_of_fit`: a test of the model's shape against a richer rival."""
@@ -156,7 +153,7 @@ def _smooth_departures(
                 scatter[tile.group] += rows.mT @ rows
 
     followed, raw = gram[:, :width, width:], gram[:, width:, width:]
-    independent = min(outputs.shape[2] - traits_of(model).is_choice, _MOST_OUTPUTS)
+    independent = min(outputs.shape[2] - traits_of(model).is_choice, FitPlan(model).tested_outputs)
     sizes, shapes = _leading(raw - followed.mT @ followed, wanted * independent)
     trace = raw.diagonal(dim1=1, dim2=2).sum(1, keepdim=True)
     order = torch.arange(sizes.shape[1], device=theta.device)
@@ -174,10 +171,10 @@ def _smooth_departures(
 def _mixtures(model: BoundModel, data: Observations, outputs: Tensor) -> Tensor:
     """The directions, (R, c, k), in which the outputs may depart: each alone, if they are few."""
     count, _, width = outputs.shape
-    if width <= _MOST_OUTPUTS:
+    if width <= (tested := FitPlan(model).tested_outputs):
         return torch.eye(width, dtype=outputs.dtype, device=outputs.device).expand(count, -1, -1)
     information = data.scaled(model.likelihood.information(outputs).expand_as(outputs)).sum(1)
-    normal = Streams(0, range(1), outputs.device).normal("mixtures", width, _MOST_OUTPUTS)
+    normal = Streams(0, range(1), outputs.device).normal("mixtures", width, tested)
     return normal * information.rsqrt().nan_to_num(0, 0)[..., None]
 
 

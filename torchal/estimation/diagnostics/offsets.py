@@ -28,7 +28,7 @@ def require_near_origin(model: BoundModel, data: Observations, fit: Estimate) ->
     parameters.
     """
     plan = FitPlan.of(model, data)
-    if data.x.ndim != 3 or model.has_prior or not plan.affords_fisher or model.is_looped:
+    if data.x.ndim != 3 or model.has_prior or not plan.affords_second_fit:
         return
     data = sample_rows(model, data).filled()
     low, high = data.x[0].aminmax(dim=0)

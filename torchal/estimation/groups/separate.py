@@ -9,10 +9,9 @@ from torchal.estimation.groups.model import GroupedModel
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.pipeline import estimate
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.solve.starts import with_data_start
 from torchal.numerics.optimiser.lbfgs import LBFGS
-
-_MOST_ROWS = 256
 
 
 def separate_estimate(model: GroupedModel, data: Observations, theta: Tensor) -> Estimate:
@@ -27,7 +26,7 @@ def _from_each_group(model: GroupedModel, data: Observations, theta: Tensor) -> 
     """The groups are a batch of data sets. One with fewer rows than the longest repeats them."""
     rows, numbers = model.split(data.x)
     counts, order = numbers[0].bincount(), numbers[0].argsort(stable=True)
-    length = min(int(counts.max()), _MOST_ROWS)
+    length = FitPlan(model.base, int(counts.max())).group_start_rows
     steps = torch.arange(length, device=theta.device) * counts[:, None] // length
     kept = order[(counts.cumsum(0) - counts)[:, None] + steps]
     each = replace(data, x=rows)[torch.zeros_like(kept), kept]

@@ -72,7 +72,16 @@ class FitPlan:
     @property
     def affords_probes(self) -> bool:
         """Whether to spend a Jacobian, or a search, on each parameter."""
-        return self._parameters <= 50 and not self.model.is_looped
+        return self.affords_probing(self._parameters) and not self.model.is_looped
+
+    def affords_probing(self, count: int) -> bool:
+        """Whether to spend a Jacobian on each of so many parameters."""
+        return count <= 50
+
+    @property
+    def affords_second_fit(self) -> bool:
+        """Whether it is quick enough to fit again, only to learn more of the first fit."""
+        return self.affords_fisher and not self.model.is_looped
 
     def affords_profiles(self, count: int) -> bool:
         """Whether to spend some dozens of Jacobians on each end of so many intervals.
@@ -82,8 +91,7 @@ class FitPlan:
         model = self.model
         has_layers = not model.is_linear and any(len(shape) > 1 for shape in model.shapes.values())
         budget = 2**23 if self._responses < 50 * self._parameters else 2**20
-        is_quick = self.affords_fisher and not model.is_looped and not has_layers
-        return is_quick and count * self._derivatives <= budget
+        return self.affords_second_fit and not has_layers and count * self._derivatives <= budget
 
     @property
     def affords_refinement(self) -> bool:
@@ -103,7 +111,7 @@ class FitPlan:
     @property
     def restarts(self) -> int:
         """The default. With a tiny Jacobian, many starts take hardly longer than one."""
-        if not self.affords_fisher or self.model.is_looped:
+        if not self.affords_second_fit:
             return 0
         return 15 if self._derivatives <= 2**11 else DEFAULT_RESTARTS
 
@@ -116,6 +124,21 @@ class FitPlan:
     def sample_size(self) -> int:
         """A linear model needs fewer: it has one optimum, so a poor sample only costs steps."""
         return max(2**11, 16 * self._parameters) if self.model.is_linear else 2**13
+
+    @property
+    def scatter_rows(self) -> int:
+        """How many rows show the noise's shape. Each is scored under hundreds of shapes."""
+        return min(self.rows, 2**11)
+
+    @property
+    def group_start_rows(self) -> int:
+        """How many of a group's rows suggest its starting values."""
+        return min(self.rows, 2**8)
+
+    @property
+    def tested_outputs(self) -> int:
+        """Lack of fit tests more outputs in so many mixtures, or it would cost their cube."""
+        return min(self.model.output_count, 8)
 
     @property
     def has_many_rows(self) -> bool:

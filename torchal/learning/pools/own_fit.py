@@ -8,7 +8,7 @@ from torch import Tensor
 from torchal.estimation.fitter import checked_fit
 from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
-from torchal.estimation.solve.plan import MAX_PARAMETERS
+from torchal.estimation.solve.plan import FitPlan
 from torchal.learning.pools.pool import BoundPool
 from torchal.learning.run.result import is_contradicted
 from torchal.learning.strategy import Batch, Setting
@@ -33,7 +33,7 @@ def own_fit(
     bound, data = BoundModel(model, x), Observations(x[None], y[None].to(x.device))
     setting = Setting(bound, population, len(x), restarts)
     batch = Batch(Streams(seed, range(1), x.device), data, data.x, data.x)
-    fitter = setting.fitter(batch, wary=len(bound.start) <= MAX_PARAMETERS)
+    fitter = setting.fitter(batch, wary=FitPlan(bound).affords_covariance)
     starts = setting.starts(batch)
     fit = checked_fit(bound, data, fitter(data, starts))
     if not is_contradicted(fit):
