@@ -254,3 +254,14 @@ def test_overdispersed_counts_are_not_all_outliers(errors):
     assert fit.outliers() == []
     counts[11] *= 4
     assert tal.fit(model, x, counts, errors=errors).outliers() == [11]
+
+
+def test_a_fit_says_how_its_derivatives_came():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (1 if self.weight.item() > -100 else 2)
+
+    assert fit_formula("y ~ a + b*x", {"a": 1, "b": 1}).derivatives.way == "unrolled"
+    looped = tal.fit(tal.Model(Branching(1, 1), tal.Gaussian()), X, Y).derivatives
+    assert looped.way == "loop"
+    assert "vmap" in looped.reason

@@ -30,6 +30,7 @@ from torchal.estimation.uncertainty.delta_method import Method, Uncertainty
 from torchal.estimation.uncertainty.intervals import BandKind, Interval, band
 from torchal.estimation.uncertainty.levels import require_level
 from torchal.models.arrays import Array, require_count
+from torchal.models.derivatives.backends import Derivatives
 from torchal.models.likelihoods import Likelihood
 from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import BoundModel, Model
@@ -111,6 +112,11 @@ class Fit:
         return " ".join(
             [describe(self._model, self._status, names, self.regularised), *self._notes]
         )
+
+    @property
+    def derivatives(self) -> Derivatives:
+        """The `way` by which the Jacobians came, and the `reason` why no faster one served."""
+        return self._model.derivatives
 
     @property
     def identified(self) -> bool:
