@@ -23,7 +23,6 @@ from torchal.models.arrays import (
     require_same_index,
 )
 from torchal.models.group_sd import read_random
-from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.model import BoundModel, Model
 from torchal.numerics.streams import Streams
 
@@ -99,7 +98,7 @@ def quiet_fit(
     columns = {"weights": weights, "trials": trials, "censored": censored, "groups": groups}
     require_same_index({"x": x, "y": y, **columns})
     stated = model.likelihood
-    model = replace(model, likelihood=_to_begin_with(stated)).named_by(x)
+    model = replace(model, likelihood=stated.to_begin_with()).named_by(x)
     rows = model.rows(x)
     seed = require_count(seed, "seed", minimum=0)
     restarts = None if restarts is None else require_count(restarts, "restarts", minimum=0)
@@ -121,9 +120,7 @@ def quiet_fit(
     else:
         require_begun(bound, data, best)
         result = grouped_fit(*grouped, best, read_random(model.random))
-    if isinstance(stated, Gaussian) and stated.learns_power:
-        return with_growth(result, stated)
-    return result
+    return with_growth(result, stated) if stated.learns_power else result
 
 
 def _searched(
@@ -158,14 +155,6 @@ def _searched(
             "prior_sd a number, or leave it out."
         )
     return estimate(model, data, starts, solver=solver)
-
-
-def _to_begin_with(stated: Likelihood) -> Likelihood:
-    """Limits become marks on the data, and a power that is to be found starts at 0."""
-    if not isinstance(stated, Gaussian) or not (stated.limits or stated.learns_power):
-        return stated
-    stated = replace(stated, limits=None)
-    return replace(stated, power=0.0, floor=0.0) if stated.learns_power else stated
 
 
 def _require_groups(model: Model, data: Observations, groups: object) -> None:

@@ -13,7 +13,7 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import known_noise, noise_of
 from torchal.estimation.solve.plan import FitPlan
 from torchal.models.derivatives.backends import transposed_product
-from torchal.models.likelihoods import Gaussian
+from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
 from torchal.numerics.quadrature import product
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from torchal.estimation.result import Fit
 
 _MOST_ROUNDS = 12
-_MOST_ROWS = 2048
 _NODES = 9
 _SHOWN, _CLEAR = 3.84 / 2, 6.63 / 2
 """Gains in log-likelihood that chance gives in 2.5% and in 0.5% of fits to even noise."""
@@ -32,7 +31,7 @@ _FLOORS = math.log(0.01), math.log(3)
 
 
 class Growth(NamedTuple):
-    likelihood: Gaussian
+    likelihood: Likelihood
     gain: float
     """In log-likelihood, over constant noise."""
 
@@ -48,17 +47,16 @@ class Scatter(NamedTuple):
     def of(cls, fit: "Fit", unbiased: bool) -> "Scatter":
         """`unbiased` gives the residuals back what their leverage took, which few rows need."""
         model, data = fit._model, fit._data.filled()
-        assert isinstance(model.likelihood, Gaussian)
-        if has_many := (rows := data.y.shape[1]) > _MOST_ROWS:
-            data = data[:, (rows * golden(_MOST_ROWS, model.device)).long()]
+        plan = FitPlan.of(model, data)
+        if has_many := plan.rows > plan.scatter_rows:
+            data = data[:, (plan.rows * golden(plan.scatter_rows, model.device)).long()]
         means = fit._best.outputs(model, data.x)
         if unbiased and not has_many and (leverage := fit._leverage()) is not None:
             y = means + (data.y - means) * (1 - leverage).clamp(min=1e-3).rsqrt()
             data = replace(data, y=y.where(data.measured, data.y)).sharpened(
                 (leverage < 0.99).to(y)
             )
-        constant = Gaussian(shared=model.likelihood.shared)
-        return cls(model.with_likelihood(constant), data, means)
+        return cls(model.with_likelihood(_shaped(model.likelihood, 0.0, 0.0)), data, means)
 
     @property
     def is_one_signed(self) -> bool:
@@ -113,9 +111,8 @@ class Scatter(NamedTuple):
             gain, step = float(values[best] - values[0]), (high - low) / (_NODES - 1)
             low, high = (nodes[best] - step).maximum(lowest), (nodes[best] + step).minimum(highest)
         power = round(float(nodes[best, 0]), 3)
-        shape = {"power": power, "floor": float(f"{levels[best]:.3g}") if power else 0.0}
-        assert isinstance(self.model.likelihood, Gaussian)
-        return Growth(replace(self.model.likelihood, **shape), gain)  # type: ignore[arg-type]
+        floor = float(f"{levels[best]:.3g}") if power else 0.0
+        return Growth(_shaped(self.model.likelihood, power, floor), gain)
 
     def _log_likelihoods(self, powers: Tensor, floors: Tensor) -> Tensor:
         """The shapes are a batch of data sets, each with its own precisions."""
@@ -126,14 +123,15 @@ class Scatter(NamedTuple):
         return log_likelihood_at(self.model, data, means, noise)
 
 
-def with_growth(constant: "Fit", stated: Gaussian) -> "Fit":
+def with_growth(constant: "Fit", stated: Likelihood) -> "Fit":
     """From a fit under `constant` noise, find the noise's shape and fit again, by turns."""
-    fit, choosing = constant, stated.power == "choose"
+    power, floor = stated.growth
+    fit, choosing = constant, power == "choose"
     for _ in range(_MOST_ROUNDS if constant._has_residuals else 0):
         scatter = Scatter.of(fit, unbiased=choosing)
         if not (scatter.means.isfinite().all() and scatter.means.any()):
             break
-        found = scatter.chosen(stated.floor) if choosing else scatter.estimated(stated.floor)
+        found = scatter.chosen(floor) if choosing else scatter.estimated(floor)
         if choosing and fit is constant and not found.gain > _SHOWN:
             break
         before, means = fit._model.likelihood.noise_variance(scatter.means), scatter.means
@@ -144,10 +142,9 @@ def with_growth(constant: "Fit", stated: Gaussian) -> "Fit":
         if not again.converged and fit.converged:
             break
         fit = again
-    shape = fit._model.likelihood
-    assert isinstance(shape, Gaussian)
+    found_power, found_floor = fit._model.likelihood.growth
     fit._growth_was_sought = True
-    fit._growth_parameters = (shape.power not in (0, 1)) + (shape.floor not in (0, stated.floor))
+    fit._growth_parameters = (found_power not in (0, 1)) + (found_floor not in (0, floor))
     return fit
 
 
@@ -163,10 +160,10 @@ def growth_remarks(fit: "Fit") -> Iterator[str]:
         )
 
 
-def uneven_noise(fit: "Fit") -> Gaussian | None:
+def uneven_noise(fit: "Fit") -> Likelihood | None:
     """Noise that suits a least-squares fit clearly better, and not for one wild reading's sake."""
     likelihood = fit._model.likelihood
-    is_plain = isinstance(likelihood, Gaussian) and not (likelihood.sd or likelihood.power)
+    is_plain = not likelihood.growth[0] and likelihood.with_growth(0.0, 0.0) is not None
     if not is_plain or fit.sandwich or fit._growth_was_sought:
         return None
     if not (FitPlan(fit._model).affords_fisher and fit._has_residuals):
@@ -176,3 +173,9 @@ def uneven_noise(fit: "Fit") -> Gaussian | None:
         return None
     rest = scatter.without_the_wildest(fit._best.theta)
     return scatter.chosen(0).likelihood if rest.chosen(0, zooms=1).gain > _SHOWN else None
+
+
+def _shaped(likelihood: Likelihood, power: float, floor: float) -> Likelihood:
+    if (shaped := likelihood.with_growth(power, floor)) is None:
+        raise TypeError(f"{likelihood} leaves its power to the fit; define its with_growth.")
+    return shaped

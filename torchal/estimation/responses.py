@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.models.arrays import Array, as_columns, as_tensor, require_finite
-from torchal.models.likelihoods import Gaussian, Likelihood
+from torchal.models.likelihoods import Likelihood
 from torchal.models.likelihoods.base import missing_outputs, refuse
 from torchal.models.likelihoods.counts import is_fractional
 
@@ -54,9 +54,8 @@ def with_weights(data: Observations, weights: Array | None, errors: Errors | Non
 
 def with_censoring(data: Observations, censored: Array | None, stated: Likelihood) -> Observations:
     """The sides that were given, and those that follow from the likelihood's limits."""
-    y = data.y[0]
-    has_limits = isinstance(stated, Gaussian) and stated.limits is not None
-    if censored is None and not has_limits:
+    y, (low, high) = data.y[0], stated.range
+    if censored is None and (low, high) == (-torch.inf, torch.inf):
         return data
     sides = torch.zeros_like(y)
     if censored is not None:
@@ -68,10 +67,8 @@ def with_censoring(data: Observations, censored: Array | None, stated: Likelihoo
         sides = as_columns(censored, "censored", (len(y), y.shape[1]), y.device)
         remedy = "give -1 for a response below y, +1 for one above, and otherwise 0"
         refuse((sides != 0) & (sides.abs() != 1), sides, "censored", remedy)
-    if isinstance(stated, Gaussian):
-        low, high = stated.range
-        y = y.where(sides != 0, y.clamp(low, high))
-        sides = sides.where(sides != 0, (y >= high).to(y) - (y <= low).to(y))
+    y = y.where(sides != 0, y.clamp(low, high))
+    sides = sides.where(sides != 0, (y >= high).to(y) - (y <= low).to(y))
     sides = sides.masked_fill(y.isnan(), 0)
     if not sides.any():
         return data

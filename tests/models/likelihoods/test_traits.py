@@ -144,3 +144,42 @@ def test_a_loss_that_refuses_the_probes_still_fits():
 
     fit = tal.fit(tal.Model(tal.Polynomial(0), Strict(tal.Poisson())), [0, 1, 2], [2, 3, 7])
     assert fit.predict([0]).exp().item() == pytest.approx(4)
+
+
+@pytest.mark.parametrize("link", ["logit", "cloglog"])
+@pytest.mark.parametrize("control", [0, 1])
+def test_a_wrapper_fits_an_untreated_control(link, control):
+    module, binomial = tal.Formula("y ~ s*log(x/L)", {"s": 1, "L": 2}), tal.Binomial(10, link)
+    built_in, own = (
+        tal.fit(tal.Model(module, likelihood), [0, 1, 2, 4, 8], [control, 1, 4, 7, 9])
+        for likelihood in (binomial, Wrapped(binomial))
+    )
+    assert own.converged
+    assert ("background" in own.parameters) == bool(control)
+    torch.testing.assert_close(own.parameters, built_in.parameters, rtol=1e-5, atol=0)
+
+
+def test_a_wrapper_can_have_limits_and_noise_that_grows():
+    class Reshapable(Wrapped):
+        range = property(lambda self: self.inner.range)
+        growth = property(lambda self: self.inner.growth)
+
+        def with_growth(self, power, floor):
+            return self.inner.with_growth(power, floor)
+
+        def tail(self, *arguments):
+            return self.inner.tail(*arguments)
+
+        def to_begin_with(self):
+            return self.inner.to_begin_with()
+
+    y = (1 + 20 * X) * np.random.default_rng(0).normal(1, 0.1, 30)
+    gaussian, line = (
+        tal.Gaussian(power="auto", limits=(2, None)),
+        tal.Formula("y ~ a + b*x", {"a": 1, "b": 1}),
+    )
+    built_in, own = (
+        tal.fit(tal.Model(line, each), X, y) for each in (gaussian, Reshapable(gaussian))
+    )
+    assert own.censored.any()
+    assert own.model.likelihood == built_in.model.likelihood != tal.Gaussian()

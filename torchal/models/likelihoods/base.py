@@ -1,7 +1,9 @@
 """What a fit, a design and a simulation need from a likelihood."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -33,6 +35,29 @@ class Likelihood(ABC):
     def shares_dispersion(self) -> bool:
         """Whether that size is one for all the outputs, and not one for each."""
         return True
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """Readings at or past these ends are censored."""
+        return -math.inf, math.inf
+
+    @property
+    def growth(self) -> tuple[float | Literal["auto", "choose"], float]:
+        """The power of the mean by which the noise is stated to grow, and its floor."""
+        return 0.0, 0.0
+
+    @property
+    def learns_power(self) -> bool:
+        """Whether `fit` is to find the power. Until then the noise counts as constant."""
+        return self.growth[0] in ("auto", "choose")
+
+    def with_growth(self, power: float, floor: float) -> "Likelihood | None":
+        """Itself with that `growth` and a size to estimate, or None if no fit may reshape it."""
+        return None
+
+    def to_begin_with(self) -> "Likelihood":
+        """What a fit first uses: the `range` is marked on the data, and a power to find is 0."""
+        return self
 
     def traits(self, outputs: int, device: Device = None) -> Traits:
         """What kind it is, for a module with so many outputs. By default that is measured."""

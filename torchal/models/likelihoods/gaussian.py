@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, cast
 
 import torch
@@ -50,9 +50,15 @@ class Gaussian(Likelihood):
             raise ValueError(f"floor={self.floor} has no effect alone; also set power, such as 1.")
 
     @property
-    def learns_power(self) -> bool:
-        """Whether `fit` is to find the power. Until then the noise counts as constant."""
-        return self.power in ("auto", "choose")
+    def growth(self) -> tuple[float | Literal["auto", "choose"], float]:
+        return self.power, self.floor
+
+    def with_growth(self, power: float, floor: float) -> "Gaussian | None":
+        return None if self.sd else replace(self, sd=None, power=power, floor=floor)
+
+    def to_begin_with(self) -> "Gaussian":
+        unlimited = replace(self, limits=None)
+        return replace(unlimited, power=0.0, floor=0.0) if self.learns_power else unlimited
 
     @property
     def estimates_dispersion(self) -> bool:
@@ -111,8 +117,9 @@ class Gaussian(Likelihood):
 
     @property
     def range(self) -> tuple[float, float]:
-        """The limits, with a number beyond all readings in place of None."""
-        low, high = self.limits or (None, None)
+        if self.limits is None:
+            return super().range
+        low, high = self.limits  # an open side stays finite, for the information's sake
         return -1e100 if low is None else low, 1e100 if high is None else high
 
     def log_peak(self, output: Tensor, y: Tensor, precision: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ def _cloglog_hazard(z: Tensor) -> Tensor:
 
 def _cloglog_logs(z: Tensor) -> tuple[Tensor, Tensor]:
     hazard = _cloglog_hazard(z)
-    log_p = torch.where(z > 0, (-(-hazard).exp()).log1p(), (-(-hazard).expm1()).log())
+    large = hazard.clamp(min=1)  # or autograd would find a NaN in the branch not taken
+    log_p = torch.where(z > 0, (-(-large).exp()).log1p(), (-(-hazard).expm1()).log())
     return torch.where(z < -_LARGEST_EXPONENT, z, log_p), -hazard
 
 
