@@ -62,6 +62,7 @@ class Problem:
             raise TypeError(
                 f"model is a {type(model).__name__}; pass Model(module, likelihood), or fit.model."
             )
+        model.require_one_group("A design", "For blocks, add groups= to exact_design or score.")
         model = model.named_by(space, given, criterion)
         self.space = require_space(space).bind(model)
         if isinstance(space, Points):

@@ -64,6 +64,7 @@ class Trainer:
         if not isinstance(model, Model):
             raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
         model.likelihood.check_settled()
+        model.require_one_group("Trainer")
         if population is None:
             raise TypeError("population is missing; pass a distribution, or unlabelled inputs.")
         self.strategy: Any = Auto() if strategy is None else strategy

@@ -114,6 +114,15 @@ class Model:
         names = None if self.columns.names else next(filter(None, map(column_names, sources)), None)
         return self if names is None else dataclasses.replace(self, inputs=names)
 
+    def require_one_group(self, user: str, remedy: str = "") -> None:
+        # Only a fit is told each row's group. Elsewhere these settings would be ignored.
+        if setting := "separate" if self.separate else "random" if self.random else None:
+            raise ValueError(
+                f"{user} cannot serve a model with {setting}={list(getattr(self, setting))}, which "
+                f"is for fit(groups=); for one group, pass dataclasses.replace(model, "
+                f"separate=(), random=()).{remedy and ' '}{remedy}"
+            )
+
     @property
     def stated_prior_sd(self) -> float | None:
         # The prior's width, unless there is none or a fit has yet to choose it.

@@ -38,3 +38,19 @@ def test_a_vector_that_is_separate_gives_each_group_its_own_fit():
     model = tal.Model(tal.Polynomial(1), tal.Gaussian(), separate=["coefficients"])
     fit = tal.fit(model, x, y, groups=list("aaaabbbb"))
     np.testing.assert_allclose(fit.parameters["coefficients[b]"], np.polyfit(x[4:], y[4:], 1)[::-1])
+
+
+@pytest.mark.parametrize("setting", ["separate", "random"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        tal.optimal_design,
+        lambda model, space: tal.exact_design(model, space, n=4),
+        lambda model, space: tal.score(model, [1.0, 5.0], space),
+        lambda model, space: tal.Trainer(model, population=space, budget=4),
+    ],
+)
+def test_calls_that_know_no_groups_refuse_them(call, setting):
+    model = tal.Model(tal.MichaelisMenten(), tal.Gaussian(), **{setting: ["K"]})
+    with pytest.raises(ValueError, match=rf"{setting}=\['K'\], which is for fit"):
+        call(model, tal.Box(0, 5))
