@@ -63,12 +63,12 @@ def sequential(budget: int, random: Random) -> Jobs:
     return one_run(strategy, budget, random) | {"a curve_fit loop": by_hand}
 
 
-def risk_of(strategy: tal.Strategy, replicates: int, random: Random, **options: int) -> Jobs:
+def risk_of(strategy: tal.Strategy, replicates: int, random: Random, **options: Any) -> Jobs:
     trainer = tal.Trainer(growth_model(SD), strategy, DAYS, 80, **options)
     return {"torchal": lambda: 160 * tal.risk(trainer, truth, replicates, progress=False).mean}
 
 
-def passive_risk(replicates: int, random: Random, **options: int) -> Jobs:
+def passive_risk(replicates: int, random: Random, **options: Any) -> Jobs:
     """The peer makes one search a replicate, and torchal by default four."""
     nodes = DAYS.ppf((np.arange(400) + 0.5) / 400)
 
