@@ -5,10 +5,7 @@ in an environment of its own.
 """
 
 import sys
-import time
-from itertools import product
 
-import numpy as np
 from pyoptex._seed import set_seed
 from pyoptex.doe.fixed_structure import (
     Factor,
@@ -17,7 +14,7 @@ from pyoptex.doe.fixed_structure import (
     default_fn,
 )
 from pyoptex.doe.fixed_structure.metric import Dopt, Iopt
-from pyoptex.utils.model import model2Y2X, partial_rsm_names
+from pyoptex_search import print_best, quadratic
 
 
 def main() -> None:
@@ -25,17 +22,10 @@ def main() -> None:
     set_seed(int(seed))
     names = [f"x{i}" for i in range(int(count))]
     factors = [Factor(name, type="continuous", levels=[-1, 0, 1]) for name in names]
-    expand = model2Y2X(partial_rsm_names(dict.fromkeys(names, "quad")), factors)
     metric = Dopt() if criterion == "D" else Iopt()
-    # It would estimate the moments from a sample; give it the exact ones that plans are judged by.
-    terms = expand(np.array(list(product([-1.0, 0.0, 1.0], repeat=len(names)))))
-    metric.moments, metric.preinit = terms.T @ terms / len(terms), lambda _: None
+    expand = quadratic(factors, metric, exact_moments=criterion == "I")
     parameters = create_parameters(factors, default_fn(factors, metric, expand), int(runs))
-    results = [create_fixed_structure_design(parameters, n_tries=1)]  # compiles, off the clock
-    deadline = time.process_time() + float(seconds)
-    while time.process_time() < deadline:
-        results.append(create_fixed_structure_design(parameters, n_tries=1))
-    np.savetxt(sys.stdout, max(results, key=lambda result: result[1].metric)[0].to_numpy(float))
+    print_best(create_fixed_structure_design, parameters, float(seconds))
 
 
 if __name__ == "__main__":
