@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python -m torchal.demo
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check

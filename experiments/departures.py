@@ -1,7 +1,7 @@
 """`Auto` against passive learning on wrong models of many kinds, in scaled excess risk."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,7 +111,7 @@ def coverage(case: Case, replicates: int, seed: int) -> common.Row:
     }
 
 
-def draw(rows: list[common.Row]) -> Figure:
+def draw(rows: Sequence[common.Row]) -> Figure:
     figure = Figure(figsize=(5.6, 4.4))
     axes = figure.subplots()
     passive, auto = (np.array([(r["risk"], r["stderr"]) for r in rows[i::2]]).T for i in (0, 1))

@@ -147,7 +147,7 @@ class FromJacobians(Factors):
         self.dtype = torch.float64 if self.is_curve else self.dtype
         if self.is_curve:
             _, sample = next(pool.spread(_OFFSET_ROWS).chunks(_OFFSET_ROWS, model.device))
-            if sample.shape[1:] == self.bound.row_shape:
+            if isinstance(sample, Tensor) and sample.shape[1:] == self.bound.row_shape:
                 require_centred_if_linear(self.bound, as_tensor(sample, pool.name))
 
     def _chunk_rows(self, rows: Any) -> int:
