@@ -1,7 +1,7 @@
 """Functions for a network to learn, each in its natural units and with its inputs' ranges.
 
 `STANDARD` are the usual tests of surrogate models, and the defaults were chosen on them. `HELD_OUT`
-were written down before that, and played no part in it.
+were written down before that, and no setting was chosen by its score on them.
 """
 
 from collections.abc import Callable
