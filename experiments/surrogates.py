@@ -21,7 +21,7 @@ from torch import nn
 import torchal as tal
 from experiments import common
 from experiments.networks import rivals, tasks
-from experiments.networks.simulators import HELD_OUT, ROBOT_ARM, STANDARD, Simulator
+from experiments.networks.simulators import APPLIED, HELD_OUT, ROBOT_ARM, STANDARD, Simulator
 
 BUDGET, NOISE = 100, 0.05
 STRATEGIES = {"Auto": tal.Auto(), "SpaceFilling": tal.SpaceFilling(), "Passive": tal.Passive()}
@@ -34,6 +34,7 @@ COLOURS = {
     "active GP": common.PURPLE,
 }
 ALL = ("Auto", "SpaceFilling", "Adam", "GP", "active GP")
+FAMILIES = {"standard": STANDARD, "applied": APPLIED, "held-out": HELD_OUT}
 SHAPES: dict[str, dict[str, Any]] = {
     "ReLU": {"activation": nn.ReLU},
     "SiLU": {"activation": nn.SiLU},
@@ -84,9 +85,8 @@ def cases(part: str) -> Iterator[tuple[str, str, Callable[[int], Iterator[common
     def of(simulator: Simulator, noise: float = NOISE, classes: int = 0) -> Any:
         return partial(tasks.simulated, simulator, noise, classes=classes)
 
-    if part in ("standard", "held-out"):
-        for name, simulator in (STANDARD if part == "standard" else HELD_OUT).items():
-            yield part, name, partial(trial, of(simulator), methods=ALL)
+    for name, simulator in FAMILIES.get(part, {}).items():
+        yield part, name, partial(trial, of(simulator), methods=ALL)
     if part == "noise-free":
         for name in (name for name in STANDARD if name != "Branin"):  # a GP gets four digits of it
             yield part, name, partial(trial, of(STANDARD[name], 0.0), methods=ALL)
@@ -162,7 +162,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = ["standard", "noise-free", "held-out", "shapes", "real"]
+    parts = [*FAMILIES, "noise-free", "shapes", "real"]
     parser = common.parser(__doc__, replicates=5)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     main(parser.parse_args())

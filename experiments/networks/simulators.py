@@ -1,7 +1,7 @@
 """Functions for a network to learn, each in its natural units and with its inputs' ranges.
 
-`STANDARD` are the usual tests of surrogate models, and the defaults were chosen on them. `HELD_OUT`
-were written down before that, and no setting was chosen by its score on them.
+`STANDARD` are the usual tests of surrogate models. The defaults were chosen on them and on `APPLIED`.
+`HELD_OUT` were written down before the last tuning, and no setting was chosen by its score on them.
 """
 
 from collections.abc import Callable
@@ -141,6 +141,54 @@ def bond(*x: ndarray) -> ndarray:
     return 1000 * exp(drift - (volatility * duration) ** 2 / (4 * reversion) - duration * rate)
 
 
+def rocket(*x: ndarray) -> ndarray:
+    """The metres climbed by burnout, straight up and in a vacuum."""
+    dry, fuel, exhaust, seconds = x
+    return exhaust * seconds * (1 - dry / fuel * log(1 + fuel / dry)) - GRAVITY * seconds**2 / 2
+
+
+def pipe(*x: ndarray) -> ndarray:
+    """The pascals that turbulent water loses along a pipe, with Haaland's friction factor."""
+    flow, diameter, length, roughness, viscosity = x
+    speed = 4 * flow / (pi * diameter**2)
+    reynolds = 1000 * speed * diameter / viscosity
+    friction = (1.8 * np.log10((roughness / diameter / 3.7) ** 1.11 + 6.9 / reynolds)) ** -2
+    return friction * length / diameter * 500 * speed**2
+
+
+def titration(*x: ndarray) -> ndarray:
+    """The pH of 25 ml of a weak acid after some strong base, by bisection of the charge balance."""
+    acid, base, millilitres, pka = x
+    acid, base = 25 * acid / (25 + millilitres), millilitres * base / (25 + millilitres)
+    ph = np.full_like(acid, 7.0)
+    for halving in range(40):
+        charge = base + 10**-ph - 10 ** (ph - 14) - acid / (1 + 10 ** (pka - ph))
+        ph = ph + 3.5 / 2**halving * np.sign(charge)
+    return ph
+
+
+def real_gas(*x: ndarray) -> ndarray:
+    """Redlich and Kwong's pressure, in pascals."""
+    kelvins, volume, critical_kelvins, critical_pascals = x
+    size = 0.08664 * GAS_CONSTANT * critical_kelvins / critical_pascals
+    attraction = 0.42748 * GAS_CONSTANT**2 * critical_kelvins**2.5 / critical_pascals
+    pull = attraction / (sqrt(kelvins) * volume * (volume + size))
+    return GAS_CONSTANT * kelvins / (volume - size) - pull
+
+
+def credit_spread(*x: ndarray) -> ndarray:
+    """Merton's yield of a firm's debt above the safe rate, in basis points."""
+    assets, debt, years, rate, _ = x
+    return 1e4 * (log(debt / (assets - call_option(*x))) / years - rate)
+
+
+def mortgage(*x: ndarray) -> ndarray:
+    """What is still owed after some years of level monthly payments."""
+    principal, rate, term, years = x
+    growth = (1 + rate / 12) ** 12
+    return principal * (growth**term - growth**years) / (growth**term - 1)
+
+
 # fmt: off
 STANDARD = {
     "borehole": Simulator(borehole, [(0.05, 0.15), (100, 5e4), (63070, 115600), (990, 1110),
@@ -155,7 +203,7 @@ STANDARD = {
     "Hartmann": Simulator(hartmann, [(0, 1)] * 6),
     "Branin": Simulator(branin, [(-5, 10), (0, 15)]),
 }
-HELD_OUT = {
+APPLIED = {
     "projectile": Simulator(projectile, [(10, 80), (10, 80), (0.05, 0.6), (0.04, 0.12),
                                          (0.9, 1.3)]),
     "cooling fin": Simulator(cooling_fin, [(2e-3, 5e-2), (2e-4, 2e-3), (15, 400), (10, 200),
@@ -165,6 +213,15 @@ HELD_OUT = {
     "catalysis": Simulator(catalysis, [(5e3, 2e5), (5e3, 2e5), (0, 5e4), (450, 550)]),
     "call option": Simulator(call_option, [(60, 140), (80, 120), (0.05, 2), (0, 0.08), (0.1, 0.6)]),
     "bond": Simulator(bond, [(0.5, 30), (0, 0.1), (0.01, 0.08), (0.1, 1), (0.005, 0.03)]),
+}
+HELD_OUT = {
+    "rocket": Simulator(rocket, [(200, 1000), (1000, 5000), (2000, 3200), (20, 120)]),
+    "pipe": Simulator(pipe, [(0.005, 0.03), (0.08, 0.16), (50, 500), (1e-6, 5e-4), (4e-4, 1.5e-3)]),
+    "titration": Simulator(titration, [(0.05, 0.15), (0.05, 0.15), (0, 40), (3, 7)]),
+    "real gas": Simulator(real_gas, [(320, 700), (2e-4, 2e-3), (120, 310), (3e6, 7.5e6)]),
+    "credit spread": Simulator(credit_spread, [(1e8, 2e8), (5e7, 1e8), (1, 10), (0, 0.06),
+                                               (0.15, 0.5)]),
+    "mortgage": Simulator(mortgage, [(1e5, 8e5), (0.01, 0.09), (15, 30), (0, 15)]),
 }
 # fmt: on
 ROBOT_ARM = Simulator(robot_arm, [(-2, 2), (0.5, 3.1)])
