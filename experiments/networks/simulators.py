@@ -1,7 +1,7 @@
 """Functions for a network to learn, each in its natural units and with its inputs' ranges.
 
-`STANDARD` are the usual tests of surrogate models. The defaults were chosen on them and on `APPLIED`.
-`HELD_OUT` were written down before the last tuning, and no setting was chosen by its score on them.
+The defaults were chosen on `STANDARD`, the usual tests of surrogate models, and on `APPLIED`.
+`HELD_OUT` were written down before the last tuning, and no setting was chosen by their scores.
 """
 
 from collections.abc import Callable

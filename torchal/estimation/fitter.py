@@ -38,26 +38,26 @@ class Fitter:
     def __call__(self, data: Observations, starts: Tensor) -> Estimate:
         """Each data set's fit, from `starts`, (R, S, P), unless it is an ensemble."""
         model, plan = self.model, FitPlan.of(self.model, data)
-        if model.has_prior:
-            return estimate(model, data, starts, solver=self.solver)
         if model.learns_prior:
             plan.require_evidence()
-        if self._makes_ensemble(plan, data.x):
+        if makes_ensemble(plan, data.x, is_wary=self.visible is not None):
             members = plan.members(self.restarts)
             return network_estimate(model, data, self.seed, members, brief=self.brief)
         if model.learns_prior:
             return with_one_width(model, data, starts, self.solver)
-        if self.visible is not None and not is_network(model, data.x):
+        if self.visible is not None and not (model.has_prior or is_network(model, data.x)):
             return held_if_loose(model, data, starts, self.visible)
         return plain_estimate(model, data, starts, self.solver)
 
-    def _makes_ensemble(self, plan: FitPlan, x: Tensor) -> bool:
-        model = self.model
-        if model.has_prior or not plan.affords_evidence:
-            return False
-        if model.learns_prior:
-            return bool(layers_of(model, x))
-        return (self.visible is not None or plan.overfits) and is_network(model, x)
+
+def makes_ensemble(plan: FitPlan, x: Tensor, *, is_wary: bool = False) -> bool:
+    """Whether the fit is several searches under priors by layer."""
+    model = plan.model
+    if model.has_prior or not plan.affords_evidence:
+        return False
+    if model.learns_prior:
+        return bool(layers_of(model, x))
+    return (is_wary or plan.overfits) and is_network(model, x)
 
 
 def plain_estimate(
@@ -66,8 +66,8 @@ def plain_estimate(
     starts: Tensor,
     solver: LBFGS = LBFGS(),  # noqa: B008
 ) -> Estimate:
-    """Maximum likelihood, in whatever units the data come."""
-    if is_network(model, data.x):
+    """Maximum likelihood, times any stated prior, in whatever units the data come."""
+    if not model.has_prior and is_network(model, data.x):
         return standardised_estimate(model, data, starts, solver)
     return estimate(model, data, starts, solver=solver)
 

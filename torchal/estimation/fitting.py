@@ -5,18 +5,16 @@ from dataclasses import replace
 from torchal.estimation.controls import with_controls
 from torchal.estimation.diagnostics.convergence import overflows, require_differentiable
 from torchal.estimation.diagnostics.verdict import require_begun
-from torchal.estimation.fitter import Fitter, checked_fit
+from torchal.estimation.fitter import Fitter, checked_fit, makes_ensemble
 from torchal.estimation.groups.fitting import grouped_fit, in_groups
 from torchal.estimation.growth import with_growth
 from torchal.estimation.observations import Observations
 from torchal.estimation.responses import Errors, with_censoring, with_trials, with_weights
 from torchal.estimation.result import Fit, warned
 from torchal.estimation.solve.estimates import Estimate
-from torchal.estimation.solve.pipeline import estimate
 from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan
 from torchal.estimation.solve.refinement import refined
 from torchal.estimation.solve.starts import starting_points
-from torchal.models.adapted import AdaptedModel
 from torchal.models.arrays import (
     Array,
     require_count,
@@ -110,11 +108,10 @@ def quiet_fit(
         data = with_trials(model.likelihood, rows, y, trials, shape)
     data = with_censoring(with_weights(data, weights, errors), censored, stated)
     bound = with_controls(bound, data)
-    _require_groups(model, data, groups)
+    _require_groups(model, bound, data, groups)
 
     grouped = None if groups is None else in_groups(bound, data, groups, model)
-    is_plain = grouped is not None or data.censored is not None or isinstance(bound, AdaptedModel)
-    best = _searched(bound, data, restarts, seed, max_iterations, is_plain)
+    best = _searched(bound, data, restarts, seed, max_iterations)
     if grouped is None:
         result = checked_fit(bound, data, best if best.ridge.any() else refined(bound, data, best))
     else:
@@ -124,14 +121,9 @@ def quiet_fit(
 
 
 def _searched(
-    model: BoundModel,
-    data: Observations,
-    restarts: int | None,
-    seed: int,
-    max_iterations: int,
-    is_plain: bool,
+    model: BoundModel, data: Observations, restarts: int | None, seed: int, max_iterations: int
 ) -> Estimate:
-    """The best fit to all the rows as one group. A plain one is never left to the evidence."""
+    """The best fit to all the rows as one group."""
     plan, rows = FitPlan.of(model, data), data.x[0]
     searches = plan.restarts if restarts is None else restarts
     streams = Streams(seed, range(1), rows.device)
@@ -146,22 +138,22 @@ def _searched(
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(model, rows, model.start[None])
     solver = plan.precise_solver(starts.shape[1], max_iterations)
-    if not is_plain:
-        members = DEFAULT_RESTARTS if restarts is None else restarts
-        return Fitter(model, seed, members, solver)(data, starts)
-    if model.learns_prior:
-        raise ValueError(
-            "prior_sd='auto' cannot serve groups, censored readings or untreated controls; give "
-            "prior_sd a number, or leave it out."
-        )
-    return estimate(model, data, starts, solver=solver)
+    members = DEFAULT_RESTARTS if restarts is None else restarts
+    return Fitter(model, seed, members, solver)(data, starts)
 
 
-def _require_groups(model: Model, data: Observations, groups: object) -> None:
+def _require_groups(model: Model, bound: BoundModel, data: Observations, groups: object) -> None:
     if (groups is None) == bool(model.separate or model.random):
         raise ValueError(
             "groups= and a Model with separate= or random= go together: give each row's label, "
             "and name the parameters that differ between the groups."
+        )
+    if groups is not None and (
+        bound.learns_prior or makes_ensemble(FitPlan.of(bound, data), data.x)
+    ):
+        raise ValueError(
+            "This model needs a prior, and with groups= the evidence cannot choose one; give "
+            "prior_sd a number, or give the module each row's group as an input."
         )
     if model.random and data.weights is not None:
         raise ValueError(

@@ -300,3 +300,27 @@ def test_too_large_a_request_for_the_evidence_is_refused():
     model = tal.Model(perceptron(100, 100), tal.Gaussian(), "auto")
     with pytest.raises(ValueError, match="give prior_sd a number"):
         tal.fit(model, unit_rows(5000), draws(5000))
+
+
+def test_a_saturated_unit_is_not_taken_for_an_indicator_that_equals_it():
+    x = torch.cat([X, (torch.arange(60) < 40).double()[:, None]], 1)
+    fit = tal.fit(tal.Model(perceptron(16, inputs=4), tal.Gaussian()), x, Y, restarts=0)
+    assert error(lambda rows: fit.predict(torch.cat([rows, torch.ones(len(rows), 1)], 1))) < 0.1
+
+
+def test_a_network_learns_from_censored_readings():
+    floor = Y.quantile(0.3)
+    model, sides = tal.Model(perceptron(16), tal.Gaussian()), -(floor > Y).long()
+    fit = tal.fit(model, X, Y.clamp(min=floor), censored=sides, restarts=1)
+    assert fit.regularised
+    assert float(fit.sd) == pytest.approx(0.05 * SIZE, rel=0.4)
+    errors, seen = (fit.predict(TEST).flatten() - truth(TEST)) / SIZE, truth(TEST) > floor
+    assert errors[seen].square().mean().sqrt() < 0.08
+    depth = (floor - truth(TEST)[~seen]).mean() / SIZE  # the bias if the limit were taken as read
+    assert errors[~seen].mean().abs() < 0.6 * depth
+
+
+def test_a_network_with_groups_is_not_left_to_interpolate():
+    model = tal.Model(perceptron(16), tal.Gaussian(), separate=["2.bias"])
+    with pytest.raises(ValueError, match="give prior_sd a number"):
+        tal.fit(model, X, Y, groups=np.arange(60) % 2)

@@ -40,7 +40,7 @@ class Member(NamedTuple):
         """The data's Fisher factors in those coordinates, (R, n c, P)."""
         outputs, jacobian = self.linearised(model, data.x)
         held, likelihood = under_noise(model, data.filled(), self.noise, outputs)
-        return held.scaled_factors(likelihood.factors(outputs, jacobian)).flatten(1, 2)
+        return held.factors(likelihood, outputs, jacobian).flatten(1, 2)
 
     def posterior(self, model: BoundModel, data: Observations) -> Posterior:
         return Posterior.of(self.factors(model, data))

@@ -18,6 +18,8 @@ _PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
 _SUMS = (torch.add, Tensor.add, Tensor.__add__)
 _PROBE_ROWS = 4
 _FEW_WEIGHTS = 12
+SILENT = 1e-60
+"""Stands for 0 in weights that must still be told apart by their values."""
 
 _FOUND: WeakKeyDictionary[BoundModel, list["Layer"]] = WeakKeyDictionary()
 
@@ -31,8 +33,6 @@ class Layer(NamedTuple):
     """(units,)."""
     is_first: bool
     """Whether no other layer comes before it."""
-    raw: Tensor | None = None
-    """Which of its inputs, (inputs,), come through no layer: all of a first layer's."""
     reach: Tensor | None = None
     """The derivative of the module's outputs in its units, (c, units), if that is constant."""
 
@@ -60,10 +60,13 @@ def is_network(model: BoundModel, x: Tensor) -> bool:
 
 @recording()
 def layer_inputs(model: BoundModel, rows: Tensor) -> list[Tensor]:
-    """What each layer is given for these rows, as (observations, inputs)."""
+    """What each layer is given for these rows, (observations, inputs), while all are silent.
+
+    So an input that still varies, or is large, comes through no layer.
+    """
     theta, distinct = model.start.clone(), _distinct(model, 0)
     for layer in layers_of(model, rows[None]):
-        theta[layer.places] = distinct[layer.places]
+        theta[layer.places] = SILENT**2 * distinct[layer.places]
     with _Watch(model, theta) as watch:
         model.call(theta, rows)
     return [use.inputs for use in watch.uses]
@@ -151,10 +154,7 @@ def _find(model: BoundModel, rows: Tensor) -> list[Layer]:
     for use, *slopes in zip(watch.uses, *passes, strict=False):
         both = torch.cat(slopes)
         is_last = both.any() and torch.allclose(both, both[0], rtol=1e-9, atol=0)
-        raw = use.inputs.new_full(use.inputs.shape[1:], use.layer.is_first, dtype=torch.bool)
-        if rows.ndim == 2 and len(use.inputs) == len(rows):  # inputs that skip the earlier layers
-            raw |= (use.inputs[:, :, None] == rows[:, None]).all(0).any(1) & use.inputs.any(0)
-        layers.append(use.layer._replace(raw=raw, reach=both[0] if is_last else None))
+        layers.append(use.layer._replace(reach=both[0] if is_last else None))
     return layers
 
 

@@ -52,10 +52,10 @@ def under_noise(
 
     Noise that grows is held at the present `outputs`, or at half of y where they are far too small.
     """
-    if data.weights is not None:  # only their ratios mean anything
-        counts = (data.weights > 0).sum(1, keepdim=True)
-        data = replace(data, weights=data.weights * counts / data.weights.sum(1, keepdim=True))
-    data = with_noise(model, data, noise).sharpened(1 / noise.dispersion[:, None, None])
+    weights = torch.ones_like(data.y[..., 0]) if data.weights is None else data.weights
+    typical = weights.sum(1) / (weights > 0).sum(1)  # only their ratios mean anything
+    weights = weights / (typical * noise.dispersion)[:, None]
+    data = replace(with_noise(model, data, noise), weights=weights)
     if not grows(model):
         return data, model.likelihood
     means = outputs.abs().maximum(data.y.abs() / 2)

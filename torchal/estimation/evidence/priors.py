@@ -34,6 +34,8 @@ class Search(NamedTuple):
     centre: Tensor
     anchor: Tensor
     """The prior's mean is `centre` plus this many `widths`."""
+    drawn: Tensor
+    """Which entries start at random: a layer's, unless the module as it came is kept."""
     groups: Tensor
     """Entries with one number here change their widths together."""
     tensors: Tensor
@@ -86,11 +88,10 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
     drawn[:, -1] &= ~kept[:, None]
     centre, normal = own.masked_fill(drawn, 0), normal * drawn * (not model.is_linear)
     point, anchor = centre + _START * widths * normal, _ANCHOR * normal
-    point, widths, centre, anchor = (each.flatten(0, 1) for each in (point, widths, centre, anchor))
-    noise = (_FIRST_NOISE / roughness).repeat(count)
-    groups, tensors = groups.expand_as(point), tensors.expand_as(point)
-    patience = (_PATIENCE * roughness).clamp(max=0.6).repeat(count)
-    return Search(point, widths, centre, anchor, groups, tensors, noise, patience)
+    entries = torch.broadcast_tensors(point, widths, centre, anchor, drawn, groups, tensors)
+    schedule = _FIRST_NOISE / roughness, (_PATIENCE * roughness).clamp(max=0.6)
+    fields = *(each.flatten(0, 1) for each in entries), *(each.repeat(count) for each in schedule)
+    return Search(*fields)
 
 
 def one_width(model: BoundModel, starts: Tensor) -> Search:
@@ -99,7 +100,7 @@ def one_width(model: BoundModel, starts: Tensor) -> Search:
     width = (starts / sizes).square().mean(1, keepdim=True).sqrt().clamp(min=_FIRST_WIDTH)
     zeros = torch.zeros_like(starts)
     group, noise, patience = zeros.long(), zeros[:, 0] + _FIRST_NOISE, zeros[:, 0] + _PATIENCE
-    return Search(starts, width * sizes, zeros, zeros, group, group, noise, patience)
+    return Search(starts, width * sizes, zeros, zeros, zeros.bool(), group, group, noise, patience)
 
 
 def sizes_of(model: BoundModel) -> Tensor:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from torchal.estimation.evidence.posterior import Posterior, under_noise
 from torchal.estimation.evidence.priors import Search
-from torchal.estimation.evidence.units import Units
+from torchal.estimation.evidence.units import Units, size_of
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.noise import Noise, differs_by_output, guess_noise, noise_of
+from torchal.estimation.solve.noise import Noise, differs_by_output, known_noise, noise_of
 from torchal.estimation.solve.plan import traits_of
 from torchal.models.derivatives.backends import transposed_product
 from torchal.models.likelihoods import Likelihood
@@ -103,7 +103,7 @@ class Tuner:
             spent = determined.sum(1, keepdim=True)
             if differs_by_output(model):
                 spent = posterior.variances(factors).view_as(data.y).sum(1)
-            measured = noise_of(model, data, linear[0], spent, noise)
+            measured = noise_of(model, data, linear[0], spent, noise, always_pays=True)
             if round_ + 1 < self.rounds:
                 search = self._rescaled(search, determined)
                 is_patient = (round_ < self.rounds * search.patience) | (not _has_noise(model))
@@ -111,7 +111,7 @@ class Tuner:
                 noise = self._toward(noise, measured, least, most)
 
         variances = noise.dispersion[:, None] * noise.spread
-        normaliser = (data.counted.sum(1) * variances.log()).sum(1)
+        normaliser = (data.measured.sum(1) * variances.log()).sum(1)
         evidence = -rows.value - (posterior.log_volume + normaliser) / 2
         return Tuned(
             search.point,
@@ -151,11 +151,9 @@ def _levelled(
 ) -> Search:
     """What comes before the first layer, such as a norm's shift, may be in any units."""
     data, likelihood = under_noise(model, data, noise, linear[0])
-    effects = data.scaled_factors(likelihood.factors(*linear)).square().mean((1, 2))
+    effects = data.factors(likelihood, *linear).square().mean((1, 2))
     widest = (search.first_noise[:, None] * effects).rsqrt()
-    return search._replace(
-        widths=search.widths.fmin(widest).where(search.anchor == 0, search.widths)
-    )
+    return search._replace(widths=search.widths.where(search.drawn, search.widths.fmin(widest)))
 
 
 def _has_noise(model: BoundModel) -> bool:
@@ -165,15 +163,15 @@ def _has_noise(model: BoundModel) -> bool:
 
 def _first_noise(model: BoundModel, data: Observations, search: Search) -> tuple[Noise, Tensor]:
     """The noise to begin with, and the least dispersion to go down to."""
-    noise = guess_noise(model, data, share=1.0)
-    # A constant has no variance to take a share of, so its size stands in, as it does in `Units`.
-    sizes = data.y.square().mean(1)
-    is_flat = (data.y - data.y[:, :1]).square().mean(1) <= 1e-24 * sizes
-    if not differs_by_output(model):
-        is_flat = is_flat.all(1, keepdim=True)
-    variances = noise.dispersion[:, None] * noise.spread
-    variances = torch.where(is_flat & _has_noise(model), 1e12 * variances, variances)
-    variances = variances.where(variances > 0, 1.0)
+    noise = known_noise(data.y)
+    variances = noise.spread
+    if _has_noise(model):
+        y = data.y.masked_fill(~data.counted, torch.nan)
+        mean = y.nanmean(1, keepdim=True).nan_to_num(0)
+        size = size_of(mean, (y - mean).square().nanmean(1, keepdim=True))
+        variances = (size.square() / model.likelihood.noise_variance(y)).nanmean(1).nan_to_num(1)
+        if not differs_by_output(model):
+            variances = variances.mean(1, keepdim=True).expand_as(variances)
     variance = variances.mean(1)
     noise = noise._replace(spread=variances / variance[:, None])
     unknown = model.likelihood.estimates_dispersion
@@ -197,7 +195,7 @@ def _descend(
         pull = precision * (point - mean)
         loss = data.scaled(data.loss(likelihood, outputs)).sum((1, 2))
         slope = transposed_product(jacobian, data.scaled(data.slope(likelihood, outputs)))
-        factors = data.scaled_factors(likelihood.factors(outputs, jacobian)).flatten(1, 2)
+        factors = data.factors(likelihood, outputs, jacobian).flatten(1, 2)
         return Evaluation(loss + (pull * (point - mean)).sum(1) / 2, slope + pull, factors)
 
     # Bounded parameters belong to no layer, so their units are unchanged.

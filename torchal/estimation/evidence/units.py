@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.estimation.evidence.layers import Layer, layer_inputs, layers_of
+from torchal.estimation.evidence.layers import SILENT, Layer, layer_inputs, layers_of
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.plan import sample_rows, traits_of
 from torchal.estimation.tiles import fitted_outputs
@@ -20,6 +20,7 @@ _STRETCH, _CROWDED = 0.12, 0.2
 """An input is crowded at a quantile if the rows within this share of it take up less than so much
 of the room that evenly spread ones would."""
 _TRAINED = 0.8
+_ROUNDING = 1e-12
 _LOGIT_RANGE = 8.0
 """The logits of a clear choice differ by about this much."""
 
@@ -51,12 +52,14 @@ class Units(NamedTuple):
             if layer.biases is not None:
                 units.scale[:, layer.biases], units.offset[:, layer.biases] = sd, mean
         given = zip(*(layer_inputs(model, rows) for rows in data.x), strict=True)
-        for layer, inputs in zip(layers, given, strict=False):
-            if layer.raw is not None and layer.raw.any():
-                centre, size = _centre_and_size(torch.stack(inputs), layer)
-                units.scale[:, layer.weights] /= size.where(layer.raw, 1.0)[..., None]
+        for layer, inputs in zip(layers, map(torch.stack, given), strict=False):
+            low, high = inputs.aminmax(dim=1, keepdim=True)
+            raw = (high - low > SILENT) | (high.abs() > 1) | layer.is_first
+            if raw.any():
+                centre, size = _centre_and_size(inputs, layer)
+                units.scale[:, layer.weights] /= size.where(raw, 1.0)[..., None]
                 if layer.biases is not None:
-                    spill = -units.scale[:, layer.weights] * (centre * layer.raw)[..., None]
+                    spill = -units.scale[:, layer.weights] * (centre * raw)[..., None]
                     units.spill[:, layer.weights] = spill
                     units.bias[:, layer.weights] = layer.biases[:, None, None]
         return units
@@ -93,6 +96,12 @@ def is_trained(model: BoundModel, data: Observations, theta: Tensor, blank: Tens
         for each in (theta, blank)
     )
     return own < _TRAINED * constant
+
+
+def size_of(mean: Tensor, variance: Tensor) -> Tensor:
+    """The sd. A constant has none, so its own size stands in, or else 1."""
+    size = torch.where(variance > (_ROUNDING * mean).square(), variance.sqrt(), mean.abs())
+    return size.where(size > 0, 1.0)
 
 
 def _centre_and_size(inputs: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
@@ -142,9 +151,8 @@ def _wanted_outputs(
     for layer, centre, spread in zip(
         last, (mean[:, 0] @ inverse).split(sizes, 1), variance.split(sizes, 1), strict=True
     ):
-        shifts = (spread > 1e-24 * centre.square()) & (layer.biases is not None)
-        sd = torch.where(shifts, spread, spread + centre.square()).sqrt()
-        found.append((centre, sd.where(sd > 0, 1.0)))
+        unshifted = centre.square() * (layer.biases is None)
+        found.append((centre, size_of(centre, spread + unshifted)))
     return found
 
 

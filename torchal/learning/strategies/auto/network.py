@@ -10,7 +10,7 @@ from torchal.design.greedy.picks import greedy
 from torchal.design.losses import TraceCriterion
 from torchal.design.spaces import Space
 from torchal.estimation.evidence.layers import is_network
-from torchal.estimation.fitter import as_fit
+from torchal.estimation.fitter import as_fit, makes_ensemble
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import FitPlan
@@ -49,8 +49,8 @@ class NetworkAuto(Strategy):
     @staticmethod
     def suits(setting: Setting) -> bool:
         model, rows = setting.model, setting.population.examples.to(setting.model.device)
-        affordable = FitPlan(model, setting.budget).affords_evidence
-        return affordable and not model.has_prior and is_network(model, rows[None])
+        plan = FitPlan(model, setting.budget)
+        return makes_ensemble(plan, rows[None], is_wary=True) and is_network(model, rows[None])
 
     def footprint(self, setting: Setting) -> int:
         model = setting.model
