@@ -3,6 +3,7 @@
 It runs a little away from the module's parameters, since zeros there sit on kinks and hide faults.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -65,14 +66,22 @@ class Probe:
         # vmap also raises where values leave torch unseen, as through `.tolist()`.
         with torch.no_grad():
             expected = Mapped(self.snapshot).outputs(far, self.rows[None])
-        outputs, jacobian = candidate.jacobian(torch.cat([self.theta[None], far]), self.rows[None])
+        outputs = candidate.outputs(far, self.rows[None])
+        require_agreement(close(outputs, expected, axis=1) and self.agrees_with(candidate))
+        return candidate
+
+    def agrees_with(self, unrolled: Unrolled) -> bool:
+        outputs, jacobian = unrolled.jacobian(self.theta[None], self.rows[None])
         terms = (jacobian[0] * self.vector[..., None]).flatten(0, 1)
         near = (terms.sum(0) - self.gradient).abs() <= 1e-8 * terms.abs().sum(0)
-        require_agreement(
-            close(outputs, torch.cat([self.outputs[None], expected]), axis=1)
-            and bool((near | ~self.gradient.isfinite()).all())
-        )
-        return candidate
+        agrees = bool((near | ~self.gradient.isfinite()).all())
+        return agrees and close(outputs[0], self.outputs, axis=0)
+
+    def moved(self, rows: Tensor, outputs: Tensor, gradient: Tensor) -> "Probe":
+        """The same probe on as many other rows, given what autograd finds there."""
+        probe = copy.copy(self)
+        probe.rows, probe.outputs, probe.gradient = rows, outputs, gradient
+        return probe
 
     def mapped(self) -> Mapped:
         """The module under torch.func. Raises unless that runs and agrees with autograd."""

@@ -21,6 +21,7 @@ from torchal.models.derivatives.copies import Float64, deep_copy, private_copy, 
 from torchal.models.derivatives.kernels import Differentiable, Unfused
 from torchal.models.derivatives.torch_compat import (
     UNBATCHED_KERNEL,
+    is_plainly_called,
     quietly,
     raise_if_out_of_memory,
 )
@@ -79,6 +80,14 @@ class Snapshot:
         self.output_shape = self.adapt(rows)
         """Of one row like the first: (c,), or more axes for outputs at each token or pixel."""
         self.output_count = self.output_shape.numel()
+
+    @property
+    def is_parsed(self) -> bool:
+        """Whether a call does nothing but evaluate a typed formula, whose grammar is row by row."""
+        module = self.module
+        is_own = type(module).__module__.startswith("torchal.")  # a subclass may compute anything
+        is_typed = is_own and getattr(module, "is_typed_formula", False)
+        return is_typed and self._call is None and is_plainly_called(module)
 
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
         named = zip(self.trainable.items(), theta.split_with_sizes(self._sizes), strict=True)

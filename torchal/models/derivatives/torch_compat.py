@@ -87,6 +87,13 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_plainly_called(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's forward, with no hook or submodule."""
+    hooks = module._forward_hooks, module._forward_pre_hooks
+    backward = module._backward_hooks, module._backward_pre_hooks
+    return not any((*hooks, *backward, module._modules, "forward" in vars(module)))
+
+
 def with_parts(
     module: nn.Module, parameters: Mapping[int, Tensor], child: Callable[[nn.Module], nn.Module]
 ) -> dict[str, Any]:
