@@ -56,6 +56,19 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "pydantic"}
 
 
+def test_a_sheet_is_described_without_torch():
+    code = "import sys, torchal; torchal.Sheet('a.csv'); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_commands_quick_exit_keeps_its_status_and_spares_a_caller(tmp_path):
+    command = [sys.executable, "-m", "torchal", "status", str(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr[:18]) == (1, "Error: There is no")
+    code = "import sys, torchal.cli as c; sys.argv += ['-h']\ntry: c.main()\nfinally: sys.exit(7)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 7
+
+
 def test_results_at_the_planned_settings_are_told_and_exported_without_torch(torchal):
     torchal(FIT.replace("fit rates.csv", "init enzyme") + " --setting conc=0.1,1,2")
     torchal("suggest enzyme -n 4")

@@ -25,7 +25,8 @@ else:
         if name == "plot":
             return import_module("torchal.plot")
         if not name.startswith("_"):
-            for layer in _LAYERS:
+            # A study imports torch only once it needs its model.
+            for layer in ("study",) if name in ("Sheet", "Study") else _LAYERS:
                 module = import_module(f"torchal.{layer}")
                 if name in module.__all__:
                     return getattr(module, name)

@@ -1,18 +1,17 @@
 """The `torchal` command: arguments in, text out. It imports only what a command needs."""
 
-import atexit
-import gc
 import io
 import json
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from torchal.process import hurried, is_ours
 
 if TYPE_CHECKING:
     from torchal.study import Sheet, Study
@@ -299,12 +298,13 @@ def demo(plot: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 if it failed, and with 2 if its arguments were wrong."""
-    if arguments is None:
-        # The process is ours. Searching torch's objects for cycles would take a quarter of it.
-        gc.set_threshold(200_000)
-        atexit.register(gc.freeze)
-        # These are about a workbook's styles and extensions, on which no cell depends.
-        warnings.filterwarnings("ignore", module="openpyxl")
+    if arguments is not None or not is_ours():
+        return _run(arguments)
+    with hurried(runs_other_code=any(each.startswith("--module") for each in sys.argv)):
+        return _run(None)
+
+
+def _run(arguments: Sequence[str] | None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
