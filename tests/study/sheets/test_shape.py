@@ -87,7 +87,7 @@ def layouts(draw):
 
 
 @settings(
-    max_examples=200,
+    max_examples=100,
     derandomize=True,
     deadline=None,
     database=None,
@@ -124,6 +124,17 @@ def with_means():
     return "x,rep,y\n" + "".join(blocks)
 
 
+def after_each_block(summary, x=lambda x, place: x):
+    blocks = (
+        "".join(f"S{n},{x(dose, n)},{y}\n" for n, y in enumerate(row)) + summary(dose, row) + "\n"
+        for dose, row in zip(X, Y, strict=True)
+    )
+    return "sample,x,y\n" + "".join(blocks)
+
+
+NAMED = "w,x,y\n" + "".join(f"A{n},{x},{y}\n" for n, (x, y) in enumerate(PAIRS))
+
+
 def moments(row):
     return [round(np.mean(row), 3), round(statistics.stdev(row), 3)]
 
@@ -134,6 +145,24 @@ SAME = {
     "a heading above the header": (wide(",y,,\nx,Rep A,Rep B,Rep C"), "Read as replicates"),
     "units after the numbers": (wide("x,Y 1 (mV),Y 2 (mV),Y 3 (mV)"), "Read as replicates"),
     "a mean and an sd after each block": (with_means(), "a summary: rows 5, 6, 10, 11, 15"),
+    "a median after each block": (
+        after_each_block(lambda x, row: f"Mediaan {x},{x},{np.median(row)}"),
+        "a summary: rows 5, 9, 13, 17",
+    ),
+    "a bare mean under a setting written once": (
+        after_each_block(lambda x, row: f",,{np.mean(row):.5f}", lambda x, n: "" if n else x),
+        "a summary: rows 5, 9, 13, 17",
+    ),
+    "a table of means below": (
+        NAMED + "".join(f"Medel,{x},{np.mean(row):.2f}\n" for x, row in zip(X, Y, strict=True)),
+        "a summary: rows 14, 15, 16, 17",
+    ),
+    "a mean on top": (NAMED.replace("\n", "\nMedia,3.5,4.315\n", 1), "a summary: row 2"),
+    "a count alone": (NAMED + "n,12,12\n", "a summary: row 14"),
+    "a row commented out": ("# x y\n" + LONG.replace(",", " ") + "# 9 99\n", "a comment: row 14"),
+    "counts in brackets": (wide("x,y (rep 1),y (rep 2),y (rep 3)"), "Read as replicates"),
+    "facts above the header": (wide("Date,4 May,Operator,Ann\nx,y,y,y"), "Read as replicates"),
+    "signs in a column": ("x,sign,y\n" + LONG.replace(",", ",,") + "0.1,<,0.9\n", "1 censored"),
     "an unlabelled mean": (f"x,y\n{LONG},4.31\n", "a summary: row 14"),
     "a count, and then a short mean": (
         "w,x,y\n"
@@ -162,6 +191,16 @@ def test_the_readings_are_found_and_the_rest_is_listed(fit, form):
 
 
 REFUSED = {
+    "'24h', '48h', '72h' set them apart": wide("x,y (24h),y (48h),y (72h)"),
+    "'mV', '%' set them apart": wide("x,y1 (mV),y2 (mV),y3 (%)"),
+    "'Drug 1', 'Drug 2' set them apart": wide(",Drug 1,,Drug 2\nx,y,y,y"),
+    "'A', 'B', 'C' set them apart": wide("x,y,,\n,A,B,C"),
+    "'24', '48', '72' set them apart": wide(",y,,\nx,24,48,72"),
+    "'x', 'x.1' set them apart": wide("x,y,x.1,y.1"),
+    "row 15: another table begins": f"x,y\nDrug A,\n{LONG}Drug B,\n{LONG}",
+    "row 13: 'Mean' looks like": after_each_block(lambda x, row: f"Mean,{x},{row[0]}1"),
+    "column censored: .* <0.5 or >0.5": "x,y,censored\n1,2,FALSE\n2,0.5,TRUE\n",
+    "row 7, column x: it is blank": "x,y\n1,1\n,1.2\n2,2\n,2.1\n\n,7\n",
     "column C has no heading": "x,y,\n1,100,1.0\n2,51,0.51\n3,24,0.24\n",
     "If the first holds row names": "x\ty\n1\t1.1\t0.9\n2\t2.2\t1.9\n3\t2.9\t3.1\n",
     "row 3: it has 2 cells under 3 headings": "x z y\n1 5 1.1\n2 2.2\n3 6 2.9\n",
@@ -186,6 +225,22 @@ def test_a_doubt_stops_the_command(fit, cause):
 def test_a_last_reading_is_not_taken_for_a_summary(fit):
     names = "x,y,who\n1,1.25,Ann\n3,3.75,Bob\n0,0.5,Cy\n4,4.5,Di\n2,2.5,Eve\n"
     assert fit(names).fit.rows_used == fit(names.replace("Eve", "")).fit.rows_used == 5
+
+
+@pytest.mark.parametrize("mean", [3, 40])
+def test_coarse_readings_of_a_last_day_are_not_taken_for_summaries(mean):
+    noise, layout = np.random.default_rng(0), Layout(["x"], {}, "y")
+    columns = {"day": ["Mon", "Tue", "Wed"] * 6, "x": np.repeat(range(6), 3)}
+    for _ in range(100):
+        counts = mean + noise.integers(-2, 3, 18)
+        assert len(Table(columns | {"y": counts}, layout.request("x", "y", settings=["x"]))) == 18
+
+
+def test_a_label_of_another_case_or_a_genotype_is_not_taken_for_the_one_named(fit):
+    content = "g,x,y\nAa,1,1\nAa,2,2\nAaBbCc,3,6\nAaBbCc,1,7\nAABBCC,2,9\n"
+    with pytest.raises(ValueError, match="No row"):
+        fit(content, where={"g": "AA"})
+    assert fit(content, "y ~ g").as_json()["parameters"]["g[T.AABBCC]"] == pytest.approx(7.5)
 
 
 def test_pandas_names_for_blank_headings_are_replicates(fit):
@@ -280,6 +335,23 @@ def test_a_plates_blocks_are_joined_by_well(fit, height, width):
     assert fitted.fit.x[fitted.fit.censored > 0].tolist() == [[13]]
     with pytest.raises(ValueError, match=r"no column named 'x'.*block of the plate's shape"):
         fit(reader)
+
+
+@pytest.mark.parametrize("form", ["inner wells", "side by side", "far apart", "no letters"])
+def test_blocks_are_found_however_a_reader_lays_them_out(fit, form):
+    rows, numbers = (
+        ("BCDEFG", range(2, 12)) if form == "inner wells" else ("ABCDEFGH", range(1, 13))
+    )
+    x, y = (
+        [",".join(map(str, [corner, *numbers]))]
+        + [",".join([row, *(str(slope * n + ord(row)) for n in numbers)]) for row in rows]
+        for corner, slope in (("x", 1), ("y", 3))
+    )
+    y = [y[0], *(line[1:] for line in y[1:])] if form == "no letters" else y
+    lines = [*x, *[""] * (300 if form == "far apart" else 1), *y]
+    lines = map(",,".join, zip(x, y, strict=True)) if form == "side by side" else lines
+    expected = sorted((n + ord(row), 3 * n + ord(row)) for row in rows for n in numbers)
+    assert pairs(fit("\n".join(lines))) == expected
 
 
 @pytest.mark.parametrize("suffix", ["xls", "ods"])

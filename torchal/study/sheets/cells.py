@@ -16,8 +16,8 @@ Column: TypeAlias = Sequence[Cell]
 
 MISSING = frozenset({"", ".", "na", "n/a", "nan", "<na>", "#n/a", "null"})
 TRUTHS = {
-    **dict.fromkeys(("true", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar"), 1),
-    **dict.fromkeys(("false", "no", "n", "falsch", "faux", "falso", "onwaar"), 0),
+    **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "waar"), 1),
+    **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"), 0),
 }
 SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 

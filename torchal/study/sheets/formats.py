@@ -29,6 +29,7 @@ HEADER_ROWS = 200
 _HEAD_CHARACTERS = 2**20
 _DELIMITERS = ("\t", ";", ",", "|", "  ", " ")
 """Two spaces part aligned columns whose headings have spaces of their own."""
+_COMMENT = re.compile(r"^#\s+")
 _FORMULA = re.compile(r"'*[-=+@\t\r]")
 
 
@@ -135,7 +136,7 @@ def _delimited(text: str, delimiter: str, name: str) -> Grid:
         mark = "\t" if delimiter == "  " else delimiter
         if delimiter.startswith(" "):
             gap = re.compile(rf"\s*\t\s*|\s{{{len(delimiter)},}}")
-            lines = (gap.sub(mark, line.strip().removeprefix("# ")) for line in lines)
+            lines = (gap.sub(mark, _COMMENT.sub("#", line.strip())) for line in lines)
         reader = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=strict)
         line = 1
         try:

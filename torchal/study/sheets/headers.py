@@ -10,7 +10,8 @@ from torchal.errors import ReadError
 from torchal.study.sheets.cells import as_texts, is_number
 from torchal.study.sheets.formats import Grid
 from torchal.study.sheets.plates import wells
-from torchal.study.sheets.text import clean, folded, matches, without_unit
+from torchal.study.sheets.replicates import numbered
+from torchal.study.sheets.text import clean, folded, matches
 
 _UNNAMED = re.compile(r"Unnamed: \d+|\.\.\.\d+|_duplicated_\d+")
 """What pandas, readr and polars call a column that has no heading."""
@@ -50,7 +51,7 @@ class Request:
         if name in self.some_of and len(name) == 1 and set(self.some_of) & set(headings):
             found = [i for i in found if headings[i] == name]  # a parameter a is not a column A
         if name == self.response:
-            found = sorted({*found, *_numbered(name, headings, len(found))})
+            found = sorted({*found, *numbered(name, headings, len(found))})
         # A column spelt exactly as another name, as T is beside t, belongs to that name.
         return [i for i in found if headings[i] == name or headings[i] not in self.names]
 
@@ -112,7 +113,7 @@ def _lack(grids: list[Grid], request: Request) -> str:
     if not named:
         return "is empty."
     if plates:
-        hint = " Give each setting a block of the plate's shape, with its name in the corner."
+        hint = " Each of those is a block of the plate's shape, with that name in its corner."
     elif grids[0].delimiter and not ("".join(missing).isascii() or "".join(named).isascii()):
         hint = " If their letters look wrong, save it as UTF-8, or add `encoding=NAME`."
     return (
@@ -150,35 +151,30 @@ def _headers(grid: Grid, request: Request) -> Iterator[Header]:
     lines = (folded(clean(" ".join(map(str, row)))) for row in grid.head)
     tops = [top for top, line in enumerate(lines) if any(stem in line for stem in stems)]
     for top in tops:
-        row, below = _headings(grid.head[top]), next(filter(any, grid.head[top + 1 :]), [])
-        # A sentence that happens to name the columns is not followed by a row of its length.
-        if not grid.is_aligned or len(below) - len(row) in (0, 1):
+        row, below = headings_of(grid.head[top]), next(filter(any, grid.head[top + 1 :]), [])
+        if grid.is_aligned and _are_cut_alike(row, below):
+            yield Header(grid, top, [row[0].removeprefix("#"), *row[1:]])
+        elif not grid.is_aligned and not _are_corners(row, names):
             yield Header(grid, top, row)
     for top in filter(None, tops if request.response and not grid.is_aligned else ()):
-        upper, row = map(_headings, grid.head[top - 1 : top + 1])
+        upper, row = map(headings_of, grid.head[top - 1 : top + 1])
         own = {place for name in names for place in matches(name, row)}
         if own and not any(text for place, text in enumerate(upper) if place in own):
             pairs = enumerate(zip_longest(upper, row, fillvalue=""))
             yield Header(grid, top, [low if i in own else high for i, (high, low) in pairs])
 
 
-def _headings(row: list[Any]) -> list[str]:
+def _are_corners(row: list[str], names: list[str]) -> bool:
+    """Whether the names head plates side by side, each followed by its first column's number."""
+    after = [row[place + 1 : place + 2] for name in names for place in matches(name, row)]
+    return len(after) > 1 and all("".join(each).isdecimal() for each in after)
+
+
+def _are_cut_alike(row: list[str], below: list[str]) -> bool:
+    """A sentence that happens to name the columns is not followed by a row of its length."""
+    is_joined = any(not is_number(c) and all(map(is_number, c.split() or [""])) for c in below)
+    return len(below) - len(row) in (0, 1) and not is_joined
+
+
+def headings_of(row: list[Any]) -> list[str]:
     return ["" if _UNNAMED.fullmatch(text) else text.removeprefix("# ") for text in as_texts(row)]
-
-
-def _numbered(name: str, headings: list[str], plain: int) -> list[int]:
-    """Where the headings count a name's replicates, as y_1 and y_2 do, or y, y2 and y3."""
-    stem = folded(name)
-    gap = r"[ .:#(-]+" if stem[-1:].isdigit() else r"[ .:#(-]*"
-    form = re.compile(rf"{re.escape(stem)}({gap}(?:(?:y|r|rep|replicate|duplicated)\W*)?)(\d+)\)?")
-    found = {
-        place: match
-        for place, text in enumerate(map(folded, headings))
-        if (match := form.fullmatch(text) or form.fullmatch(without_unit(text)))
-    }
-    counts = [int(match[2][:9]) for match in found.values()]
-    if not counts or sorted(counts) != list(range(min(counts), min(counts) + len(counts))):
-        return []
-    # CO2 is no replicate of CO, nor OD600 of OD.
-    is_lone = len(found) == 1 and not (plain and next(iter(found.values()))[1])
-    return [] if is_lone or min(counts) > 1 + plain else list(found)

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, takewhile
 from string import ascii_uppercase
+from typing import Any
 
-from torchal.study.sheets.cells import Cell, as_cell, as_texts
+from torchal.study.sheets.cells import Cell, as_cell, as_texts, is_number
 from torchal.study.sheets.formats import Grid
 from torchal.study.sheets.text import matches
 
 _SHAPES = {384: (16, 24), 96: (8, 12)}
+_FEWEST_WELLS = 12
+"""A reader may leave out the wells that it was not asked for."""
 
 
 def well_names(plate: int, *, edges: bool = True, count: int | None = None) -> list[str]:
@@ -40,9 +44,13 @@ def wells(grid: Grid, names: Sequence[str], response: str) -> Grid | None:
     A block that is titled with one of the `names` holds that. If none is titled as the `response`,
     and one block is left over, that is the response.
     """
-    blocks = list(_blocks(grid))
-    if not blocks:
+
+    def blocks_in(rows: list[list[Any]]) -> list[tuple[list[str], dict[str, Cell]]]:
+        return [each for top in range(len(rows)) for each in _blocks(rows, top, grid.is_aligned)]
+
+    if not blocks_in(grid.head):
         return None
+    blocks = blocks_in(list(grid.rows()))
     titles = [
         next((text for text in labels if any(matches(name, [text]) for name in names)), "")
         for labels, _ in blocks
@@ -59,30 +67,47 @@ def wells(grid: Grid, names: Sequence[str], response: str) -> Grid | None:
     return grid.rearranged([["well", *titles], *rows], "well")
 
 
-def _blocks(grid: Grid) -> Iterator[tuple[list[str], dict[str, Cell]]]:
-    """Each block's possible titles, in its corner or just above it, and its cells by well."""
-    head = grid.head
-    for top, row in enumerate(head[:-1]):
-        if len(row) < _SHAPES[96][1] or "A" not in (first := as_texts(head[top + 1][:30])):
-            continue
-        left = first.index("A")
-        numbers = [text.lstrip("0") for text in as_texts(row)]
-        numbers = ["", *numbers] if grid.is_aligned and numbers[0] == "1" else numbers
-        for height, width in _SHAPES.values():
-            lines = head[top + 1 : top + 1 + height]
-            letters = "".join("".join(as_texts(line[left : left + 1])) for line in lines)
-            is_numbered = numbers[left + 1 :][:width] == [str(n + 1) for n in range(width)]
-            is_whole = not grid.is_aligned or all(len(line) > left + width for line in lines)
-            if is_numbered and is_whole and letters == ascii_uppercase[:height]:
-                above = [
-                    t for line in reversed(head[max(top - 2, 0) : top]) for t in as_texts(line[:2])
-                ]
-                yield (
-                    [numbers[left], *above],
-                    {
-                        f"{letter}{n}": as_cell(line[left + n]) if left + n < len(line) else ""
-                        for letter, line in zip(letters, lines, strict=True)
-                        for n in range(1, width + 1)
-                    },
-                )
-                break
+def _blocks(
+    rows: list[list[Any]], top: int, is_aligned: bool
+) -> Iterator[tuple[list[str], dict[str, Cell]]]:
+    """Each block that this row numbers: its possible titles, and its cells by well."""
+    header = as_texts(rows[top])
+    if is_aligned and header and header[0].isdecimal():  # an empty corner leaves no trace
+        header.insert(0, "")
+    below = rows[top + 1 : top + 2 + _SHAPES[384][0]]
+    for left, numbers in _counts(header):
+        lines = list(map(as_texts, below))
+        letters = _letters([line[left:][: 1 + len(numbers)] or [""] for line in lines], numbers)
+        is_whole = all(len(line) > left + len(numbers) for line in lines[: len(letters)])
+        is_inside = bool(letters) and header[left] == chr(ord(letters[0]) - 1)  # a row of counts
+        is_large = len(letters) * len(numbers) >= _FEWEST_WELLS
+        if is_large and not is_inside and (is_whole or not is_aligned):
+            before = reversed(rows[max(top - 2, 0) : top])
+            above = [as_texts(line[max(left - 1, 0) : left + 2]) for line in before]
+            cells = {
+                f"{letter}{n}": as_cell(line[place]) if place < len(line) else ""
+                for letter, line in zip(letters, below, strict=False)
+                for place, n in enumerate(numbers, start=left + 1)
+            }
+            yield [header[left], *(text for line in above for text in line)], cells
+
+
+def _counts(header: list[str]) -> Iterator[tuple[int, list[int]]]:
+    """Each run of consecutive column numbers, with the place before it."""
+    known = {f"{n:0{width}}": n for n in range(1, _SHAPES[384][1] + 1) for width in (1, 2)}
+    found = [(place, known[text]) for place, text in enumerate(header) if place and text in known]
+    for offset, run in groupby(found, key=lambda each: each[0] - each[1]):
+        if len(numbers := [n for _, n in run]) > 1 and numbers[-1] - numbers[0] < len(numbers):
+            yield offset + numbers[0] - 1, numbers
+
+
+def _letters(lines: list[list[str]], numbers: list[int]) -> str:
+    """The rows' letters. A block without any has to be a whole plate."""
+    names = [line[0] for line in lines]
+    alphabet = ascii_uppercase[: _SHAPES[384][0]]
+    if names and names[0] in list(alphabet):
+        pairs = zip(names, alphabet[alphabet.index(names[0]) :], strict=False)
+        return "".join(name for name, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    height = len(list(takewhile(lambda line: any(map(is_number, line[1:])), lines)))
+    is_plate = numbers[0] == 1 and (height, len(numbers)) in _SHAPES.values()
+    return alphabet[:height] if is_plate and not any(names[1:height]) else ""

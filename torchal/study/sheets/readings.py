@@ -11,6 +11,7 @@ from torchal.prose import listed
 from torchal.study.sheets.numerals import are_codes, readings, spell
 from torchal.study.sheets.rows import Layout, Outcome, could_mean, spellings
 from torchal.study.sheets.table import Table
+from torchal.study.sheets.text import is_word
 from torchal.study.storage.record import describe
 
 
@@ -35,6 +36,10 @@ def chosen_rows(table: Table, where: Mapping[str, str]) -> NDArray[np.intp]:
             raise ReadError(f"{table.name} has {sorted(found)} under {name}; name one exactly.")
         if not are_codes(texts):  # amounts, of which 1 and 1.0 are the same
             found += [text for text in texts if readings(text) and could_mean(text, wanted)]
+        if not (is_word(wanted) or wanted == wanted.lower() or len(wanted) == 1):
+            found = [text for text in found if text.startswith(wanted) or readings(text)]
+        if others := sorted(set(found) - {wanted}):
+            table.remarks.append(f"Under {name}, {listed(others)} is taken for {wanted}.")
         if near := sorted(text for text in texts if text not in found and could_mean(text, wanted)):
             table.remarks.append(f"Under {name}, {listed(near)} is not taken for {wanted}.")
         kept = {"", *(texts[text] for text in found)}

@@ -25,7 +25,7 @@ _STATUSES: dict[str, State | None] = {
     "censored": "censored",
     **dict.fromkeys(("withdrawn", "cancelled", "canceled"), "withdrawn"),
 }
-_CENSORING_FLAGS = ("BLQ", "BQL", "BLOQ", "ALQ", "CENS")
+_CENSORING_FLAGS = ("BLQ", "BQL", "BLOQ", "ALQ", "CENS", "censored")
 _EXCLUDING_FLAGS = ("exclude", "excluded", "omit")
 _FLAGS = ("EVID", *_CENSORING_FLAGS, "MDV", *_EXCLUDING_FLAGS)
 """Columns in which anything but 0 says that the row's number is no reading. The first one wins."""
@@ -187,7 +187,11 @@ class Layout:
                 table.fault(row, flag, f"{said[:60]!r} is unclear; write 0 or 1, or rename it")
             if flag not in _CENSORING_FLAGS:
                 return Outcome("excluded", flag=flag)
+            if flag == "censored" and not limit_of(text):
+                remedy = f"write {self.response} as <{text} or >{text}"
+                table.fault(row, flag, f"it does not say on which side; {remedy}")
             if flag == "CENS" and not limit_of(text):  # by convention, the number is the limit
+                table.remark("Under CENS, 1 is read as below the row's number, and -1 as above.")
                 text = ("<" if code == 1 else ">") + (text if readings(text) else "LOQ")
             word = "ALQ" if flag == "ALQ" else "BLQ"
             return self._censored(table, row, text if limit_of(text) else word)

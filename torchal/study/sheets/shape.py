@@ -3,7 +3,7 @@
 Whatever is not a reading is set aside with its reason, and whatever is inferred is remarked on.
 """
 
-import math
+import re
 from collections.abc import Sequence
 from itertools import islice, pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from torchal.errors import ReadError
 from torchal.prose import listed
 from torchal.study.sheets.cells import (
+    TRUTHS,
     Cell,
     Column,
     as_texts,
@@ -18,13 +19,17 @@ from torchal.study.sheets.cells import (
     is_number,
     limit_of,
     other_than_numbers,
-    rough_numbers,
 )
-from torchal.study.sheets.formats import HEADER_ROWS
-from torchal.study.sheets.headers import Header, Request, column_places
+from torchal.study.sheets.headers import Header, Request, column_places, headings_of
 from torchal.study.sheets.numerals import are_codes, spell, style_of
-from torchal.study.sheets.summaries import summary_columns, summary_rows
+from torchal.study.sheets.replicates import are_alike, differences, numbered
+from torchal.study.sheets.summaries import claims, group_summaries, summary_columns, summary_rows
+from torchal.study.sheets.text import without_unit
 from torchal.study.sheets.workbooks import MAX_CELLS, TOO_LONG
+
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]$)")
+"""A spreadsheet's error values begin as comments do."""
+_SIGNS = frozenset(["", "=", "<", ">", "<=", ">="])
 
 
 class Shape:
@@ -47,9 +52,10 @@ class Shape:
         self._set_aside_other_rows()
         if not self.numbers:
             raise ReadError(f"{file} has no rows below its header.")
+        if self._responses and self._grid.unit != "well":
+            self._set_aside_summaries()
         self._check_replicates()
-        for name in self._settings:
-            self._fill_down(name)
+        self._join_signs()
         self.headings = {name: self._headings[each[0]] for name, each in self._places.items()}
         self.replicates = [self._title(place) for place in self._responses]
         """The response's columns. Readings take them in turn."""
@@ -110,7 +116,7 @@ class Shape:
         if not (is_counted or (not ends_bare and not any(map(is_number, names)))):
             return False
         last_two = [[row[place] for row in rows] for place in (-2, -1)]
-        if ends_bare or grid.delimiter == "," or (is_counted and _are_alike(*last_two)):
+        if ends_bare or grid.delimiter == "," or (is_counted and are_alike(*last_two)):
             raise ReadError(
                 f"{self._file}: each row has {width + 1} cells under {width} headings. If the "
                 "first holds row names, give it a heading; if not, give the last one a heading, "
@@ -145,16 +151,36 @@ class Shape:
         wordy = set.intersection(*(set(other_than_numbers(self._cells[p])) for p in places))
         blank = {row for row in wordy if all(column[row] == "" for column in self._cells)}
         reasons = dict.fromkeys(blank, "")
+        self._gaps = {self.numbers[row] for row in blank}
         if self._settings and self._responses and self._grid.unit != "well":
-            reasons |= self._headings_and_notes(sorted(wordy - blank), blank)
+            comments = self._comments()
+            reasons |= dict.fromkeys(comments, "a comment")
+            reasons |= self._headings_and_notes(sorted(wordy - blank - comments), blank | comments)
         self._drop(reasons)
-        if self._responses and self.numbers and self._grid.unit != "well":
+
+    def _comments(self) -> set[int]:
+        """The rows that begin with #, unless most do, as samples named #1 and #2 would."""
+        first = self._cells[0]
+        marked = {
+            row
+            for row in other_than_numbers(first)
+            if _COMMENT.match(str(first[row])) and not limit_of(str(first[row]))
+        }
+        return marked if 2 * len(marked) < len(first) else set()
+
+    def _set_aside_summaries(self) -> None:
+        def columns() -> tuple[list[Column], Column, list[Column]]:
             settings = [self._cells[self._places[name][0]] for name in self._settings]
-            rows, claims = summary_rows(self._cells, self._cells[self._responses[0]], settings)
-            for row, label in claims.items():
-                problem = f"{label!r} looks like a summary, not a run; delete the row"
-                self.faults.append((self.numbers[row], problem))
-            self._drop(dict.fromkeys(rows if self._settings else (), "a summary"))
+            return self._cells, self._cells[self._responses[0]], settings
+
+        if self._settings:
+            self._drop(dict.fromkeys(summary_rows(*columns()), "a summary"))
+            for name in self._settings:
+                self._fill_down(name)
+            self._drop(dict.fromkeys(group_summaries(*columns()), "a summary"))
+        for row, label in claims(*columns()).items():
+            problem = f"{label[:60]!r} looks like a summary, not a run; delete the row"
+            self.faults.append((self.numbers[row], f"{problem}, or reword it if it is one"))
 
     def _headings_and_notes(self, wordy: list[int], blank: set[int]) -> dict[int, str]:
         """Among the rows with no number for a response, those that are no part of the data."""
@@ -171,15 +197,15 @@ class Shape:
         start = first + len(found)
         numeric = [each for each in settings if any(map(is_number, each[start : start + 1]))]
         last = next(row for row in reversed(range(end)) if row not in skipped)
+        is_titled = first - 1 in wordy and self._is_title(first - 1)
         for row in wordy:
             cells = [str(each[row]) for each in responses]
+            if is_titled and first < row < last and self._is_title(row):
+                raise self._another_table(row)
             if [spell(each[row]) for each in self._cells] == self._headings:
                 above = next((r for r in reversed(range(row)) if r not in blank), row)
                 if above in skipped and not any(is_number(each[above]) for each in numeric):
-                    raise ReadError(
-                        f"{self._file}, row {self.numbers[row]}: another table begins here. Keep "
-                        "one, or join them, with a column that says which is which."
-                    )
+                    raise self._another_table(row)
                 found[row] = "a heading"
             elif (
                 not numeric or any(is_number(c[row]) for c in numeric) or any(map(limit_of, cells))
@@ -192,6 +218,17 @@ class Shape:
             elif row > last and (not any(cells) or any(c[row] != "" for c in numeric)):
                 found[row] = "a note"
         return found
+
+    def _is_title(self, row: int) -> bool:
+        cells = [column[row] for column in self._cells if column[row] != ""]
+        is_alone = len(cells) == 1 and self._cells[self._responses[0]][row] == ""
+        return is_alone and not is_number(cells[0]) and not is_missing(cells[0])
+
+    def _another_table(self, row: int) -> ReadError:
+        return ReadError(
+            f"{self._file}, row {self.numbers[row]}: another table begins here. Keep one, or join "
+            "them, with a column that says which is which."
+        )
 
     def _drop(self, reasons: dict[int, str]) -> None:
         if not reasons:
@@ -210,21 +247,61 @@ class Shape:
         self._responses = [p for i, p in enumerate(self._responses) if i not in summaries]
         for place in self._responses[1:]:
             first, other = self._cells[self._responses[0]], self._cells[place]
-            if not self._headings[place] and not _are_alike(first, other):
+            if not self._headings[place] and not are_alike(first, other):
                 raise ReadError(
                     f"{self._file}: {self._title(place)} has no heading, and its numbers are "
                     f"unlike those of {self._request.response!r} beside it. Give it that heading "
                     "if they are replicates, and another if they are not."
                 )
-        if len(self._responses) > 1:
-            titles = listed([self._title(place) for place in self._responses])
-            self.remarks.append(f"Read as replicates of {self._request.response}: {titles}.")
+        if len(self._responses) < 2:
+            return
+        titles = listed([self._title(place) for place in self._responses])
+        if labels := self._differences():
+            raise ReadError(
+                f"{self._file}: {titles} would be replicates of {self._request.response!r}, but "
+                f"{listed([repr(label[:40]) for label in labels])} set them apart. If they are "
+                "replicates, delete those labels. If not, put them one below another, with a "
+                "column that says which is which, or give each a heading of its own."
+            )
+        self.remarks.append(f"Read as replicates of {self._request.response}: {titles}.")
+
+    def _differences(self) -> list[str]:
+        """What says that the response's columns differ: units, labels, or settings of their own."""
+        top, headings = self._top, self._headings
+        for name in self._settings:
+            if own := set(numbered(name, headings, 1)).difference(*self._places.values()):
+                return [headings[place] for place in (*self._places[name], *sorted(own))]
+        below = [n - 1 for n in self.left_out.get("a heading", ()) if n < self.numbers[0]]
+        for number in range(max(top - 1, 0), len(self._grid.head)):
+            row = headings_of(self._grid.head[number]) + [""] * len(headings)
+            labels = [row[place] for place in self._responses]
+            if number == top and labels == [headings[place] for place in self._responses]:
+                labels = [x.removeprefix(without_unit(x)).strip(" ([])") for x in labels]
+                labels = labels if all(labels) else [x for x in labels if not x.isdecimal()]
+            elif number < top and row[0] and all(labels) and len(set(labels)) == len(labels):
+                continue  # a line of other facts, such as the date and the operator
+            elif number > top and number not in below:
+                continue
+            if found := differences(labels):
+                return found
+        return []
+
+    def _join_signs(self) -> None:
+        """A column of nothing but < and >, beside the response, belongs to its numbers."""
+        for place in self._responses[:1]:
+            for signs in self._cells[max(place - 1, 0) : place + 2]:
+                if all(sign in _SIGNS for sign in signs) and any(signs):
+                    pairs = zip(signs, self._cells[place], strict=True)
+                    self._cells[place] = [
+                        y if sign in ("", "=") or y == "" else f"{sign}{spell(y)}"
+                        for sign, y in pairs
+                    ]
 
     def _fill_down(self, name: str) -> None:
         """Blanks repeat the cell above in a column that says each value once, over its block."""
         place = self._places[name][0]
         column = self._cells[place]
-        if not isinstance(column, list) or "" not in column or self._grid.unit == "well":
+        if not isinstance(column, list) or "" not in column:
             return
         pairs = list(pairwise(column))
         blocks = sum(above != "" and cell == "" for above, cell in pairs)
@@ -232,7 +309,8 @@ class Shape:
         repeats = any(above == cell for above, cell in pairwise(written))
         if column[0] != "" and not repeats and 2 * blocks >= len(written) + (blocks == 1):
             for row in range(1, len(column)):
-                column[row] = column[row - 1] if column[row] == "" else column[row]
+                if column[row] == "" and self.numbers[row] - 1 not in self._gaps:
+                    column[row] = column[row - 1]
             self.remarks.append(f"Where {name} is blank, the one before it is taken.")
 
     def _unused(self) -> list[str]:
@@ -241,7 +319,7 @@ class Shape:
             self._title(place)
             for place, column in enumerate(self._cells)
             if place not in used.union(self._responses)
-            if not isinstance(column, list) or any(map(is_number, set(column)))
+            if not isinstance(column, list) or any(map(_is_amount, set(column)))
         ]
 
     def _stacked(self) -> dict[str, Column]:
@@ -269,15 +347,9 @@ def letters(number: int) -> str:
     return letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
 
 
+def _is_amount(cell: Cell) -> bool:
+    return is_number(cell) or (len(str(cell)) > 1 and str(cell).lower() in TRUTHS)
+
+
 def _in_turn(columns: Sequence[Sequence[Any]]) -> list[Any]:
     return [cell for row in zip(*columns, strict=True) for cell in row]
-
-
-def _are_alike(first: Sequence[Cell], second: Sequence[Cell]) -> bool:
-    """Whether two columns could be replicates: they differ by less than the size of either."""
-    both = zip(*(rough_numbers(each[:HEADER_ROWS]) for each in (first, second)), strict=True)
-    pairs = [(float(a), float(b)) for a, b in both if a is not None and b is not None]
-    if not pairs:
-        return False
-    ones, others = zip(*pairs, strict=True)
-    return math.dist(ones, others) <= min(math.hypot(*ones), math.hypot(*others))

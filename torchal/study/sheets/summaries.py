@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from itertools import takewhile
 
 from torchal.study.sheets.cells import Cell, Column, is_missing, is_number, rough_numbers
 from torchal.study.sheets.formats import HEADER_ROWS
@@ -15,12 +16,17 @@ Statistic = Callable[[list[float]], float]
 _FOOTER_ROWS = 12
 _TELLING_DIGITS = 3
 """A shorter number equals a statistic by chance too often."""
-_WORDS = re.compile(
-    r"(grand |sub)?(totals?|sum(me|a)?|mean|average|avg|median|gesamt|mittelwert|moyenne|promedio"
-    r"|st(an)?d(ard)?\.? ?dev(iation)?)[.:]?",
-    re.I,
+_RARE = 1e-4
+_MOST_GROUPED_ROWS = 10_000
+"""Nobody works out each group's summaries by hand in a longer table."""
+_AVERAGES = (
+    r"(geo(metric)? ?)?mean|average|avg|median|mittelwert|moyenne|promedio|gemiddelde|среднее"
+    r"|平均[値值]?|st(an)?d(ard)?\.? ?dev(iation)?"
 )
+_WORDS = re.compile(rf"(grand |sub)?(totals?|sum(me|a)?|gesamt|{_AVERAGES})[.:]?", re.I)
 """These are suspect even where the arithmetic is off, as it is once a reading has been edited."""
+_NO_CATEGORY = re.compile(rf"({_AVERAGES})[.:]?( \S+)?", re.I)
+"""These are suspect however often they occur, as "Total" is not beside "Free"."""
 
 
 def _sd(values: list[float], lost: int = 1) -> float:
@@ -36,22 +42,77 @@ _MOMENTS: tuple[Statistic, ...] = (
     lambda values: _sd(values) / len(values) ** 0.5,
     lambda values: 100 * _sd(values) / (statistics.fmean(values) or math.nan),
 )
-_STATISTICS: tuple[Statistic, ...] = (*_MOMENTS, statistics.median, min, max)
+_STATISTICS: tuple[Statistic, ...] = (
+    *_MOMENTS,
+    statistics.median,
+    min,
+    max,
+    len,
+    lambda values: statistics.geometric_mean(values) if min(values) > 0 else math.nan,
+)
 
 
 def summary_rows(
     columns: Sequence[Column], response: Column, settings: Sequence[Column]
-) -> tuple[set[int], dict[int, str]]:
-    """The rows that summarise those above, and the labels of others that only claim to."""
-    texts = [column for column in columns if isinstance(column, list) and column is not response]
+) -> set[int]:
+    """The rows that summarise a block above them, or the whole table."""
     found: set[int] = set()
-    for column in texts:
+    for column in _texts(columns, response):
         for label in filter(_is_word, dict.fromkeys(column[:HEADER_ROWS])):
             found |= _subtotals(column, label, response, settings, found)
     found |= _footer(columns, response, settings, found)
-    end = len(response)
-    ends = {*range(min(_FOOTER_ROWS, end)), *range(max(end - _FOOTER_ROWS, 0), end)} - found
-    return found, {row: word for row in ends if (word := _claim(texts, row))}
+    return found | _leaders(columns, response, settings, found)
+
+
+def group_summaries(
+    columns: Sequence[Column], response: Column, settings: Sequence[Column]
+) -> set[int]:
+    """The last few rows at each setting, if at most settings they summarise the others there.
+
+    Replicates can be evenly spaced by chance, so a summary also has a label or digits of its own.
+    """
+    groups: dict[tuple[Cell, ...], list[int]] = {}
+    if len(response) <= _MOST_GROUPED_ROWS:
+        for row, key in enumerate(zip(*settings, strict=True)):
+            groups.setdefault(key, []).extend([row] * is_number(response[row]))
+    texts = _texts(columns, response)
+
+    def summaries(depth: int, count: int) -> list[int]:
+        """The row that is `depth` from each end, where `count` summaries follow the readings."""
+        blocks = [(g[-depth], g[:-count]) for g in groups.values() if len(g) > count + 1]
+        shown = [response[row] for row, _ in blocks]
+        if len(blocks) < 2:
+            return []
+        readings = [each for _, block in blocks for each in block]
+        is_labelled = any(_has_own_word(column, blocks, readings) for column in texts)
+        if not (is_labelled or _places(shown) > _places([response[each] for each in readings])):
+            return []
+        varied = [(row, block) for row, block in blocks if len({response[i] for i in block}) > 1]
+        for statistic in _STATISTICS if is_labelled else _MOMENTS:
+            held = [each for each in varied if _holds_statistic(*each, response, (), [statistic])]
+            if 3 * len(held) > 2 * len(blocks) and _is_beyond_chance(held, response):
+                return [row for row, _ in blocks]
+        return []
+
+    for count in reversed(range(1, len(_MOMENTS))):
+        found = list(takewhile(bool, (summaries(n, count) for n in range(count, 0, -1))))
+        if len(found) == count:
+            return {row for rows in found for row in rows}
+    return set()
+
+
+def claims(
+    columns: Sequence[Column], response: Column, settings: Sequence[Column]
+) -> dict[int, str]:
+    """The rows that call themselves summaries, with their labels."""
+    texts, end = _texts(columns, response), len(response)
+    ends = {*range(min(_FOOTER_ROWS, end)), *range(max(end - _FOOTER_ROWS, 0), end)}
+    found = {row: word for row in ends if (word := _claim(texts, row))}
+    for column in texts if settings and end <= _MOST_GROUPED_ROWS else ():
+        labels = {row: str(x) for row, x in enumerate(column) if _NO_CATEGORY.fullmatch(str(x))}
+        if 2 * len(labels) <= end and not any(column is each for each in settings):
+            found |= labels
+    return found
 
 
 def summary_columns(columns: Sequence[Column]) -> list[int]:
@@ -68,6 +129,37 @@ def summary_columns(columns: Sequence[Column]) -> list[int]:
             ):
                 return [0] * first + list(range(stop, len(columns)))
     return []
+
+
+def _texts(columns: Sequence[Column], response: Column) -> list[list[Cell]]:
+    return [column for column in columns if isinstance(column, list) and column is not response]
+
+
+def _has_own_word(column: Column, blocks: list[tuple[int, list[int]]], readings: list[int]) -> bool:
+    """Whether each block's last row has a word that all of them have, and no reading has."""
+
+    def words(row: int) -> set[str]:
+        return set(re.findall(r"[^\W\d_]+", str(column[row])))
+
+    return bool(
+        set.intersection(*(words(row) for row, _ in blocks)).difference(*map(words, readings))
+    )
+
+
+def _leaders(
+    columns: Sequence[Column], response: Column, settings: Sequence[Column], known: set[int]
+) -> set[int]:
+    """The summaries that begin the table, each with a word of its own in the first column."""
+    first = columns[0]
+    labels = first[:HEADER_ROWS][::-1]
+    count = len(list(takewhile(lambda n: _stands_out(labels, n), reversed(range(len(labels))))))
+    below = [row for row in range(count, len(response)) if row not in known] if count else []
+    return {
+        row
+        for row in range(min(count, _FOOTER_ROWS))
+        if first is not response and _digits([response[row]]) >= _TELLING_DIGITS
+        if _holds_statistic(row, below, response, settings, _MOMENTS)
+    }
 
 
 def _footer(
@@ -121,6 +213,7 @@ def _subtotals(
 ) -> set[int]:
     """The rows with this label, if there are several and each sums up the block above it."""
     rows: list[int] = []
+    blocks = []
     possible: Sequence[Statistic] = _MOMENTS
     for row in (row for row, cell in enumerate(column) if cell == label):
         block = [each for each in range(rows[-1] + 1 if rows else 0, row) if each not in known]
@@ -138,8 +231,17 @@ def _subtotals(
         if not possible:
             return set()
         rows.append(row)
-    is_telling = len(rows) > 1 and _digits([response[row] for row in rows]) >= 2 * _TELLING_DIGITS
-    return set(rows) if is_telling else set()
+        blocks.append((row, block))
+    return set(rows) if _is_beyond_chance(blocks, response) else set()
+
+
+def _is_beyond_chance(blocks: list[tuple[int, list[int]]], response: Column) -> bool:
+    """Whether further readings would hardly all hit their blocks' statistics to the last digit."""
+    if len(blocks) < 2:
+        return False
+    step = 10.0 ** -_places([response[row] for row, _ in blocks])
+    spreads = (_finite(rough_numbers([response[each] for each in block])) for _, block in blocks)
+    return math.prod(step / max(step, max(each) - min(each)) for each in spreads) < _RARE
 
 
 def _holds_statistic(
@@ -158,10 +260,14 @@ def _holds_statistic(
 
 def _is_statistic(cell: Cell, cells: Sequence[Cell], statistic: Statistic) -> bool:
     shown, *others = rough_numbers([cell, *cells])
-    values = [float(value) for value in others if value is not None and abs(value) < 1e100]
+    values = _finite(others)
     if shown is None or len(values) < 2 or math.isnan(exact := statistic(values)):
         return False
     return math.isclose(shown, exact) or agree(shown, exact, decimal_places(shown))
+
+
+def _finite(numbers: list[Decimal | None]) -> list[float]:
+    return [float(value) for value in numbers if value is not None and abs(value) < 1e100]
 
 
 def _is_word(cell: Cell) -> bool:
@@ -186,6 +292,10 @@ def _looks_computed(
     return (
         len(digits) > _TELLING_DIGITS and _digits([response[row]]) > max(digits) + _TELLING_DIGITS
     )
+
+
+def _places(cells: Sequence[Cell]) -> int:
+    return max(decimal_places(value or Decimal()) for value in rough_numbers(cells))
 
 
 def _digits(cells: Sequence[Cell]) -> int:

@@ -78,6 +78,7 @@ class Table:
             self.name, _grids(source) if is_file else [frame_grid(source)], request
         )
         self._grid = header.grid
+        self.is_plate = header.grid.unit == "well"
         self._shape = shape = Shape(self.name, header, request, self._decimal)
         self.columns, self.row_numbers, self.replicates = (
             shape.columns,
@@ -124,6 +125,10 @@ class Table:
             taken = listed([f"{text!r} for {label!r}" for text, label in meant.items()])
             self.remarks.append(f"Under {column}, taken as mistyped: {taken}.")
 
+    def remark(self, sentence: str) -> None:
+        if sentence not in self.remarks:
+            self.remarks.append(sentence)
+
     def leave_out(self, row: int, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(self.row_numbers[row])
 
@@ -133,7 +138,7 @@ class Table:
         for reason, numbers in self.left_out.items():
             names = [self._named(number).partition(" ")[2] for number in dict.fromkeys(numbers)]
             where = f"{self._grid.unit}{'s' * (len(names) > 1)} {listed(names)}"
-            if len(self.replicates) > 1 and reason not in ("a summary", "a heading", "a note"):
+            if len(self.replicates) > 1 and not reason.startswith(("a ", "another")):
                 where = f"{counted(len(numbers), 'cell')} in {where}"
             lines.append(f"Left out as {reason}: {where}.")
         return lines + [f"Not in the model: {listed(self.unused)}."] * bool(self.unused)
@@ -224,10 +229,7 @@ class Table:
             remedy = f'put the study\'s unit in the heading, as in "{column} (min)"'
             self.fault(row, column, f"{self.text(row, column)!r} is a time; {remedy}")
             return None
-        if (
-            remark := f"{column} is written as h:mm:ss, and is read in {unit}."
-        ) not in self.remarks:
-            self.remarks.append(remark)
+        self.remark(f"{column} is written as h:mm:ss, and is read in {unit}.")
         return seconds / SECONDS[unit]
 
     def _reading(self, cell: str, column: str) -> Decimal | None:

@@ -39,10 +39,16 @@ def slips(counts: Counter[str]) -> dict[str, str]:
     for text, count in counts.most_common():
         meant = usual.setdefault(folded(text), text)
         plain = [unicodedata.normalize("NFKC", each).removesuffix(".") for each in (text, meant)]
-        is_stray = count == 1 < counts[meant] and len(text) >= _WORD_LETTERS
+        is_stray = count == 1 < counts[meant] and is_word(text) and is_word(meant)
         if text != meant and (is_stray or plain[0] == plain[1]):
             found[text] = meant
     return found
+
+
+def is_word(text: str) -> bool:
+    """Whether its case is a matter of habit. That of a short label, or of AaBbCc, has a meaning."""
+    parts = re.findall(r"[^\W\d_]+", text)
+    return len(text) >= _WORD_LETTERS and all(p.isupper() or p[1:] == p[1:].lower() for p in parts)
 
 
 def without_unit(text: str) -> str:
