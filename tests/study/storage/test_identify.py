@@ -79,3 +79,20 @@ def test_a_file_of_another_plate_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="A1 is there twice"):
         study.tell({"well": ["A1", "A01"], "y": [1, 2]})
     assert contents(study.folder) == before
+
+
+def test_the_grid_of_a_smaller_plate_is_refused(tmp_path):
+    study = plated(tmp_path, 384)
+    values = reading(study.suggest(48).runs)
+    with pytest.raises(ValueError, match="has no well I1, which round 1 uses"):
+        study.tell(write_grid(tmp_path / "small.csv", values))
+
+
+def test_a_new_plate_of_ones_and_zeros_is_not_taken_for_the_last(tmp_path):
+    study, noise = plated(tmp_path), np.random.default_rng(0)
+    for number in (1, 2):
+        values = {run.well: int(noise.random() < 0.8) for run in study.suggest().runs}
+        study.tell(grid := write_grid(tmp_path / "grid.csv", values))
+        assert recorded(study, number) == values
+    study.suggest()
+    assert study.tell(grid).changed == []

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.study.bench import viability
+from tests.study.bench import measured, viability
 from torchal.study import Study
 
 DOSES = np.repeat([0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30], 3)
@@ -36,11 +36,24 @@ def test_an_overlapping_export_stops_until_it_is_explained(empty):
     assert [run.value for run in added] == plate(1)["response"][:14].tolist()
 
 
-def test_coarse_readings_that_agree_by_chance_are_new(empty):
+def test_a_tiny_overlap_in_coarse_readings_stops_since_chance_could_hide_it(empty):
     empty.add(plate(0, 0))
-    told = empty.add(plate(1, 0))
-    assert len(told.changed) == 24
-    assert "chance explains" in str(told)
+    with pytest.raises(ValueError, match=r"row 2, row 3, .*Chance would give about .*again=True"):
+        empty.add(pd.concat([plate(0, 0)[-2:], plate(1, 0)[:22]]))
+    assert len(empty.add(plate(1, 0), again=True).changed) == 24
+
+
+def test_one_coarse_reading_that_comes_again_is_not_taken_for_the_same_run(empty):
+    empty.add(plate(0, 0)[3:4])
+    with pytest.raises(ValueError, match="repeats 1 of the 1 rows"):
+        empty.add(plate(0, 0))
+
+
+def test_a_few_runs_of_a_pending_round_among_imported_ones_are_not_told_again(study):
+    results = pd.DataFrame(measured(study.runs))
+    study.add(pd.concat([plate(0), results[:2].drop(columns="id")]))
+    with pytest.raises(ValueError, match=r"(?s)2 problems.*was imported as"):
+        study.tell(results)
 
 
 def test_a_row_that_is_now_excluded_is_not_passed_over(empty):

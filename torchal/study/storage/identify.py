@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 
 from torchal.prose import listed
 from torchal.study.sheets.cells import rough_numbers
@@ -44,7 +45,8 @@ def by_well(table: Table, response: str, record: Record, number: int | None) -> 
     wells = [as_well(table.text(row, "well")) for row in range(len(table))]
     plates = {each.number: each.plate for each in record.rounds if each.plate}
     values = rough_numbers(table.columns[response])
-    known = _told_before(record, {w: float(v) for w, v in zip(wells, values, strict=True) if v})
+    numbers = {w: float(v) for w, v in zip(wells, values, strict=True) if v is not None}
+    known = _told_before(record, numbers)
     if known and number not in (None, known):
         raise ValueError(f"{table.name} has the results of round {known}, and not of {number}.")
     number = number or known or _awaited(table, record)
@@ -58,6 +60,11 @@ def by_well(table: Table, response: str, record: Record, number: int | None) -> 
             f"round {number} has none; check that it is the right file."
         )
     planned = {run.well: run for run in record.of_round(number)}
+    if table.is_plate and (absent := [well for well in planned if well not in wells]):
+        raise ValueError(
+            f"{table.name} has no well {absent[0]}, which round {number} uses on its "
+            f"{plates[number]}-well plate; check that it is the right file, and the whole grid."
+        )
     runs: dict[int, Run] = {}
     for row, well in enumerate(wells):
         if well in planned and wells.index(well) < row:
@@ -73,12 +80,13 @@ def by_well(table: Table, response: str, record: Record, number: int | None) -> 
 def _told_before(record: Record, values: dict[str, float]) -> int | None:
     """The round whose results these mostly are. An old file must not fill a new plate."""
     for entry in record.rounds:
-        same = [
-            math.isclose(run.value, values[run.well], rel_tol=1e-3)
-            for run in record.of_round(entry.number)
-            if run.value and run.well in values
-        ]
-        if 2 * sum(same) > len(same) and sum(same) > 2:
+        runs = [run for run in record.of_round(entry.number) if run.well in values]
+        pairs = [(run.value, values[run.well]) for run in runs if run.value is not None]
+        same = sum(math.isclose(old, new, rel_tol=1e-3) for old, new in pairs)
+        # Counts agree by chance, as often as they would with the wells in any other order.
+        olds = Counter(old for old, _ in pairs)
+        chance = sum(olds[new] for _, new in pairs) / max(len(pairs), 1)
+        if same > max((len(pairs) + chance) / 2, chance + 2 * math.sqrt(chance), 2):
             return entry.number
     return None
 

@@ -7,7 +7,7 @@ from torchal.prose import counted, listed
 from torchal.study.sheets.table import Source, Table
 from torchal.study.sheets.text import folded
 from torchal.study.storage.record import Record, Result, Run, new_ids
-from torchal.study.storage.repeats import overlap, same_settings, versions
+from torchal.study.storage.repeats import Overlap, overlap, same_settings, versions
 from torchal.study.storage.tell import Told, read_result
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _MOSTLY = 0.9
 _BEYOND_CHANCE = 4
-"""Fewer rows than this often have a pending round's settings by accident."""
+"""Fewer rows than this often agree by accident."""
 
 
 def add(
@@ -90,7 +90,8 @@ def _unseen(
     for runs in sorted(batches.values(), key=len, reverse=True):
         rows, found = list(rest), overlap(list(rest.values()), runs)
         # Counts agree by chance so often that only the very same table proves anything.
-        is_proof = len(runs) == len(results) or not are_counts
+        has_grown = len(rest) < len(results) or _is_telling(found)
+        is_proof = len(runs) == len(results) or (has_grown and not are_counts)
         if new_only or (len(found.pairs) == len(runs) and is_proof):
             for place, run in found.pairs.items():
                 _check_status(table, rows[place], rest.pop(rows[place]), run)
@@ -99,20 +100,24 @@ def _unseen(
     table.raise_faults()
     for runs in partial:
         rows, found = list(rest), overlap(list(rest.values()), runs)
-        shared = listed([table.place(rows[place]) for place in sorted(found.pairs)], most=5)
-        source = versions(runs[0])[-1].source
-        if found.is_beyond_chance or 2 * len(found.pairs) > min(len(runs), len(results)):
+        if found.pairs:
+            shared = listed([table.place(rows[place]) for place in sorted(found.pairs)])
+            chance = f"about {found.chance:.0f}" if found.chance >= 0.5 else "none"
             raise ValueError(
                 f"{table.name} repeats {len(found.pairs)} of the {len(runs)} rows that came from "
-                f"{source}: {shared}. Add `new_only=True` if those are the same runs and the rest "
-                "are new, or `again=True` if all are new. To change earlier ones, edit the sheet "
-                "from `torchal export`, and tell it with `correct=True`."
-            )
-        if found.pairs:
-            table.remarks.append(
-                f"Taken as new, since chance explains as many equal to rows of {source}: {shared}."
+                f"{versions(runs[0])[-1].source}: {shared}. Chance would give {chance}. Add "
+                "`again=True` if all are new runs, or `new_only=True` if those are the same runs; "
+                "if only some are, delete them and add `again=True`. To change earlier ones, edit "
+                "the sheet from `torchal export`, and tell it with `correct=True`."
             )
     return rest
+
+
+def _is_telling(found: Overlap) -> bool:
+    """A few coarse readings can turn up among new ones by chance, but hardly in a row."""
+    places = list(found.pairs)
+    is_in_a_row = len(places) > 1 and places == list(range(places[0], places[-1] + 1))
+    return is_in_a_row or (found.is_beyond_chance and len(places) >= _BEYOND_CHANCE)
 
 
 def _check_status(table: Table, row: int, result: Result, run: Run) -> None:

@@ -104,7 +104,7 @@ def tell(
             arrivals[row] = new
     table.raise_faults()
     if not again:
-        _require_not_imported(table, record, arrivals)
+        _require_not_imported(table, record, arrivals, runs)
     remarks += table.remarks if has_ids else table.account()
     return Told(
         table.name,
@@ -114,14 +114,20 @@ def tell(
     )
 
 
-def _require_not_imported(table: Table, record: Record, arrivals: Mapping[int, Result]) -> None:
+def _require_not_imported(
+    table: Table, record: Record, arrivals: Mapping[int, Result], told: Mapping[int, Run]
+) -> None:
     """Results that came in without their ids would count twice."""
+    order = {run.id: place for place, run in enumerate(record.runs)}
+    booked = min((order[told[row].id] for row in arrivals), default=0)
     batches: dict[int, list[Run]] = {}
     for run in record.of_round(0):
         batches.setdefault(run.batch, []).extend([run] if run.status == "done" else [])
-    for runs in batches.values():
+    for runs in filter(None, batches.values()):
         found, rows = overlap(list(arrivals.values()), runs), list(arrivals)
-        if found.is_beyond_chance and 2 * len(found.pairs) > min(len(runs), len(rows)):
+        # What was imported before these runs were booked is theirs only if it was pasted in.
+        is_pasted = found.is_beyond_chance and 2 * len(found.pairs) > min(len(runs), len(rows))
+        if is_pasted or order[runs[0].id] > booked:
             for place, run in found.pairs.items():
                 remedy = "write withdrawn as its status, or add `again=True` if it is a new run"
                 table.fault(rows[place], None, f"this result was imported as {run.id}; {remedy}")
