@@ -34,7 +34,7 @@ SECTIONS = {
     "errors": "Errors",
 }
 ONLY_RECEIVED = {
-    *("AutoStage", "Batch", "ExactDesign", "Fit", "Interval", "LabelCount"),
+    *("AutoStage", "Batch", "ExactDesign", "Fit", "Fits", "Interval", "LabelCount"),
     *("LackOfFit", "OptimalDesign", "PilotStage", "Result", "Risk", "ScoredDesign"),
     *("Selection", "Setting", "Stage", "State"),
     *("ErrorEstimate", "PoolResult", "PoolState"),

@@ -9,7 +9,7 @@ from torchal.estimation.fitter import Fitter, checked_fit, makes_ensemble
 from torchal.estimation.groups.fitting import grouped_fit, in_groups
 from torchal.estimation.growth import with_growth
 from torchal.estimation.observations import Observations
-from torchal.estimation.responses import Errors, with_censoring, with_trials, with_weights
+from torchal.estimation.responses import Errors, observed
 from torchal.estimation.result import Fit, warned
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import DEFAULT_RESTARTS, FitPlan
@@ -90,23 +90,16 @@ def quiet_fit(
     """As `fit`, without its warning, for callers that show the fit's `message` themselves."""
     if not isinstance(model, Model):
         raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
-    if errors not in (None, "model", "sandwich"):
-        raise ValueError(f"errors={errors!r} is not valid; use 'model' or 'sandwich'.")
     max_iterations = require_count(max_iterations, "max_iterations")
-    columns = {"weights": weights, "trials": trials, "censored": censored, "groups": groups}
-    require_same_index({"x": x, "y": y, **columns})
+    columns = {"weights": weights, "trials": trials, "censored": censored}
+    require_same_index({"x": x, "y": y, **columns, "groups": groups})
     stated = model.likelihood
     model = replace(model, likelihood=stated.to_begin_with()).named_by(x)
     rows = model.rows(x)
     seed = require_count(seed, "seed", minimum=0)
     restarts = None if restarts is None else require_count(restarts, "restarts", minimum=0)
     bound = BoundModel(model, rows)
-    shape = len(rows), bound.output_count
-    if trials is None:
-        data = Observations(rows[None], model.likelihood.encode(y, "y", shape, rows.device)[None])
-    else:
-        data = with_trials(model.likelihood, rows, y, trials, shape)
-    data = with_censoring(with_weights(data, weights, errors), censored, stated)
+    data = observed(stated, rows, bound.output_count, y, errors=errors, **columns)
     bound = with_controls(bound, data)
     _require_groups(model, bound, data, groups)
 

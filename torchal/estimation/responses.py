@@ -16,6 +16,28 @@ from torchal.models.likelihoods.counts import is_fractional
 Errors = Literal["model", "sandwich"]
 
 
+def observed(
+    stated: Likelihood,
+    rows: Tensor,
+    outputs: int,
+    y: Array,
+    *,
+    weights: Array | None = None,
+    trials: Array | None = None,
+    censored: Array | None = None,
+    errors: Errors | None = None,
+) -> Observations:
+    """`fit`'s arguments, checked, for a module with so many `outputs`."""
+    likelihood, shape = stated.to_begin_with(), (len(rows), outputs)
+    if errors not in (None, "model", "sandwich"):
+        raise ValueError(f"errors={errors!r} is not valid; use 'model' or 'sandwich'.")
+    if trials is None:
+        data = Observations(rows[None], likelihood.encode(y, "y", shape, rows.device)[None])
+    else:
+        data = with_trials(likelihood, rows, y, trials, shape)
+    return with_censoring(with_weights(data, weights, errors), censored, stated)
+
+
 def with_trials(
     likelihood: Likelihood, rows: Tensor, y: Array, trials: Array, shape: tuple[int, int]
 ) -> Observations:
@@ -59,11 +81,7 @@ def with_censoring(data: Observations, censored: Array | None, stated: Likelihoo
         return data
     sides = torch.zeros_like(y)
     if censored is not None:
-        if np.asarray(censored.cpu() if isinstance(censored, Tensor) else censored).dtype == bool:
-            raise ValueError(
-                "censored holds True and False, which do not say on which side; give -1 where the "
-                "response is below y, +1 where it is above, and 0 elsewhere."
-            )
+        require_sides(censored)
         sides = as_columns(censored, "censored", (len(y), y.shape[1]), y.device)
         remedy = "give -1 for a response below y, +1 for one above, and otherwise 0"
         refuse((sides != 0) & (sides.abs() != 1), sides, "censored", remedy)
@@ -77,6 +95,14 @@ def with_censoring(data: Observations, censored: Array | None, stated: Likelihoo
     if not (data.measured & ~data.y.isnan()).any():
         raise ValueError("Every response is censored; add some that are inside the limits.")
     return data
+
+
+def require_sides(censored: Array) -> None:
+    if np.asarray(censored.cpu() if isinstance(censored, Tensor) else censored).dtype == bool:
+        raise ValueError(
+            "censored holds True and False, which do not say on which side; give -1 where the "
+            "response is below y, +1 where it is above, and 0 elsewhere."
+        )
 
 
 def _per_row(values: Array, name: str, rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -52,6 +53,7 @@ class Fit:
         self._status = int(best.status)
         self._intervals: dict[tuple[float, Method], Interval] = {}
         self._growth_was_sought, self._growth_parameters = False, 0
+        self._gaps: tuple[Tensor, Tensor] | None = None
         self.parameters = model.unflatten(best.theta[0].clone())
         """The estimates: each trainable parameter's name, and a tensor of its shape."""
         self.converged = self._status == Status.CONVERGED
@@ -77,12 +79,16 @@ class Fit:
     @property
     def x(self) -> Tensor:
         """The inputs, as the rows that the module was given."""
-        return self._data.x[0].clone()
+        return (self._data.x[0] if self._gaps is None else self._gaps[0]).clone()
 
     @property
     def y(self) -> Tensor:
         """The responses; counts from different numbers of trials are put on the likelihood's."""
-        return self._model.likelihood.decode(self._data.y[0]).clone()
+        y = self._model.likelihood.decode(self._data.y[0]).clone()
+        if self._gaps is not None:
+            y = y.double()
+            y[self._gaps[1]] = torch.nan
+        return y
 
     @property
     def censored(self) -> Tensor:
@@ -322,6 +328,11 @@ class Fit:
         if groups is not None:
             raise ValueError("This fit has no groups; leave groups out.")
         return self._model.rows(x)
+
+    def _with_gaps(self, x: Tensor, unread: Tensor) -> Self:
+        """Rows with no reading hold stand-ins, at no weight. Show them as they were given."""
+        self._gaps = (x, unread) if unread.any() else None
+        return self
 
     def _refitted(self, likelihood: Likelihood) -> "Fit":
         model = self._model.with_likelihood(likelihood)

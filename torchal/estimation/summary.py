@@ -46,7 +46,10 @@ def summarise(fit: "Fit", level: float, row_names: Sequence[object] | None) -> S
     else:
         table, notes = _table(fit, level), [*_verdicts(fit), *_noise(fit), *fit._remarks()]
         notes += _checks(fit, row_names)
+    return laid_out(title, table, notes)
 
+
+def laid_out(title: str, table: list[list[str]], notes: list[str]) -> Summary:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table

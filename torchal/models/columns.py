@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,16 @@ class Columns:
         for place, key in enumerate(self.names or ()):
             if key in self.levels:
                 _require_codes(rows[:, place], self.levels[key], f"{name}[{key!r}]")
+        return rows
+
+    def unchecked_rows(self, values: Array, name: str, device: Device = None) -> Tensor:
+        """As `rows`, but there may be none, and they may lie outside the domain or hold NaN."""
+        rows = as_tensor(self._arranged(values, name), name, device)
+        rows = rows[:, None] if rows.ndim == 1 else rows
+        if rows.ndim == 0:
+            raise ValueError(f"{name} is the single number {rows.item()}; give one for each row.")
+        if len(rows):
+            replace(self, check=None).require_fits(rows, name)
         return rows
 
     def order(self, factors: Sequence[str] | None) -> list[int]:

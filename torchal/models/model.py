@@ -144,6 +144,8 @@ class BoundModel(ModuleFunction):
     `theta` is (R, P), and `x` is (R, n, ...) or (1, n, ...).
     """
 
+    _seeks_start = True
+
     def __init__(self, model: Model, rows: Tensor) -> None:
         self._model = model
         self.columns = dataclasses.replace(model.columns, shape=tuple(rows.shape[1:]))
@@ -170,7 +172,7 @@ class BoundModel(ModuleFunction):
         `y`, (R, n, c), is on the scale of the module's output, and `weights` is (R, n).
         """
         find = getattr(self.module, "starting_values", None)
-        if find is None:
+        if find is None or not self._seeks_start:
             return None
         known = y.isfinite()
         weights = known.to(y.dtype) if weights is None else known * weights[..., None]
@@ -196,6 +198,11 @@ class BoundModel(ModuleFunction):
         model = self.copy()
         model.likelihood = likelihood
         model._model = dataclasses.replace(self._model, likelihood=likelihood)
+        return model
+
+    def without_data_start(self) -> Self:
+        model = self.copy()
+        model._seeks_start = False
         return model
 
     def factors(self, theta: Tensor, x: Tensor) -> Tensor:
@@ -249,6 +256,9 @@ def fisher(model: Model, x: Array) -> Tensor:
     Parameters are in the order of the trainable `named_parameters()`. The prior is left out, and
     an unknown sd counts as 1.
     """
+    model.require_one_group(
+        "fisher", "For the errors that subjects would give, use score(groups=)."
+    )
     rows = model.rows(x)
     bound = BoundModel(model, rows)
     information = bound.start.new_zeros(len(bound.start), len(bound.start))

@@ -70,3 +70,13 @@ class Streams:
             block = range(first, first + _BLOCK) if replicate else range(1)
             yield block
             replicate = block.stop
+
+
+class SharedStreams(Streams):
+    """Every replicate draws what a single run would, wherever it stands in the batch."""
+
+    def _join(
+        self, purpose: str, part: Callable[[np.random.Generator, int, slice], np.ndarray]
+    ) -> Tensor:
+        first = Streams(self.seed, range(1), self.device)._join(purpose, part)
+        return first.expand(len(self.replicates), *first.shape[1:])

@@ -66,28 +66,31 @@ def require_open_path(model: BoundModel, data: Observations, fit: Estimate) -> N
 
 
 def on_plateau(
-    model: BoundModel, data: Observations, fit: Estimate, covariance: Covariance, errors: Tensor
+    model: BoundModel, data: Observations, fits: Estimate, covariance: Covariance, errors: Tensor
 ) -> Tensor:
-    """Which parameters, (P,), have run off to where they hardly matter, or into a cusp.
+    """Which parameters, (R, P), have run off to where they hardly matter, or into a cusp.
 
     Their `errors` are finite but mean nothing: a thousandth of one changes the information. That
     tells them from parameters whose errors dwarf them only because they are near 0.
     """
-    theta, plateau = fit.theta[0], _dragged(fit.theta[0], covariance, errors)
-    (suspects,) = torch.where(errors.isfinite() & (errors > 1e3 * theta.abs()))
-    if model.is_linear or not (len(suspects) and FitPlan(model).affords_probing(len(suspects))):
+    plateau = _dragged(fits.theta, covariance, errors)
+    suspects = errors.isfinite() & (errors > 1e3 * fits.theta.abs())
+    if model.is_linear or not suspects.any():
         return plateau
-    data, root = fit.weighed(model, data), covariance.root[0]
-    here = information_root(model, data, fit.theta)[0]
-    for suspect in suspects.tolist():
-        direction = 1e-3 * root @ root[suspect] / errors[suspect]
-        ways = torch.stack([direction, identity_like(root)[suspect]], dim=1)
+    if not FitPlan(model).affords_probing(int(suspects.sum(1).max())):
+        return plateau
+    data = fits.weighed(model, data)
+    for entry in suspects.any(0).nonzero()[:, 0].tolist():
+        (sets,) = torch.where(suspects[:, entry])
+        own, theta, root = data[sets], fits.theta[sets], covariance.root[sets]
+        direction = 1e-3 * (root @ root[:, entry, :, None])[..., 0] / errors[sets, entry, None]
+        ways = torch.stack([direction, identity_like(root)[entry].expand_as(direction)], dim=2)
+        before = (information_root(model, own, theta) @ ways).norm(dim=1)
         for moved in (theta + direction, theta - direction):
-            if model.limits.contain(moved)[suspect]:
-                there = information_root(model, data, moved.clamp(model.lower, model.upper)[None])
-                before, after = (here @ ways).norm(dim=0), (there[0] @ ways).norm(dim=0)
-                steady = (after > before / 2) & (after < 2 * before)
-                plateau[suspect] |= (~steady & (before != 0)).any()
+            there = information_root(model, own, moved.clamp(model.lower, model.upper))
+            after = (there @ ways).norm(dim=1)
+            changes = ~((after > before / 2) & (after < 2 * before)) & (before != 0)
+            plateau[sets, entry] |= changes.any(1) & model.limits.contain(moved)[:, entry]
     return plateau
 
 
@@ -97,10 +100,12 @@ def _dragged(theta: Tensor, covariance: Covariance, errors: Tensor) -> Tensor:
     As a rate falls to 0 and its amplitude grows without limit, the rate's own part in that
     direction vanishes beside the amplitude's, and only seems to be rounding.
     """
-    null = covariance.information.null[0].abs()
-    null = null * (null * covariance.information.root[0].norm(dim=0)[:, None] > 1e-11)
-    reach = (null / theta.abs()[:, None]).nan_to_num(0, torch.inf).amax(0)
-    return ((null / reach).nan_to_num(0) > errors[:, None]).any(1)
+    root, _, null = covariance.information
+    if not null.any():
+        return torch.zeros_like(theta, dtype=torch.bool)
+    null = null.abs() * (null.abs() * root.norm(dim=1)[..., None] > 1e-11)
+    reach = (null / theta.abs()[..., None]).nan_to_num(0, torch.inf).amax(1, keepdim=True)
+    return ((null / reach).nan_to_num(0) > errors[..., None]).any(2)
 
 
 def _evaluate(

@@ -54,7 +54,7 @@ def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
     if len(suspects):
         own = data[suspects]
         misses[suspects] = lack_of_fit(model, own, fits.select(suspects)).p_value < _CHANCE
-        misses[suspects] |= _in_runs(own.x, errors[suspects] * weights[suspects].sqrt())
+        misses[suspects] |= _in_runs(own, errors[suspects] * weights[suspects].sqrt())
     adrift = trivial & misses
     if adrift.any():
         gaps = torch.minimum(theta - model.lower, model.upper - theta)
@@ -79,12 +79,15 @@ def _information(model: BoundModel, data: Observations, outputs: Tensor) -> Tens
     return data.scaled(y.square() * model.likelihood.information(outputs)).sum((1, 2))[:, None]
 
 
-def _in_runs(x: Tensor, errors: Tensor) -> Tensor:
+def _in_runs(data: Observations, errors: Tensor) -> Tensor:
     """Whether neighbours along some input err alike, as around a wave that the fit missed."""
-    signs = (errors - errors.median(1, keepdim=True).values).sign()
-    order = x.flatten(2)[..., :8].argsort(dim=1, stable=True)
+    errors = errors.masked_fill(~data.counted, torch.nan)
+    signs = (errors - errors.nanmedian(1, keepdim=True).values).nan_to_num(0).sign()
+    order = data.x.flatten(2)[..., :8].argsort(dim=1, stable=True)
     ordered = signs[:, :, None].take_along_dim(order[..., None], 1)
-    scores = (ordered[:, 1:] * ordered[:, :-1]).sum((1, 3)) / signs[0].numel() ** 0.5
+    scores = (ordered[:, 1:] * ordered[:, :-1]).sum((1, 3)) / data.counted.sum((1, 2))[
+        :, None
+    ] ** 0.5
     return torch.special.ndtr(-scores.amax(1)) < _CHANCE / order.shape[2]
 
 

@@ -154,15 +154,15 @@ class GroupedModel(AdaptedModel):
         return outputs, jacobian
 
 
-def read_labels(groups: object, count: int) -> list[Hashable]:
+def read_labels(groups: object, count: int, name: str = "groups") -> list[Hashable]:
     """One label for each of `count` rows."""
     cells = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups, dtype=object)
     if cells.shape not in ((count,), (count, 1)):
-        raise ValueError(f"groups has shape {cells.shape}; give a label for each of {count} rows.")
+        raise ValueError(f"{name} has shape {cells.shape}; give a label for each of {count} rows.")
     labels = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells.flat]
     for row, label in enumerate(labels):
         if label is None or (label == label) is not True:  # NaN, or pandas' NA
-            raise ValueError(f"groups has no label in row {row}; give one, or leave the row out.")
+            raise ValueError(f"{name} has no label in row {row}; give one, or leave the row out.")
     return [
         int(label) if isinstance(label, float) and label % 1 == 0 else label for label in labels
     ]

@@ -1,4 +1,4 @@
-"""Last touches to a single fit: its final digits, and its signs."""
+"""Last touches to a fit: its final digits, and its signs."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torchal.estimation.solve.plan import FitPlan, sample_rows
 from torchal.estimation.solve.search import is_quadratic
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.model import BoundModel
+from torchal.numerics.chunks import memory_budget, slices
 from torchal.numerics.information import Information
 
 _STEPS = 2
@@ -38,20 +39,34 @@ def refined(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
     return fit._replace(theta=torch.where(slight, theta, fit.theta))
 
 
-def with_starting_signs(model: BoundModel, data: Observations, fit: Estimate) -> Estimate:
-    """Of the fit's mirror images, such as widths s and -s, the one most like the start."""
-    (turned,) = torch.where(fit.theta[0] * model.start < 0)
-    if not 0 < len(turned) <= _MOST_SIGNS or model.is_linear or not FitPlan(model).affords_probes:
-        return fit
+def with_starting_signs(model: BoundModel, data: Observations, fits: Estimate) -> Estimate:
+    """Of each fit's mirror images, such as widths s and -s, the one most like the start."""
+    turns = fits.theta * model.start < 0
+    if not turns.any() or model.is_linear or not FitPlan(model).affords_probes:
+        return fits
+    theta, x = fits.theta.clone(), sample_rows(model, data).x
+    places = torch.arange(theta.shape[1], device=theta.device)
+    patterns = (turns.long() << places).sum(1)
+    for pattern in patterns.unique().tolist():
+        (sets,) = torch.where(patterns == pattern)
+        if 0 < len(turned := places[turns[sets[0]]]) <= _MOST_SIGNS:
+            theta[sets] = _most_turned_back(model, x[sets], theta[sets], turned)
+    return fits._replace(theta=theta)
+
+
+def _most_turned_back(model: BoundModel, x: Tensor, theta: Tensor, turned: Tensor) -> Tensor:
+    """`theta`, (R, P), with as many of the `turned` entries negated as leave the outputs alone."""
     subsets = torch.arange(2 ** len(turned), device=turned.device)[:, None]
     flips = (subsets >> torch.arange(len(turned), device=turned.device)) & 1
-    images = fit.theta.repeat(len(flips), 1)
-    images[:, turned] *= 1 - 2 * flips
-    x = sample_rows(model, data).x
-    outputs = fitted_outputs(model, x.expand(len(images), *x.shape[1:]), images)
-    same = outputs.isclose(outputs[:1], rtol=1e-12, atol=0).flatten(1).all(1)
-    best = (flips.sum(1) * (same & model.limits.contain(images).all(1))).argmax()
-    return fit._replace(theta=images[best][None])
+    images = theta[:, None].repeat(1, len(flips), 1)
+    images[..., turned] *= 1 - 2 * flips
+    same = model.limits.contain(images).all(2)
+    for part in slices(len(x), memory_budget(x.device) // (4 * len(flips) * x[0].numel())):
+        rows = x[part, None].expand(-1, len(flips), *x.shape[1:]).flatten(0, 1)
+        outputs = fitted_outputs(model, rows, images[part].flatten(0, 1))
+        outputs = outputs.view(*same[part].shape, -1)
+        same[part] &= outputs.isclose(outputs[:, :1], rtol=1e-12, atol=0).all(2)
+    return images.take_along_dim((flips.sum(1) * same).argmax(1)[:, None, None], 1)[:, 0]
 
 
 def _exact_dot(matrix: Tensor, vector: Tensor) -> Tensor:

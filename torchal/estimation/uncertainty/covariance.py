@@ -45,6 +45,12 @@ class Covariance:
             undetermined |= ~self.information.determines(gradients)
         return errors.masked_fill(undetermined, torch.inf)
 
+    def matrix(self, errors: Tensor) -> Tensor:
+        """(R, P, P), with these `errors`, (R, P), squared. Beside an infinite one it is NaN."""
+        lost = errors.isinf()
+        matrix = (self.root @ self.root.mT).masked_fill(lost[:, None] | lost[..., None], torch.nan)
+        return matrix.diagonal_scatter(errors.square(), dim1=1, dim2=2)
+
 
 def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covariance:
     """From the expected information, or for data with `weights` from a sandwich around it."""

@@ -56,7 +56,8 @@ class Uncertainty:
         self._linear_errors = self.covariance.stderr(identity_like(self._root)[None])[0]
         self._runaway = torch.zeros_like(self._theta, dtype=torch.bool)
         if known is None:
-            self._runaway = on_plateau(model, data, fit, self.covariance, self._linear_errors)
+            errors = self._linear_errors[None]
+            self._runaway = on_plateau(model, data, fit, self.covariance, errors)[0]
         self.errors = self._linear_errors.masked_fill(self._runaway, torch.inf)
 
     @cached_property
@@ -65,9 +66,7 @@ class Uncertainty:
         return self._model.positive & self.errors.isfinite() & (self._theta < 1e-4 * self.errors)
 
     def matrix(self) -> Tensor:
-        lost = self.errors.isinf()
-        matrix = (self._root @ self._root.T).masked_fill(lost | lost[:, None], torch.nan)
-        return matrix.diagonal_scatter(self.errors.square())
+        return self.covariance.matrix(self.errors[None])[0]
 
     def intervals(self, level: float, method: Method, entries: list[int] | None = None) -> Interval:
         """Of every entry, or of those."""
