@@ -197,6 +197,7 @@ REFUSED = {
     "'A', 'B', 'C' set them apart": wide("x,y,,\n,A,B,C"),
     "'24', '48', '72' set them apart": wide(",y,,\nx,24,48,72"),
     "'x', 'x.1' set them apart": wide("x,y,x.1,y.1"),
+    "no column named": "".join(f"{name},1,2,3,4,5,6\nA,3,1,4,1,5,9\n" for name in "xy"),
     "row 15: another table begins": f"x,y\nDrug A,\n{LONG}Drug B,\n{LONG}",
     "row 13: 'Mean' looks like": after_each_block(lambda x, row: f"Mean,{x},{row[0]}1"),
     "column censored: .* <0.5 or >0.5": "x,y,censored\n1,2,FALSE\n2,0.5,TRUE\n",

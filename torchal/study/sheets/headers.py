@@ -137,11 +137,19 @@ def _readings(grids: list[Grid], request: Request) -> Iterator[list[Grid]]:
 
 def _has_series_in_rows(grid: Grid, request: Request) -> bool:
     """Whether the names run down one of the first columns of a grid that its head holds whole."""
+    stems = [folded(name) for name in (*request.required, *request.some_of)]
     starts = zip_longest(*(as_texts(row[:3]) for row in grid.head), fillvalue="")
     if all(request.missing_from(list(column)) for column in starts):
         return False
+    named = [row for row in map(as_texts, grid.head) if row and folded(row[0]) in stems]
+    if len(named) > 1 and all(map(_counts_columns, named)):  # the tops of damaged plates
+        return False
     rows = list(grid.rows())
     return max(map(len, rows)) > 1 and list(map(len, rows)) == list(map(len, grid.head))
+
+
+def _counts_columns(row: list[str]) -> bool:
+    return 2 * sum(text == str(place) for place, text in enumerate(row)) > len(row) > 6
 
 
 def _headers(grid: Grid, request: Request) -> Iterator[Header]:

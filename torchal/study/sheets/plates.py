@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from string import ascii_uppercase
 from typing import Any
 
-from torchal.study.sheets.cells import Cell, as_cell, as_texts, is_number
+from torchal.study.sheets.cells import Cell, as_cell, as_texts, is_number, rough_numbers
 from torchal.study.sheets.formats import Grid
 from torchal.study.sheets.text import matches
 
@@ -74,8 +74,8 @@ def _blocks(
     header = as_texts(rows[top])
     if is_aligned and header and header[0].isdecimal():  # an empty corner leaves no trace
         header.insert(0, "")
-    below = rows[top + 1 : top + 2 + _SHAPES[384][0]]
     for left, numbers in _counts(header):
+        below = [row for row in rows[top + 1 : top + 2 * _SHAPES[384][0]] if any(as_texts(row))]
         lines = list(map(as_texts, below))
         letters = _letters([line[left:][: 1 + len(numbers)] or [""] for line in lines], numbers)
         is_whole = all(len(line) > left + len(numbers) for line in lines[: len(letters)])
@@ -94,8 +94,8 @@ def _blocks(
 
 def _counts(header: list[str]) -> Iterator[tuple[int, list[int]]]:
     """Each run of consecutive column numbers, with the place before it."""
-    known = {f"{n:0{width}}": n for n in range(1, _SHAPES[384][1] + 1) for width in (1, 2)}
-    found = [(place, known[text]) for place, text in enumerate(header) if place and text in known]
+    known = range(1, _SHAPES[384][1] + 1)
+    found = [(i, int(n)) for i, n in enumerate(rough_numbers(header)) if i and n and n in known]
     for offset, run in groupby(found, key=lambda each: each[0] - each[1]):
         if len(numbers := [n for _, n in run]) > 1 and numbers[-1] - numbers[0] < len(numbers):
             yield offset + numbers[0] - 1, numbers
@@ -108,6 +108,9 @@ def _letters(lines: list[list[str]], numbers: list[int]) -> str:
     if names and names[0] in list(alphabet):
         pairs = zip(names, alphabet[alphabet.index(names[0]) :], strict=False)
         return "".join(name for name, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    height = len(list(takewhile(lambda line: any(map(is_number, line[1:])), lines)))
-    is_plate = numbers[0] == 1 and (height, len(numbers)) in _SHAPES.values()
-    return alphabet[:height] if is_plate and not any(names[1:height]) else ""
+    # The first row may begin with the temperature.
+    bare = takewhile(lambda line: not line[0] and any(map(is_number, line)), lines[1:])
+    height = 1 + len(list(bare))
+    return (
+        alphabet[:height] if numbers[0] == 1 and (height, len(numbers)) in _SHAPES.values() else ""
+    )
