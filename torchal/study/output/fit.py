@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -43,10 +44,14 @@ def estimate_rows(fit: Fit, level: float) -> list[list[str]]:
     """Each entry's name, estimate, interval and standard error."""
     fields = zip(*fit.intervals(level).values(), strict=True)
     columns = [torch.cat([part.flatten() for part in field]).tolist() for field in fields]
-    return [
-        [name, *interval_texts(value, low, high), brief(error, 2) if math.isfinite(error) else ""]
-        for name, value, error, low, high in zip(fit.names, *columns, strict=True)
-    ][:_MOST_ROWS]
+    rows = []
+    for name, value, error, low, high in islice(zip(fit.names, *columns, strict=True), _MOST_ROWS):
+        estimate, interval = interval_texts(value, low, high)
+        if math.isfinite(low) and math.isfinite(high):
+            rows.append([name, estimate, interval, brief(error, 2) if math.isfinite(error) else ""])
+        else:  # the search stopped anywhere along an open interval
+            rows.append([name, "", interval, ""])
+    return rows
 
 
 def finite(value: Any) -> Any:

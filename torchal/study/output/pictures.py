@@ -122,7 +122,7 @@ class Picture:
         room = 0.08 * ((high - low) or abs(high) or 1)
         axes.set_ylim(low - room, high + room)
         axes.set_xlim(axes.get_xlim())
-        for (_, *limits), colour in zip(bands, colours, strict=False):
+        for (_, *limits), colour in zip(bands * piece.subject.has_band, colours, strict=False):
             below, above = np.clip(limits, low - room, high + room)
             axes.fill_between(grid, below, above, color=colour, alpha=0.13, linewidth=0)
         for left, estimate, right in np.clip(piece.subject.spans, *axes.get_xlim()).tolist():

@@ -104,9 +104,8 @@ def _subject(name: str, outlook: Outlook, status: Status) -> Subject:
         if len(lab.inputs) == 1 and _MIDPOINT.fullmatch(each.aim.target)
     ]
     rounds = [run.occasion for run in outlook.done]
-    return Subject(
-        name, status.fit, lab.inputs, rounds, mixture.components if mixture else (), spans=spans
-    )
+    blend, has_band = mixture.components if mixture else (), not status.is_inactive
+    return Subject(name, status.fit, lab.inputs, rounds, blend, spans=spans, has_band=has_band)
 
 
 def _model(config: Config, outlook: Outlook) -> str:

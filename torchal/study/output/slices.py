@@ -36,6 +36,8 @@ class Subject:
     """The one group that is drawn, where each has parameters of its own."""
     spans: list[tuple[float, float, float]] = field(default_factory=list)
     """Estimates that are values of the input, such as an IC50, each between its limits."""
+    has_band: bool = True
+    """A flat response leaves the curve's shape, and so its band, without meaning."""
 
 
 class Points(NamedTuple):

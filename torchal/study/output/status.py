@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from torchal.estimation import Fit
@@ -129,7 +130,9 @@ class Status:
             rows += [
                 [name, *each, goal, part.state] for each, goal in zip(cells, goals, strict=True)
             ]
-        return [row[not self.compounds :] for row in rows] if rows[1:] else []
+        # A lone study has no compound, and a prediction no estimate.
+        filled = [any(column[1:]) for column in zip(*rows, strict=True)]
+        return [list(compress(row, filled)) for row in rows] if rows[1:] else []
 
     @property
     def _remaining(self) -> str:
@@ -265,7 +268,7 @@ def _cautions(outlook: Outlook, record: Record) -> list[str]:
     if outlook.rejection is not None:
         cautions.append(
             f"The model does not follow the data (p = {outlook.rejection:.2g}), so its intervals "
-            "may mislead; look at the report."
+            "may mislead; look at the report's residuals."
         )
     fitted = {run.id for run in outlook.done}
     if unused := [run.id for run in record.having("censored") if run.id not in fitted]:
