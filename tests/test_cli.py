@@ -127,6 +127,22 @@ def test_fit_gives_each_compound_of_a_plate_its_ic50(lab_fit):
     assert Path("p.svg").read_text().count(">dose<") == 4
 
 
+def test_groups_that_share_nothing_are_each_fitted_alone(torchal):
+    x, noise = np.arange(8.0), np.random.default_rng(0)
+    ys = {"007": noise.normal(2 * x, 0.1), "B": noise.normal(-x, 5), "C": ["<1"] * 8}
+    rows = (f"{name},{x[n]},{y[n]}\n" for n in range(8) for name, y in ys.items())
+    Path("lots.csv").write_text("lot,x,y\n" + "".join(rows))
+    command = 'fit lots.csv --surface "y ~ x" --by lot --power 0'
+    result = json.loads(torchal(f"{command} --json"))
+    for name in ("007", "B"):
+        (slope, _), covariance = np.polyfit(x, ys[name], 1, cov=True)
+        found = [result[key][f"x[{name}]"] for key in ("parameters", "stderr")]
+        assert found == pytest.approx([slope, covariance[0, 0] ** 0.5])
+    assert (result["rows_used"], result["converged"], result["message"][:2]) == (16, False, "C:")
+    assert result.keys() > json.loads(torchal(f"{FIT} --json")).keys()
+    assert "\nC: " in torchal(f"{command} --plot p.svg")
+
+
 def test_fit_gives_the_relative_potency_of_two_herbicides(lab_fit):
     options = "--curve ic50 --input Dose --response DryMatter --by Herbicide --power 0"
     options += " --share E0 --share Einf --reference Glyphosate"

@@ -1,25 +1,22 @@
 """One table fitted without a study: `torchal fit`."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchal.errors import UndefinedError
-from torchal.estimation import Fit, Interval
+from torchal.errors import ConvergenceWarning, UndefinedError
+from torchal.estimation import fit_many
 from torchal.estimation.fitting import quiet_fit
-from torchal.files import write_whole
 from torchal.models import Model, ResponseSurface
 from torchal.prose import listed
 from torchal.study.config.schema import Recipe, plain, validated
 from torchal.study.config.sections import Parameter
-from torchal.study.output.fit import finite, fit_json, interval_texts, summary
-from torchal.study.output.slices import Subject
+from torchal.study.output.table_fit import Part, TableFit
 from torchal.study.setup.checks import (
     check_domain,
     check_responses,
@@ -37,85 +34,7 @@ from torchal.study.sheets.rows import Layout
 from torchal.study.sheets.table import Source, Table
 from torchal.study.sheets.text import folded
 
-_PICTURES = ("png", "svg", "pdf")
 _NO_GROUPS = Grouping()
-
-
-@dataclass(frozen=True)
-class _Places(Sequence[str]):
-    """Where each fitted row is in the sheet. A summary names few of them."""
-
-    table: Table
-    rows: NDArray[np.intp]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, place: Any) -> Any:
-        return self.table.place(self.rows[place])
-
-
-@dataclass(frozen=True)
-class TableFit:
-    fit: Fit
-    recipe: Recipe
-    layout: Layout
-    table: Table
-    rows: NDArray[np.intp]
-    """The table's rows that were fitted."""
-    reference: str | None
-
-    @cached_property
-    def ratios(self) -> dict[str, Interval]:
-        """Each group's own parameters over the reference's."""
-        groups = [each for each in self.fit.group_parameters if each != self.reference]
-        return {
-            f"{name}[{group}]/{name}[{self.reference}]": self.fit.ratio(name, group, self.reference)
-            for name in (self.fit.model.separate if self.reference else ())
-            for group in groups
-        }
-
-    def as_json(self) -> dict[str, Any]:
-        censored = self.fit.censored.bool().cpu().numpy()
-        return fit_json(self.fit) | {
-            "rows_left_out": self.table.left_out,
-            "outlier_rows": [self.table.row_numbers[self.rows[i]] for i in self.fit.outliers()],
-            "censored_rows": [self.table.row_numbers[row] for row in self.rows[censored]],
-            "aic": finite(self.fit.aic),
-            "ratios": {
-                name: finite([end.tolist() for end in (each.estimate, each.low, each.high)])
-                for name, each in self.ratios.items()
-            },
-            "columns_left_out": self.table.unused,
-            "remarks": self.table.remarks,
-        }
-
-    def draw(self, path: Path) -> None:
-        if (kind := path.suffix.lower()[1:]) not in _PICTURES:
-            raise ValueError(
-                f"{path.name!r} is not a picture's name; end it in .png, .svg or .pdf."
-            )
-        from torchal.study.output.pictures import Picture  # matplotlib is slow to import
-
-        response = self.recipe.model.transform or self.layout.response
-        fit, inputs = self.fit, self.layout.inputs
-        if fit.model.separate:
-            subjects = [
-                Subject(str(each), fit, inputs, group=each) for each in fit.group_parameters
-            ]
-        else:
-            subjects = [Subject("", fit, inputs, list(map(str, fit.groups or ())))]
-        picture = Picture(subjects, response)
-        write_whole(path, picture.content(["curves", "residuals"], kind))
-
-    def __str__(self) -> str:
-        places = _Places(self.table, self.rows)
-        ratios = [
-            "{} = {}, with a 95% interval of {}.".format(name, *interval_texts(*map(float, ends)))
-            for name, (estimate, _, *limits) in self.ratios.items()
-            for ends in zip(*(each.flatten() for each in (estimate, *limits)), strict=True)
-        ]
-        return "\n".join([summary(self.fit, places), *ratios, *self.table.account()])
 
 
 def fit_table(
@@ -232,16 +151,32 @@ def _fit_rows(
     options: dict[str, Any] = {
         "trials": trials,
         "censored": marks if marks.any() else None,
-        "groups": groups,
     }
     require_link_scale(model, x)
+    options |= {"seed": recipe.seed, "errors": errors}
     try:
-        fitted = quiet_fit(model, x, y, seed=recipe.seed, errors=errors, **options)
+        # A ratio's interval comes from one fit of both groups.
+        if groups and grouping.by and not (grouping.shared or grouping.reference):
+            parts = _each_alone(model, x, y, used, groups, options)
+        else:
+            parts = {"": Part(quiet_fit(model, x, y, groups=groups, **options), used)}
     except UndefinedError:
         check_settings(model, x, table, used, layout.inputs)  # to name the sheet's rows
         table.raise_faults()
         raise
-    return TableFit(fitted, recipe, layout, table, used, grouping.reference)
+    response = recipe.model.transform or layout.response
+    return TableFit(parts, table, layout.inputs, response, grouping.reference)
+
+
+def _each_alone(
+    model: Model, x: Any, y: Any, rows: NDArray[np.intp], groups: list[str], options: dict[str, Any]
+) -> dict[str, Part]:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # each fit says so
+        fits = fit_many(replace(model, separate=()), x, y, by=groups, **options)
+    own: dict[str, list[int]] = {}
+    for label, row in zip(groups, rows.tolist(), strict=True):
+        own.setdefault(label, []).append(row)
+    return {label: Part(fits[label], np.array(each)) for label, each in own.items()}
 
 
 def _categories(table: Table, rows: NDArray[np.intp], names: Sequence[str]) -> dict[str, list[str]]:
