@@ -4,6 +4,7 @@ A group's effects touch only its own rows, so all are solved side by side and th
 time linear in the groups. They are measured in units of their sd, which may thus be 0.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,9 @@ from torchal.estimation.solve.noise import held
 from torchal.numerics.linalg import gram_root, identity_like
 from torchal.numerics.optimiser.step import Evaluation
 
-_MOST_STEPS = 20
-_PLAUSIBLE = 4.0
-"""In sds: a prediction that takes an effect farther out comes from too long a step."""
+_MOST_STEPS = 6
+_NEGLIGIBLE = 1e-4
+"""In nats. A last step that promises so little is counted, and not tried."""
 
 
 class Linearisation(NamedTuple):
@@ -40,53 +41,48 @@ class Linearisation(NamedTuple):
 
 
 class Marginal:
-    """A function of theta alone, for `count` problems that begin at one `fit` and its effects."""
+    """A function of theta alone, for one search that begins at a `fit` and the model's effects."""
 
-    def __init__(
-        self,
-        model: GroupedModel,
-        data: Observations,
-        fit: Estimate,
-        sds: Tensor,
-        count: int = 1,
-        tolerance: float = 1e-6,
-    ) -> None:
-        """A group's search ends where a step promises less than `tolerance`, in nats."""
-        self._model, self._sds, self._tolerance = model, sds, tolerance
+    def __init__(self, model: GroupedModel, data: Observations, fit: Estimate, sds: Tensor) -> None:
+        self._model, self._sds = model, sds
         self._data, self._likelihood = held(model, fit.weighed(model, data), fit.theta)
         self._dispersion, self.prior = fit.dispersion, model.prior_precision
-        self._numbers = model.split(data.x[0])[1]
-        self.groups = self._numbers.repeat_interleave(model.output_count)
+        self.groups = model.split(data.x[0])[1].repeat_interleave(model.output_count)
         """Each response's, (m,)."""
-        # Each problem's best point so far, from which the effects at the next are predicted.
-        self._value = fit.theta.new_full((count,), torch.inf)
-        self._theta = fit.theta.repeat(count, 1)
-        self._standard = (model.effects / sds).where(sds > 0, 0.0).repeat(count, 1, 1)
-        self._offsets = self._standard.new_zeros(*self._standard.shape, fit.theta.shape[1])
+        self._least, self._standard = math.inf, self._in_sds(model.effects)
 
     def __call__(self, point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
-        standard, local, step, fall = self._settled(point, self._predicted(point, rows))
+        standard, local, step, fall = self._settled(point, self._standard)
         offsets, factors = self.eliminated(local)
-        pull, slopes = self.prior * point, local.pulls * self._sds + standard
-        value = local.losses.sum(1) + standard.square().sum((1, 2)) / 2 - fall.sum(1)
-        value = value + vecdot(pull, point) / 2
-        gradient = local.gradient + pull - (slopes[..., None] * offsets).sum((1, 2))
-        better = value <= self._value[rows]
-        kept = self._value, self._theta, self._standard, self._offsets
-        for field, new in zip(kept, (value, point, standard + step, offsets), strict=True):
-            field[rows[better]] = new[better]
+        slopes = local.pulls * self._sds + standard
+        value = self.penalised(point, standard * self._sds, (local.losses - fall).sum(1))
+        gradient = local.gradient + self.prior * point - (slopes[..., None] * offsets).sum((1, 2))
+        if value <= self._least:
+            self._least, self._standard = float(value), standard + step
         root = gram_root(factors, self.prior.expand_as(point)) if with_root else None
         return Evaluation(value, gradient, root)
 
-    def effects(self, theta: Tensor) -> Tensor:
-        """(1, G, q), at or very near the best point that the first problem has seen."""
-        return self._predicted(theta, self.groups.new_zeros(1)) * self._sds
+    @property
+    def effects(self) -> Tensor:
+        """(1, G, q), at the best point so far."""
+        return self._standard * self._sds
+
+    def penalised(self, theta: Tensor, effects: Tensor, loss: Tensor) -> Tensor:
+        """The objective, (B,), at these `effects`, where the responses have that `loss`."""
+        squares = self._in_sds(effects).square().sum((1, 2)) + vecdot(self.prior * theta, theta)
+        return loss + squares / 2
+
+    def losses(self, outputs: Tensor) -> Tensor:
+        """Each response's, (B, m)."""
+        data = self._data
+        return data.scaled(data.loss(self._likelihood, outputs)).flatten(1) / self._dispersion
 
     def linearised(self, theta: Tensor, effects: Tensor) -> Linearisation:
-        data, likelihood, width = self._data, self._likelihood, theta.shape[1]
-        outputs, *jacobians = self._model.with_effects(effects).linearised(theta, data.x)
-        jacobian = torch.cat(jacobians, dim=3)
-        losses = data.scaled(data.loss(likelihood, outputs)).flatten(1) / self._dispersion
+        return self.weighed(*self._model.with_effects(effects).linearised(theta, self._data.x))
+
+    def weighed(self, outputs: Tensor, by_theta: Tensor, by_effects: Tensor) -> Linearisation:
+        data, likelihood, width = self._data, self._likelihood, by_theta.shape[3]
+        jacobian = torch.cat([by_theta, by_effects], dim=3)
         slope = data.scaled(data.slope(likelihood, outputs)) / self._dispersion
         scores = (slope[..., None] * jacobian).flatten(1, 2)
         factors = data.factors(likelihood, outputs, jacobian).flatten(1, 2)
@@ -94,7 +90,9 @@ class Marginal:
         fixed, random = factors[..., :width], factors[..., width:]
         gradient, pulls = scores[..., :width].sum(1), self.summed(scores[..., width:])
         grams = self.summed(random[..., None] * random[..., None, :])
-        return Linearisation(self.summed(losses), gradient, pulls, fixed, random, grams)
+        return Linearisation(
+            self.summed(self.losses(outputs)), gradient, pulls, fixed, random, grams
+        )
 
     def eliminated(self, local: Linearisation) -> tuple[Tensor, Tensor]:
         """How far the effects give way to theta, (B, G, q, P), and the factors that are left."""
@@ -118,12 +116,8 @@ class Marginal:
         grams = local.grams * self._sds.outer(self._sds)
         return torch.linalg.inv_ex(grams + identity_like(grams)).inverse
 
-    def _predicted(self, point: Tensor, rows: Tensor) -> Tensor:
-        before = self._theta[rows]
-        change = torch.where(self._model.positive, before * (point / before).log(), point - before)
-        known = self._standard[rows]
-        predicted = known - (self._offsets[rows] * change[:, None, None]).sum(3)
-        return predicted.where(predicted.abs() < known.abs() + _PLAUSIBLE, 0.0)
+    def _in_sds(self, effects: Tensor) -> Tensor:
+        return (effects / self._sds).where(self._sds > 0, 0.0)
 
     def _settled(
         self, point: Tensor, trial: Tensor
@@ -141,7 +135,7 @@ class Marginal:
             best, least = trial.where(fresh[..., None], best), values.where(fresh, least)
             step = newton.where(fresh[..., None], step.where(~rose[..., None], step / 4))
             fall = (-vecdot(newton, slopes) / 2).where(fresh, fall.where(~rose, fall / 4))
-            going = fall > self._tolerance + 1e-13 * least.abs()
+            going = fall > _NEGLIGIBLE + 1e-13 * least.abs()
             if not remaining or not (going | (rose & moved)).any():
                 break
             trial = best + step.where(going[..., None] & (remaining > 1), 0.0)

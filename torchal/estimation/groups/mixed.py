@@ -1,11 +1,10 @@
 """Mixed models, by Lindstrom and Bates's alternation.
 
-With the variances held, theta and the effects minimise a penalised objective. With the model
-linearised there, the variances take a step of Fisher scoring, and the noise is measured again.
+Each round linearises the model once. Theta and the effects take Newton's step on a penalised
+objective, the variances take a step of Fisher scoring, and the noise is measured again.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -21,7 +20,8 @@ from torchal.models.group_sd import GroupSd
 from torchal.models.quantities import entry_indices
 from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 
-_MOST_ROUNDS, _ROUNDS_FROM_A_FAILURE = 100, 15
+_MOST_ROUNDS, _MOST_SEARCHES = 100, 5
+_SEARCH = LBFGS(1e-8, max_iterations=15)
 _SETTLED = 1e-3
 """In standard errors: how little a round must move theta and the variances."""
 _MOST_CONTRAST = 1e8
@@ -88,35 +88,40 @@ def _least_dispersion(fit: Estimate, sds: Tensor, grams: Tensor) -> Tensor:
     return fit.dispersion * (sds.square() * grams.diagonal(0, 1, 2)).max() / _MOST_CONTRAST
 
 
-def mixed_estimate(
-    data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool = True
-) -> Mixed:
-    """By restricted maximum likelihood, or by the plain kind."""
-    if not start.has_freedom:
-        return start
+@torch.inference_mode()
+def _alternated(data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool) -> Mixed:
     model, fit, sds, is_exact = start
-    solver, least = LBFGS(1e-8, max_iterations=1), 1e-10 * fit.dispersion
-    box, before, pace = model.limits if model.is_bounded else None, torch.zeros_like(sds), 1.0
-    status, unrest = Status.OUT_OF_ITERATIONS, 1.0
-    most = _MOST_ROUNDS if fit.status == Status.CONVERGED else _ROUNDS_FROM_A_FAILURE
-    for rounds in range(1, most + 1):  # noqa: B007
-        # The effects need be no more exact than the variances that they rest on.
-        marginal = Marginal(model, data, fit, sds, tolerance=min(unrest, 1) ** 2 / 100)
-        minimum = solver.minimize(marginal, fit.theta, box=box)
-        effects = marginal.effects(minimum.point)
-        if minimum.status == Status.NOT_FINITE or not effects.isfinite().all():
-            status = Status.STALLED
-            break
-        model = model.with_effects(effects)
-        linear = LinearMixed(marginal, minimum.point, model.effects)
-        moved = (linear.information.root[0] @ (minimum.point - fit.theta)[0]).norm()
-        fit = fit._replace(theta=minimum.point, objective=minimum.value * fit.dispersion)
+    least, before, pace = 1e-10 * fit.dispersion, torch.zeros_like(sds), 1.0
+    here, status = _Point.at(model, data, fit.theta, model.effects), Status.OUT_OF_ITERATIONS
+    searches = _MOST_SEARCHES
+    for rounds in range(1, _MOST_ROUNDS + 1):  # noqa: B007
+        marginal = Marginal(model, data, fit, sds)
+        local = marginal.weighed(*here.expansion)
+        linear = LinearMixed(marginal, local, here.theta, here.effects)
+        solution = linear.solved(sds[None])
+        theta = model.shifted(here.theta, solution.step @ linear.information.basis[0].T)
+        there = _Point.at(model, data, theta, solution.pulls * sds.square())
+        value = marginal.penalised(*there[:2], marginal.losses(there.expansion[0]).sum(1))
+        ceiling = marginal.penalised(*here[:2], local.losses.sum(1))
+        if not ((value <= ceiling + 1e-9 * ceiling.abs()) & model.limits.contain(theta).all()):
+            minimum = _SEARCH.minimize(
+                marginal, here.theta, box=model.limits if model.is_bounded else None
+            )
+            there = _Point.at(model, data, minimum.point, marginal.effects)
+            value, searches = minimum.value, searches - int(minimum.status != Status.CONVERGED)
+            if minimum.status == Status.NOT_FINITE or not there.effects.isfinite().all():
+                status = Status.STALLED
+                break
+        moves = (there.effects - here.effects).square() * linear.grams.diagonal(0, 1, 2)
+        moved = (linear.information.root[0] @ (there.theta - here.theta)[0]).norm()
+        moved, here = moved.maximum(moves.mean().sqrt() / 3), there
+        model = model.with_effects(here.effects)
+        fit = fit._replace(theta=here.theta, objective=value * fit.dispersion)
 
-        found = scores(linear.solved(sds[None]), restricted)
-        step, errors = _scoring_step(found, sds.square(), beliefs)
+        step, errors = _scoring_step(scores(solution, restricted), sds.square(), beliefs)
         change = 0.0 * moved
         if model.likelihood.estimates_dispersion:
-            noise = _noise(model, data, fit, linear, restricted)
+            noise = _noise(model, data, fit, here.expansion[0], linear, restricted)
             least = least.fmax(_least_dispersion(fit, sds, linear.grams))
             is_exact = not noise.dispersion > least
             noise = noise._replace(dispersion=noise.dispersion.fmax(least))
@@ -124,19 +129,35 @@ def mixed_estimate(
             fit = fit._replace(
                 dispersion=noise.dispersion, spread=noise.spread, freedom=noise.freedom
             )
-        unrest = float(max(moved, errors.abs().max(), 10 * change.abs().max(), unrest / 100))
-        if not moved and minimum.status == Status.OUT_OF_ITERATIONS and solver.max_iterations == 1:
-            unrest = max(unrest, _SETTLED)
-        if unrest < _SETTLED:
+        if max(moved, errors.abs().max(), 10 * change.abs().max()) < _SETTLED:
             status = Status.CONVERGED
+            break
+        if not searches:
             break
         # Scoring can overshoot by turns where the groups are unlike.
         pace = pace / 2 if errors @ before < -0.5 * (before @ before) else min(1.5 * pace, 1.0)
         sds, before = (sds.square() + pace * step).sqrt(), errors
-        # One step a round is enough, unless it failed.
-        solver = replace(solver, damping=solver.damping / 100, max_iterations=1 if moved else 20)
     counts = torch.full_like(fit.status, status), torch.full_like(fit.status, rounds)
     return Mixed(model, fit._replace(status=counts[0], iterations=counts[1]), sds, is_exact)
+
+
+def mixed_estimate(
+    data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool = True
+) -> Mixed:
+    """By restricted maximum likelihood, or by the plain kind."""
+    return _alternated(data, start, beliefs, restricted) if start.has_freedom else start
+
+
+class _Point(NamedTuple):
+    theta: Tensor
+    effects: Tensor
+    expansion: tuple[Tensor, Tensor, Tensor]
+
+    @classmethod
+    def at(
+        cls, model: GroupedModel, data: Observations, theta: Tensor, effects: Tensor
+    ) -> "_Point":
+        return cls(theta, effects, model.with_effects(effects).linearised(theta, data.x))
 
 
 def _scoring_step(found: Scores, variances: Tensor, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
@@ -152,11 +173,16 @@ def _scoring_step(found: Scores, variances: Tensor, beliefs: Beliefs) -> tuple[T
 
 
 def _noise(
-    model: GroupedModel, data: Observations, fit: Estimate, linear: LinearMixed, restricted: bool
+    model: GroupedModel,
+    data: Observations,
+    fit: Estimate,
+    outputs: Tensor,
+    linear: LinearMixed,
+    restricted: bool,
 ) -> Noise:
     spent = linear.leverages.view_as(data.y).sum(1)
     if not restricted:  # theta is not paid for, but the effects are
         spent = linear.own_leverages.view_as(data.y).sum(1)
     spent = spent if differs_by_output(model) else spent.sum(1, keepdim=True)
     used = Noise(fit.dispersion, fit.spread, fit.freedom)
-    return noise_of(model, data, fit.outputs(model, data.x), spent, used, always_pays=True)
+    return noise_of(model, data, outputs, spent, used, always_pays=True)

@@ -93,6 +93,10 @@ class GroupedModel(AdaptedModel):
         """The base's parameters in each group, and then in none: (R, G + 1, P of the base)."""
         return self._shifted(theta)[0]
 
+    def shifted(self, theta: Tensor, shift: Tensor) -> Tensor:
+        """`theta` after a step that begins as `shift`, and is geometric in positive entries."""
+        return torch.where(self.positive, theta * (shift / theta).exp(), theta + shift)
+
     def at(self, theta: Tensor) -> Model:
         """The base, in a typical group: a separate parameter is at its median."""
         return self.base.at(theta[self.places[:-1]].median(0).values)

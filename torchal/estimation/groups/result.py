@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,7 +11,11 @@ from torchal.estimation.groups.effects import Marginal
 from torchal.estimation.groups.mixed import Beliefs, Mixed, mixed_estimate
 from torchal.estimation.groups.model import GroupedModel
 from torchal.estimation.groups.separate import separate_estimate
-from torchal.estimation.groups.uncertainty import MixedCovariance, mixed_covariance
+from torchal.estimation.groups.uncertainty import (
+    MixedCovariance,
+    MixedUncertainty,
+    mixed_covariance,
+)
 from torchal.estimation.groups.variances import LinearMixed
 from torchal.estimation.log_likelihood import log_likelihood_at
 from torchal.estimation.observations import Observations
@@ -126,8 +130,7 @@ class MixedFit(GroupedFit):
 
     @cached_property
     def _uncertainty(self) -> Uncertainty:
-        objective = partial(Marginal, self._model, self._data, self._best, self._mixed.sds)
-        return Uncertainty(self._model, self._data, self._best, self._covariance, objective)
+        return MixedUncertainty(self._model, self._data, self._best, self._covariance)
 
     @property
     def _is_exact(self) -> bool:
@@ -147,4 +150,5 @@ class MixedFit(GroupedFit):
 
 def _linear(data: Observations, mixed: Mixed) -> LinearMixed:
     model, fit, sds, _ = mixed
-    return LinearMixed(Marginal(model, data, fit, sds), fit.theta, model.effects)
+    marginal, at = Marginal(model, data, fit, sds), (fit.theta, model.effects)
+    return LinearMixed(marginal, marginal.linearised(*at), *at)

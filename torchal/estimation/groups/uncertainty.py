@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from torchal.estimation.groups.mixed import Beliefs, Mixed
+from torchal.estimation.groups.model import GroupedModel
 from torchal.estimation.groups.variances import LinearMixed, Scores, Solution, scores
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.uncertainty.covariance import Covariance
+from torchal.estimation.uncertainty.delta_method import Evaluate, Uncertainty
+from torchal.estimation.uncertainty.intervals import Interval, wald
 from torchal.estimation.uncertainty.levels import critical_value
 from torchal.numerics.streams import Streams
 
@@ -51,6 +56,50 @@ class MixedCovariance(Covariance):
                 width + step * (self.weights @ torch.special.ndtr(ends).sum(0) - 1 + level).sign()
             )
         return width
+
+
+class MixedUncertainty(Uncertainty):
+    """The distance to a limit has two parts, which add as variances do.
+
+    One is that so few groups need not average to the typical one. The rest is a profile's, with
+    the effects held. One over the effects too would favour steep curves, at which the slightest
+    effects can follow the noise.
+    """
+
+    _model: GroupedModel
+
+    def __init__(
+        self, model: GroupedModel, data: Observations, fit: Estimate, covariance: MixedCovariance
+    ) -> None:
+        super().__init__(model, data, fit, covariance)
+        self._has_profile, places = True, model.places[0, model.random]
+        sds = covariance.sds * self._theta.where(model.positive, 1.0)[places]
+        self._between = torch.zeros_like(self._theta).index_copy(0, places, sds) ** 2 / len(
+            model.labels
+        )
+
+    def _profiled(
+        self, limits: Interval, evaluate: Evaluate, reach: Tensor, logs: Tensor
+    ) -> Interval:
+        gradients, centres = evaluate(self._theta[None])[1][0], limits.estimate
+        between = gradients.square() @ self._between
+        share = (limits.stderr.square() / between).clamp(max=1).nan_to_num(1)
+        rest = (limits.stderr.square() - share * between).clamp(min=0).sqrt()
+        within = super()._profiled(wald(centres, rest, reach, logs), evaluate, reach, logs)
+        # The groups' part follows a path of the parameters, so that it bends with the quantity.
+        moves = gradients * self._between * (reach * (share / between).sqrt())[:, None]
+
+        def distance(values: Tensor) -> Tensor:
+            return (values / centres).log().where(logs, values - centres)
+
+        def limit(side: int, inner: Tensor) -> Tensor:
+            points = self._model.shifted(self._theta, side * moves.nan_to_num(0, 0, 0))
+            outer = side * distance(evaluate(points)[0].diagonal())
+            # A quantity that turns back, as a ratio does past a pole, has no limit on that side.
+            total = side * outer.where(outer >= 0, torch.inf).hypot(distance(inner))
+            return (centres * total.exp()).where(logs, centres + total)
+
+        return limits._replace(low=limit(-1, within.low), high=limit(1, within.high))
 
 
 def mixed_covariance(mixed: Mixed, linear: LinearMixed, beliefs: Beliefs) -> MixedCovariance:

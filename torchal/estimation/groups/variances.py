@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.estimation.groups.effects import Marginal
+from torchal.estimation.groups.effects import Linearisation, Marginal
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import gram_root, identity_like
 
@@ -47,8 +47,10 @@ class Scores(NamedTuple):
 class LinearMixed:
     """The model around `theta`, (1, P), and its `effects`, (1, G, q)."""
 
-    def __init__(self, marginal: Marginal, theta: Tensor, effects: Tensor) -> None:
-        local, prior = marginal.linearised(theta, effects), marginal.prior
+    def __init__(
+        self, marginal: Marginal, local: Linearisation, theta: Tensor, effects: Tensor
+    ) -> None:
+        prior = marginal.prior
         factors = marginal.eliminated(local)[1]
         self.information = Information.from_root(gram_root(factors, prior[None]))
         basis, count = self.information.basis[0], len(marginal.groups)

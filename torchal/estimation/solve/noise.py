@@ -163,19 +163,21 @@ def _likeliest_scale(
 ) -> Tensor:
     """The squared scales, (R, c) or (R, 1), at which each residual times its pull averages 1.
 
-    A censored reading counts with what that product is expected to be: the EM algorithm.
+    A censored reading counts with what that product is expected to be. That gives the step of the
+    EM algorithm, which the secant rule lengthens.
     """
     errors, censored = outputs - data.y, (data.counted & ~data.measured).to(outputs)
     if data.weights is not None:
         censored = censored * data.weights[..., None]
     unseen = censored.sum(1).sum_to_size(share.shape)
+    step = before = torch.zeros_like(variances)
     for _ in range(_SCALE_STEPS):
         pulls = _with_scale(data, variances).slope(model.likelihood, outputs)
         seen = data.scaled(pulls * errors).sum(1).sum_to_size(share.shape)
-        found = share * (seen + unseen * variances)
-        moving = (found - variances).abs() > 1e-12 * found
-        variances = found.where(moving, variances)
-        if not moving.any():
+        gap = (share * (seen / variances + unseen)).log().nan_to_num(0, 0, 0)
+        step = gap * (step / (before - gap)).nan_to_num(1, 1, 1).clamp(1, 10)
+        variances, before = variances * step.exp(), gap
+        if not (step.abs() > 1e-9).any():
             break
     return variances
 

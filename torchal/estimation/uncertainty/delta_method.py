@@ -24,32 +24,19 @@ from torchal.numerics.optimiser.lbfgs import Objective, Status
 from torchal.numerics.streams import Streams
 
 Method = Literal["profile", "wald"] | None
-
-_VAGUE = 5.0
-"""A margin, on the log scale, that says nothing of a quantity."""
+Evaluate = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From points, (B, P), to q quantities, (B, q), and their gradients, (B, q, P)."""
 
 
 class Uncertainty:
     """One fit's errors and intervals, with bounds and runaway parameters allowed for."""
 
     def __init__(
-        self,
-        model: BoundModel,
-        data: Observations,
-        fit: Estimate,
-        known: Covariance | None = None,
-        objective: Callable[[int], Objective] | None = None,
+        self, model: BoundModel, data: Observations, fit: Estimate, known: Covariance | None = None
     ) -> None:
-        """A covariance that is `known` comes with the `objective` to profile, in nats, if any."""
-        self._model, self._data, self._theta = model, data, fit.theta[0]
-        self._objective, self._unit = objective, 1.0
-        self._fit, self._is_nested = fit, objective is not None
-        """Such an objective has searches of its own, too slow for what the data all but miss."""
-        if known is None and data.weights is None and data.error_weights is None:
-            self._objective, self._unit = (
-                partial(_objective, model, data, fit),
-                float(fit.dispersion.sqrt()),
-            )
+        """A covariance that is `known` is not the objective's, which then gives no profile."""
+        self._model, self._data, self._fit, self._theta = model, data, fit, fit.theta[0]
+        self._has_profile = known is None and data.weights is None and data.error_weights is None
         self.covariance = covariance(model, data, fit) if known is None else known
         self.freedom = float(self.covariance.freedom)
         self._root = self.covariance.root[0]
@@ -110,28 +97,21 @@ class Uncertainty:
     def _profiles(self, method: Method, count: int, curved: bool) -> bool:
         if method not in (None, "profile", "wald"):
             raise ValueError(f"method={method!r} is not valid; use 'profile' or 'wald'.")
-        if method == "profile" and self._objective is None:
+        if method == "profile" and not self._has_profile:
             raise ValueError(
                 "Sandwich errors and ensembles have no profile likelihood; leave method out."
             )
-        if method is not None or self._objective is None:
+        if method is not None or not self._has_profile:
             return method == "profile"
         is_curved = curved or not self._model.is_linear or self._data.censored is not None
         return is_curved and FitPlan.of(self._model, self._data).affords_profiles(count)
 
     def _profiled(
-        self,
-        limits: Interval,
-        evaluate: Callable[[Tensor], tuple[Tensor, Tensor]],
-        reach: Tensor,
-        logs: Tensor,
+        self, limits: Interval, evaluate: Evaluate, reach: Tensor, logs: Tensor
     ) -> Interval:
         """Wald's `limits` stay where they are rounding, or the fit has no noise or no optimum."""
-        assert self._objective is not None
         margins = reach * limits.stderr / limits.estimate.where(logs, 1.0)
         wanted = (limits.stderr > 1e-7 * limits.estimate.abs()) & reach.isfinite()
-        if self._is_nested:
-            wanted &= limits.high.isfinite() & ~(logs & (margins > _VAGUE))
         (kept,) = torch.where(wanted)
         has_noise = self._root.isfinite().all() & ~is_exact(self._model, self._data, self._fit)
         has_optimum = self._fit.status in (Status.CONVERGED, Status.UNBOUNDED)
@@ -144,8 +124,9 @@ class Uncertainty:
             scales = values.where(logs[which], 1.0)
             return values.log().where(logs[which], values), gradients / scales[:, None]
 
-        scales = Scales(margins[kept], reach[kept] * self._unit, logs[kept])
-        ends = profile_limits(self._model, self._objective, self._theta, targets, scales)
+        scales = Scales(margins[kept], reach[kept] * self._fit.dispersion.sqrt(), logs[kept])
+        objective = partial(_objective, self._model, self._data, self._fit)
+        ends = profile_limits(self._model, objective, self._theta, targets, scales)
         low, high = (end.exp().where(logs[kept], end) for end in ends)
         return limits._replace(
             low=limits.low.index_copy(0, kept, low), high=limits.high.index_copy(0, kept, high)
