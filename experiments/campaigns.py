@@ -75,7 +75,7 @@ def ladder_round(study: tal.Study, assay: Assay) -> None:
 
 
 def suggested_round(study: tal.Study, assay: Assay) -> None:
-    runs = study.suggest(WELLS).runs
+    runs = study.suggest(WELLS, sheet=study.folder / f"{len(study.runs)}.csv").runs
     doses = np.array([run.settings["dose"] for run in runs])
     study.tell({"id": [run.id for run in runs], "response": assay(doses)})
 

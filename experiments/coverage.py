@@ -2,14 +2,17 @@
 
 Whole campaigns in rounds of 16, with a study's defaults, on an IC50 and on a typed formula. The
 truth may shift from day to day, readings may be below a limit, and noise may grow with the signal.
+The cases take turns, and the table is saved after every tenth turn, so the run can be cut short.
 """
 
+from itertools import product
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+from scipy.stats import sem
+from tqdm import trange
 
-from experiments.campaigns import LADDER, Bench, campaign, inhibition, suggested_round
+from experiments.campaigns import LADDER, Bench, Outcome, campaign, inhibition, suggested_round
 from experiments.common import Row, parser, print_table, save
 
 CASES: dict[str, dict[str, Any]] = {
@@ -47,21 +50,24 @@ STUDIES = {
 }
 
 
-def measured(target: str, case: str, count: int, seed: int) -> Row:
-    draws, (curve, sections) = np.random.default_rng(seed), STUDIES[target]
-    sections = sections | {"goal": {"aim": f"{target} within 1.3-fold"}}
-    benches = [Bench.drawn(draws, curve=curve, **CASES[case]) for _ in range(count)]
-    outcomes = [campaign(bench, sections, suggested_round) for bench in benches]
+def outcome(target: str, case: str, seed: list[int]) -> Outcome:
+    curve, sections = STUDIES[target]
+    bench = Bench.drawn(np.random.default_rng(seed), curve=curve, **CASES[case])
+    goal = {"goal": {"aim": f"{target} within 1.3-fold"}}
+    return campaign(bench, sections | goal, suggested_round)
+
+
+def summary(target: str, case: str, outcomes: list[Outcome]) -> Row:
     met = [each for each in outcomes if each.met]
     errors = np.array([each.error for each in met])
     return {
         "target": target,
         "case": case,
-        "campaigns": count,
+        "campaigns": len(outcomes),
         "met": len(met),
         "covered": sum(each.covered for each in met),
         "bias": float(np.expm1(errors.mean())),
-        "bias stderr": float(errors.std() / len(errors) ** 0.5),
+        "bias stderr": float(sem(errors)),
         "rounds": float(np.mean([each.rounds for each in outcomes])),
         "censored": float(np.mean([each.censored / each.wells for each in outcomes])),
     }
@@ -71,13 +77,14 @@ def main() -> None:
     options = parser(__doc__, replicates=300).parse_args()
     if options.device != "cpu":
         raise SystemExit("A study runs on the CPU; leave out --device.")
-    cells = [(target, case) for target in STUDIES for case in CASES]
-    rows = [
-        measured(target, case, options.replicates, len(cells) * options.seed + place)
-        for place, (target, case) in enumerate(tqdm(cells, disable=None))
-    ]
+    cells: dict[tuple[str, str], list[Outcome]] = {cell: [] for cell in product(STUDIES, CASES)}
+    for turn in trange(1, options.replicates + 1, disable=None):
+        for place, (cell, outcomes) in enumerate(cells.items()):
+            outcomes.append(outcome(*cell, [options.seed, place, turn]))
+        if turn % 10 == 0 or turn == options.replicates:
+            rows = [summary(*cell, outcomes) for cell, outcomes in cells.items()]
+            save(options.output, "coverage", rows)
     print_table(rows)
-    save(options.output, "coverage", rows)
 
 
 if __name__ == "__main__":

@@ -103,14 +103,16 @@ def quiet_fit(
     bound = with_controls(bound, data)
     _require_groups(model, bound, data, groups)
 
-    grouped = None if groups is None else in_groups(bound, data, groups, model)
+    grouped = (
+        None if groups is None else in_groups(bound, data, groups, model.separate, model.random)
+    )
     best = _searched(bound, data, restarts, seed, max_iterations)
     if grouped is None:
         result = checked_fit(bound, data, best if best.ridge.any() else refined(bound, data, best))
     else:
         require_begun(bound, data, best)
         result = grouped_fit(*grouped, best, read_random(model.random))
-    return with_growth(result, stated) if stated.learns_power else result
+    return with_growth(result, stated)
 
 
 def _searched(

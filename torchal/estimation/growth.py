@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -124,7 +125,9 @@ class Scatter(NamedTuple):
 
 
 def with_growth(constant: "Fit", stated: Likelihood) -> "Fit":
-    """From a fit under `constant` noise, find the noise's shape and fit again, by turns."""
+    """From a fit under `constant` noise, find any shape that is left to the data, by turns."""
+    if not stated.learns_power:
+        return constant
     power, floor = stated.growth
     fit, choosing = constant, power == "choose"
     for _ in range(_MOST_ROUNDS if constant._has_residuals else 0):
@@ -143,6 +146,7 @@ def with_growth(constant: "Fit", stated: Likelihood) -> "Fit":
             break
         fit = again
     found_power, found_floor = fit._model.likelihood.growth
+    fit = copy(fit)
     fit._growth_was_sought = True
     fit._growth_parameters = (found_power not in (0, 1)) + (found_floor not in (0, floor))
     return fit

@@ -1,6 +1,6 @@
 """From labels and a pooled fit to the fit of the groups."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from torchal.estimation.diagnostics.verdict import require_begun
@@ -12,15 +12,19 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
 from torchal.estimation.solve.estimates import Estimate
 from torchal.models.group_sd import GroupSd
-from torchal.models.model import BoundModel, Model
+from torchal.models.model import BoundModel
 
 
 def in_groups(
-    base: BoundModel, data: Observations, groups: object, model: Model
+    base: BoundModel,
+    data: Observations,
+    groups: object,
+    separate: Collection[str],
+    random: Collection[str],
 ) -> tuple[GroupedModel, Observations]:
     """The groups are numbered in the order of their first rows."""
     labels = read_labels(groups, data.y.shape[1])
-    grouped = GroupedModel(base, list(dict.fromkeys(labels)), model.separate, model.random)
+    grouped = GroupedModel(base, list(dict.fromkeys(labels)), separate, random)
     return grouped, replace(data, x=grouped.joined(data.x[0], grouped.numbers(labels))[None])
 
 
@@ -40,6 +44,12 @@ def grouped_fit(
     _require_groups(model.labels, random)
     start = first_guess(model, data.filled(), best, beliefs)
     return MixedFit(data, mixed_estimate(data.filled(), start, beliefs), beliefs)
+
+
+def regrouped(pooled: Fit, groups: object, random: Mapping[str, GroupSd | None]) -> Fit:
+    """A fit without groups, made again with these `random` parameters."""
+    grouped = in_groups(pooled._model, pooled._data, groups, (), random)
+    return grouped_fit(*grouped, pooled._best, random)
 
 
 def _require_groups(labels: Sequence[Hashable], random: Mapping[str, GroupSd | None]) -> None:

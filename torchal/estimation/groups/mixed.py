@@ -36,13 +36,17 @@ class Beliefs(NamedTuple):
     """NaN for nothing."""
     known: Tensor
     has_prior: Tensor
+    stated: Mapping[str, GroupSd | None]
 
     @classmethod
     def of(cls, model: GroupedModel, random: Mapping[str, GroupSd | None]) -> "Beliefs":
         stated = [sd for name, sd in random.items() for _ in entry_indices(model.base, [name], "")]
         sds = model.start.new_tensor([sd.sd if sd else torch.nan for sd in stated])
-        marks = ([bool(sd and sd.kind == kind) for sd in stated] for kind in ("known", "prior"))
-        return cls(sds, *(sds.new_tensor(each, dtype=torch.bool) for each in marks))
+        known, has_prior = (
+            sds.new_tensor([bool(sd and sd.kind == kind) for sd in stated], dtype=torch.bool)
+            for kind in ("known", "prior")
+        )
+        return cls(sds, known, has_prior, random)
 
     def with_prior(self, found: Scores, variances: Tensor) -> tuple[Tensor, Tensor]:
         """The slope and the information of the posterior of the log sds, whose mode is never 0."""

@@ -63,7 +63,7 @@ class MixedFit(GroupedFit):
     def model(self) -> Model:
         model, beliefs = self._model.at(self._best.theta[0]), self._beliefs
         if (beliefs.known | beliefs.has_prior).any():
-            return model
+            return replace(model, random=beliefs.stated)
         return replace(model, random={name: max(sd, 1e-100) for name, sd in self.group_sd.items()})
 
     @property

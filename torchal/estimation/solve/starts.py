@@ -125,7 +125,7 @@ def amplitudes_solved(
     if not FitPlan(model).affords_probes:
         return None
     data = sample_rows(model, data).filled()
-    linear = _linear_parameters(model, data.x[:1], starts[0, -1] if probe is None else probe)
+    linear = linear_parameters(model, data.x[:1], starts[0, -1] if probe is None else probe)
     if not linear.any():
         return None
     points = starts.flatten(0, 1)
@@ -147,7 +147,7 @@ def as_least_squares(model: BoundModel, data: Observations) -> Observations:
     return replace(data, y=model.likelihood.rough_output(data.y), censored=None)
 
 
-def _linear_parameters(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
+def linear_parameters(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
     """A set of parameters, (P,), in which the output is jointly linear near `theta`."""
     nudged = torch.cat([theta[None], theta + (0.01 * theta).diag()])
     _, jacobians = model.jacobian(nudged, x[:, :: -(-x.shape[1] // _PROBE_ROWS)])

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,19 +10,20 @@ from torch import Tensor
 
 from torchal.estimation import Fit
 from torchal.estimation.fitting import quiet_fit
+from torchal.estimation.groups.rounds import rejection
+from torchal.estimation.growth import with_growth
 from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models import Formula, Model
 from torchal.models.modules.curves import Curve
 from torchal.study.planning.goal import Goal, Progress
-from torchal.study.planning.rounds import Variation
+from torchal.study.planning.rounds import variation_of
 from torchal.study.setup.lab import Lab
 from torchal.study.setup.limits import Detection
 from torchal.study.setup.model import with_noise_to_find
 from torchal.study.sheets.cells import Limit
 from torchal.study.storage.record import Run
 
-_REJECTED = 0.01
 _NO_BETTER = 5
 """A curve of four parameters beats a flat line's AIC by this much in 1% of flat data sets."""
 
@@ -31,7 +31,7 @@ _NO_BETTER = 5
 class Analysis:
     def __init__(self, lab: Lab, goal: Goal, runs: Sequence[Run], detection: Detection) -> None:
         self.lab, self.goal, self.detection = lab, goal, detection
-        self.variation = Variation(lab, goal)
+        self.variation = variation_of(lab, goal)
         self._limits: dict[str, Limit] = {
             run.id: limit for run in runs if (limit := detection.placed(run.censoring))
         }
@@ -53,7 +53,7 @@ class Analysis:
         # As in a quasi-likelihood fit, with Student's t for a scatter that is itself estimated.
         reach, plain = (critical_value(self.goal.confidence, n) for n in (self.spare, math.inf))
         weights = [(plain / reach / self.excess) ** 2] * len(self.done)
-        return self._refit(weights=weights, errors="model")
+        return self._in_rounds(self._fit(self.lab.model, weights=weights, errors="model"))
 
     @cached_property
     def excess(self) -> float | None:
@@ -77,8 +77,7 @@ class Analysis:
     @cached_property
     def rejection(self) -> float | None:
         """The p-value of the test of the model's shape, if the data clearly reject it."""
-        test = self.fit and self.fit.lack_of_fit()
-        return test.p_value if test and test.p_value < _REJECTED else None
+        return self.fit and rejection(self.fit)
 
     @property
     def is_determined(self) -> bool:
@@ -143,19 +142,17 @@ class Analysis:
 
     @cached_property
     def _by_rounds(self) -> Fit | None:
-        return self.pooled and self._refit()
+        return self.pooled and self._in_rounds(self.pooled)
 
-    def _refit(self, **options: Any) -> Fit:
-        """From the pooled estimates. Rounds are told apart only once those have been found."""
-        fit, lab = self.pooled, self.lab
-        assert fit is not None
-        if not fit.converged or fit.regularised:
-            return self._fit(lab.model, **options) if options else fit
-        theta, rows = lab.flat(fit.parameters), fit.x[lab.is_treated(fit.x)]
-        random = {} if self.is_inactive else self.variation.beliefs(theta, rows, float(fit.sd or 1))
-        model = with_noise_to_find(lab.config, replace(lab.bound.at(theta), random=random))
-        is_same = not (random or options) and model.likelihood == lab.model.likelihood
-        return fit if is_same else self._fit(model, restarts=0, **options)
+    def _in_rounds(self, pooled: Fit) -> Fit:
+        """Rounds are told apart only once the pooled estimates have been found."""
+        if not pooled.converged or pooled.regularised:
+            return pooled
+        stated = with_noise_to_find(self.lab.config, self.lab.model).likelihood
+        if self.is_inactive:
+            return with_growth(pooled, stated)
+        rounds, rows = [run.occasion for run in self.done], pooled.x
+        return self.variation.fitted(pooled, rounds, rows[self.lab.is_treated(rows)], stated)
 
     def _fit(self, model: Model, **options: Any) -> Fit:
         config, planned = self.lab.config, self.lab.config.likelihood.trials
@@ -166,7 +163,6 @@ class Analysis:
             self.lab.rows([run.settings for run in self.done]),
             y,
             censored=sides if sides.any() else None,
-            groups=[run.occasion for run in self.done] if model.random else None,
             trials=[run.trials or planned for run in self.done] if planned else None,
             seed=config.seed,
             **options,

@@ -26,7 +26,8 @@ _BLIND_SHARE = 2 / 3
 _BREADTH_SHARE = 1 / 8
 _RESOLUTION = 40
 """Settings closer than one part in this many of a factor's extent test nothing between them."""
-_EFFORT = 0.3
+_EFFORT, _EFFORT_FOR_ONE_INPUT = 0.3, 0.02
+"""Along one input, rounding the approximate optimum and exchanging leave nothing to anneal."""
 
 
 def plan(
@@ -82,7 +83,8 @@ def _plan(
     lab, size = outlook.lab, len(outlook.lab.bound.start)
 
     def optimal(space: Grid | Points, count: int, given: Tensor) -> Tensor:
-        options: dict[str, Any] = {"over": stance.over, "seed": seed, "effort": _EFFORT}
+        effort = _EFFORT if len(lab.inputs) > 1 else _EFFORT_FOR_ONE_INPUT
+        options: dict[str, Any] = {"over": stance.over, "seed": seed, "effort": effort}
         criterion = outlook.goal.criterion
         return exact_design(stance.model, space, criterion, count, given=given, **options).points
 
