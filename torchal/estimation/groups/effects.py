@@ -72,10 +72,9 @@ class Marginal:
         squares = self._in_sds(effects).square().sum((1, 2)) + vecdot(self.prior * theta, theta)
         return loss + squares / 2
 
-    def losses(self, outputs: Tensor) -> Tensor:
-        """Each response's, (B, m)."""
-        data = self._data
-        return data.scaled(data.loss(self._likelihood, outputs)).flatten(1) / self._dispersion
+    def log_volume(self, local: Linearisation) -> Tensor:
+        """What Laplace's method adds to the objective, (B,), for integrating the effects out."""
+        return self._precisions(local).logdet().sum(1) / 2
 
     def linearised(self, theta: Tensor, effects: Tensor) -> Linearisation:
         return self.weighed(*self._model.with_effects(effects).linearised(theta, self._data.x))
@@ -83,6 +82,7 @@ class Marginal:
     def weighed(self, outputs: Tensor, by_theta: Tensor, by_effects: Tensor) -> Linearisation:
         data, likelihood, width = self._data, self._likelihood, by_theta.shape[3]
         jacobian = torch.cat([by_theta, by_effects], dim=3)
+        losses = data.scaled(data.loss(likelihood, outputs)).flatten(1) / self._dispersion
         slope = data.scaled(data.slope(likelihood, outputs)) / self._dispersion
         scores = (slope[..., None] * jacobian).flatten(1, 2)
         factors = data.factors(likelihood, outputs, jacobian).flatten(1, 2)
@@ -90,9 +90,7 @@ class Marginal:
         fixed, random = factors[..., :width], factors[..., width:]
         gradient, pulls = scores[..., :width].sum(1), self.summed(scores[..., width:])
         grams = self.summed(random[..., None] * random[..., None, :])
-        return Linearisation(
-            self.summed(self.losses(outputs)), gradient, pulls, fixed, random, grams
-        )
+        return Linearisation(self.summed(losses), gradient, pulls, fixed, random, grams)
 
     def eliminated(self, local: Linearisation) -> tuple[Tensor, Tensor]:
         """How far the effects give way to theta, (B, G, q, P), and the factors that are left."""
@@ -112,9 +110,11 @@ class Marginal:
         totals = terms.new_zeros(len(terms), len(self._model.labels), *terms.shape[2:])
         return totals.index_add_(1, self.groups, terms)
 
+    def _precisions(self, local: Linearisation) -> Tensor:
+        return torch.addcmul(identity_like(local.grams), local.grams, self._sds.outer(self._sds))
+
     def _covariances(self, local: Linearisation) -> Tensor:
-        grams = local.grams * self._sds.outer(self._sds)
-        return torch.linalg.inv_ex(grams + identity_like(grams)).inverse
+        return torch.linalg.inv_ex(self._precisions(local)).inverse
 
     def _in_sds(self, effects: Tensor) -> Tensor:
         return (effects / self._sds).where(self._sds > 0, 0.0)

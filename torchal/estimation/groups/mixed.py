@@ -12,16 +12,16 @@ from torch import Tensor
 
 from torchal.estimation.groups.effects import Marginal
 from torchal.estimation.groups.model import GroupedModel
+from torchal.estimation.groups.path import Path
 from torchal.estimation.groups.variances import LinearMixed, Scores, scores
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import Noise, differs_by_output, noise_of
 from torchal.models.group_sd import GroupSd
 from torchal.models.quantities import entry_indices
-from torchal.numerics.optimiser.lbfgs import LBFGS, Status
+from torchal.numerics.optimiser.lbfgs import Status
 
-_MOST_ROUNDS, _MOST_SEARCHES = 100, 5
-_SEARCH = LBFGS(1e-8, max_iterations=15)
+_MOST_ROUNDS = 100
 _SETTLED = 1e-3
 """In standard errors: how little a round must move theta and the variances."""
 _MOST_CONTRAST = 1e8
@@ -93,39 +93,36 @@ def _least_dispersion(fit: Estimate, sds: Tensor, grams: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def _alternated(data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool) -> Mixed:
+def mixed_estimate(
+    data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool = True
+) -> Mixed:
+    """By restricted maximum likelihood, or by the plain kind."""
+    if not start.has_freedom:
+        return start
     model, fit, sds, is_exact = start
     least, before, pace = 1e-10 * fit.dispersion, torch.zeros_like(sds), 1.0
-    here, status = _Point.at(model, data, fit.theta, model.effects), Status.OUT_OF_ITERATIONS
-    searches = _MOST_SEARCHES
+    path, status = Path(model, data, fit.theta), Status.OUT_OF_ITERATIONS
     for rounds in range(1, _MOST_ROUNDS + 1):  # noqa: B007
-        marginal = Marginal(model, data, fit, sds)
-        local = marginal.weighed(*here.expansion)
-        linear = LinearMixed(marginal, local, here.theta, here.effects)
-        solution = linear.solved(sds[None])
-        theta = model.shifted(here.theta, solution.step @ linear.information.basis[0].T)
-        there = _Point.at(model, data, theta, solution.pulls * sds.square())
-        value = marginal.penalised(*there[:2], marginal.losses(there.expansion[0]).sum(1))
-        ceiling = marginal.penalised(*here[:2], local.losses.sum(1))
-        if not ((value <= ceiling + 1e-9 * ceiling.abs()) & model.limits.contain(theta).all()):
-            minimum = _SEARCH.minimize(
-                marginal, here.theta, box=model.limits if model.is_bounded else None
-            )
-            there = _Point.at(model, data, minimum.point, marginal.effects)
-            value, searches = minimum.value, searches - int(minimum.status != Status.CONVERGED)
-            if minimum.status == Status.NOT_FINITE or not there.effects.isfinite().all():
-                status = Status.STALLED
-                break
-        moves = (there.effects - here.effects).square() * linear.grams.diagonal(0, 1, 2)
-        moved = (linear.information.root[0] @ (there.theta - here.theta)[0]).norm()
-        moved, here = moved.maximum(moves.mean().sqrt() / 3), there
-        model = model.with_effects(here.effects)
-        fit = fit._replace(theta=here.theta, objective=value * fit.dispersion)
+        marginal, last = Marginal(model, data, fit, sds), path.here
+        local = marginal.weighed(*last.expansion)
+        linear = LinearMixed(marginal, local, last.theta, last.effects)
+        solution, (root, basis, _) = linear.solved(sds[None]), linear.information
+        value = path.step(
+            marginal, local, solution.step @ basis[0].T, solution.pulls * sds.square()
+        )
+        theta, effects, (outputs, *_) = path.here
+        model = model.with_effects(effects)
+        fit = fit._replace(theta=theta, objective=value * fit.dispersion)
+        if path.has_failed:
+            status = Status.STALLED
+            break
 
+        moves = (effects - last.effects).square() * linear.grams.diagonal(0, 1, 2)
+        moved = (root[0] @ (theta - last.theta)[0]).norm().maximum(moves.mean().sqrt() / 3)
         step, errors = _scoring_step(scores(solution, restricted), sds.square(), beliefs)
         change = 0.0 * moved
         if model.likelihood.estimates_dispersion:
-            noise = _noise(model, data, fit, here.expansion[0], linear, restricted)
+            noise = _noise(model, data, fit, outputs, linear, restricted)
             least = least.fmax(_least_dispersion(fit, sds, linear.grams))
             is_exact = not noise.dispersion > least
             noise = noise._replace(dispersion=noise.dispersion.fmax(least))
@@ -136,32 +133,11 @@ def _alternated(data: Observations, start: Mixed, beliefs: Beliefs, restricted: 
         if max(moved, errors.abs().max(), 10 * change.abs().max()) < _SETTLED:
             status = Status.CONVERGED
             break
-        if not searches:
-            break
         # Scoring can overshoot by turns where the groups are unlike.
         pace = pace / 2 if errors @ before < -0.5 * (before @ before) else min(1.5 * pace, 1.0)
         sds, before = (sds.square() + pace * step).sqrt(), errors
     counts = torch.full_like(fit.status, status), torch.full_like(fit.status, rounds)
     return Mixed(model, fit._replace(status=counts[0], iterations=counts[1]), sds, is_exact)
-
-
-def mixed_estimate(
-    data: Observations, start: Mixed, beliefs: Beliefs, restricted: bool = True
-) -> Mixed:
-    """By restricted maximum likelihood, or by the plain kind."""
-    return _alternated(data, start, beliefs, restricted) if start.has_freedom else start
-
-
-class _Point(NamedTuple):
-    theta: Tensor
-    effects: Tensor
-    expansion: tuple[Tensor, Tensor, Tensor]
-
-    @classmethod
-    def at(
-        cls, model: GroupedModel, data: Observations, theta: Tensor, effects: Tensor
-    ) -> "_Point":
-        return cls(theta, effects, model.with_effects(effects).linearised(theta, data.x))
 
 
 def _scoring_step(found: Scores, variances: Tensor, beliefs: Beliefs) -> tuple[Tensor, Tensor]:

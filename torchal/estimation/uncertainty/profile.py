@@ -63,6 +63,7 @@ class _Points(NamedTuple):
             own[rows[marks]] = new[marks]
 
 
+@torch.inference_mode()
 def profile_limits(
     model: BoundModel,
     objective: Callable[[int], Objective],
