@@ -69,6 +69,52 @@ def test_a_tables_rows_are_taken_by_position(make):
     assert np.asarray(taken["a"]).tolist() == [12, 10]
 
 
+def test_a_mask_or_a_frames_labels_take_the_rows_meant():
+    frame = pd.DataFrame(X.numpy()).sample(frac=1, random_state=0)
+    assert take(frame, frame.index[[4, 2]]).equals(frame.iloc[[4, 2]])
+    for mask in (Y, Y.bool()):
+        assert take({"x": X}, mask)["x"].equal(X[1::2])
+    for indices in ([-1], [40], [1.5], Y.bool()[:9]):
+        with pytest.raises(ValueError, match="indices from 0 to 39"):
+            take(X, indices)
+
+
+class Shards(data.IterableDataset):
+    def __iter__(self):
+        return iter(X.split(20)[data.get_worker_info().id])
+
+
+class Batches(data.IterableDataset):
+    def __iter__(self):
+        return zip(X.split(6), Y.split(6), strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*(worker processes|multi-threaded)")
+def test_a_streams_rows_are_taken_as_its_loader_numbers_them():
+    turns = data.DataLoader(Shards(), 4, num_workers=2)
+    assert torch.stack([*take(turns, [5, 1]).dataset]).equal(X[[21, 1]])
+    taken = take(data.DataLoader(Batches(), None), [8, 3])
+    assert torch.cat([x for x, _ in taken]).equal(X[[8, 3]])
+    assert len(select(PLAIN, X, 2, given=taken).indices) == 2
+
+
+def test_a_last_number_is_a_label_only_if_the_forward_cannot_use_it():
+    class Scaled(Masked):
+        def forward(self, x, lengths=None):
+            return self.body(x if lengths is None else x * lengths[:, None])
+
+    model, pool = tal.Model(Scaled(), tal.Gaussian()), data.TensorDataset(X, Y)
+    with pytest.raises(ValueError, match="which are inputs and which are labels"):
+        select(model, pool, 3)
+    assert select(MASKED, pool, 3).indices.equal(select(PLAIN, X, 3).indices)
+
+
+@pytest.mark.parametrize("pick", [select, tal.cover])
+def test_a_model_of_groups_is_refused(pick):
+    with pytest.raises(ValueError, match="cannot serve a model with random="):
+        pick(tal.Model(BODY, tal.Gaussian(), random=["0.bias"]), X, 3)
+
+
 def test_forward_covers_any_other_call():
     def masked(module, batch):
         assert set(batch) == {"a", "b"}
@@ -82,7 +128,11 @@ def test_forward_covers_any_other_call():
         return module((X * MASK)[[int(text) for text in texts]].to(module[0].weight.dtype))
 
     model = tal.Model(BODY, tal.Gaussian(), forward=encoded)
-    assert select(model, [*map(str, range(40))], 6).indices.equal(expected)
+    texts = [*map(str, range(40))]
+    for pool in (texts, pd.Series(texts), np.array(texts)):
+        assert select(model, pool, 6).indices.equal(expected)
+    model = tal.Model(BODY, tal.Gaussian(), forward=lambda m, batch: encoded(m, batch["text"]))
+    assert select(model, pd.DataFrame({"text": texts, "label": None}), 6).indices.equal(expected)
 
 
 def test_forward_serves_a_fit_too():

@@ -91,6 +91,24 @@ def test_a_transformer_runs_under_vmap_as_it_does_a_row_at_a_time(kind):
     torch.testing.assert_close(mapped.gains, looped.gains, rtol=1e-3, atol=0)
 
 
+def test_a_column_of_texts_beside_the_tokens_does_not_force_a_loop():
+    picked = picks(module := network(), table().add_column("text", TEXTS))
+    assert picked.derivatives.way == "vmap"
+    assert picked.indices.equal(picks(module, table()).indices)
+
+
+def test_texts_of_one_length_share_a_pass_and_keep_their_places():
+    module, widths = network().eval(), []
+    module.register_forward_pre_hook(
+        lambda _, args, batch: widths.extend(batch["attention_mask"].flatten().tolist()),
+        with_kwargs=True,
+    )
+    loader = DataLoader(table(), 6, collate_fn=transformers.DataCollatorWithPadding(TOKENIZER))
+    logits = tal.Trained(tal.Model(module, tal.Categorical())).predict(loader)
+    assert all(widths[-int(ENCODED["attention_mask"].sum()) :])
+    torch.testing.assert_close(logits.float(), module(**ENCODED).logits)
+
+
 def test_lora_needs_no_vmap():
     config = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
     module = peft.get_peft_model(network("bert"), config)

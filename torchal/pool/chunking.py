@@ -86,19 +86,20 @@ class Runner:
 def outputs_over(model: Model, pool: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """The pool's indices, (n,), and the model's outputs there, (n, ...), a chunk at a time."""
     model = named_by(model, pool)
-    rows = read_rows(pool, "pool", model)
+    rows = read_rows(pool, "pool", model).by_length()
     if rows.count:
-        run, indices = Runner(model, rows), rows.numbers(torch.arange(rows.count, device="cpu"))
+        run, indices = Runner(model, rows), rows.indices
         for first, outputs in run.chunker.map(run, rows):
             yield indices[first : first + len(outputs)], outputs
 
 
-def require_model(model: object) -> None:
+def require_model(model: object, user: str) -> None:
     if not isinstance(model, Model):
         raise TypeError(
             f"model is a {type(model).__name__}; pass Model(module, likelihood), such as "
             "Model(network, Gaussian()) or Model(network, Categorical())."
         )
+    model.require_one_group(user)
 
 
 @contextmanager
@@ -114,7 +115,7 @@ def _naming(rows: Rows, first: int, count: int) -> Iterator[None]:
         yield
     except (RuntimeError, IndexError, TypeError) as error:
         raise_if_out_of_memory(error)
-        low, high = rows.numbers(torch.tensor([first, first + count - 1], device="cpu"))
+        low, high = rows.indices[first : first + count].aminmax()
         raise ValueError(
             f"The module failed on one of rows {low} to {high} of {rows.name}: "
             f"{str(error).rstrip('.')}. Correct that row, or leave it out."

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torchal.errors import ModuleError
 from torchal.models.arrays import Array, require_count
 from torchal.models.derivatives.batch import Inputs, tensors_in
 from torchal.models.model import Model
@@ -39,10 +38,10 @@ def cover(
     """The indices, (n,), of a first batch to label: rows that between them are near all the others.
 
     It needs no labels and no trained head. A table of numbers is compared in its standardised
-    columns, and anything else in the features that the module's last linear layer takes. The
-    arguments are those of `select`.
+    columns, and anything else in the features that the module's last linear layer takes, or
+    failing that in its outputs. The arguments are those of `select`.
     """
-    require_model(model)
+    require_model(model, "cover")
     n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
     model = named_by(model, pool, given)
     rows = read_rows(pool, "pool", model)
@@ -105,13 +104,15 @@ def _features(model: Model, pool: Rows) -> Callable[[Rows], Tensor]:
 
     def of_chunk(rows: Inputs) -> Tensor:
         with _LastLayer() as last:
-            run(rows)
-        return last.features(rows, run.snapshot.name)
+            outputs = run(rows)
+        is_by_row = last.argument is not None and len(last.argument) == len(rows)
+        return _pooled(last.argument if is_by_row else outputs, rows)
 
     def of_rows(rows: Rows) -> Tensor:
+        rows = rows.by_length()
         points = torch.cat([chunk for _, chunk in run.chunker.map(of_chunk, rows)])
         rows.require_finite(points, f"The module's last layer on {rows.name}", 0)
-        return points
+        return points[rows.indices.argsort()]
 
     return of_rows
 
@@ -128,16 +129,12 @@ class _LastLayer(TorchFunctionMode):
             self.argument = args[0].movedim(1, -1)
         return func(*args, **(kwargs or {}))
 
-    def features(self, rows: Inputs, name: str) -> Tensor:
-        """(n, d): the mean over any positions that are not padding."""
-        if self.argument is None or len(self.argument) != len(rows):
-            raise ModuleError(
-                f"{name} does not end in a linear layer or a convolution on its rows; pass cover "
-                "a table of features as the pool."
-            )
-        values = self.argument.double().reshape(len(rows), -1, self.argument.shape[-1])
-        mask = padding_mask(rows, self.argument.shape[:-1])
-        if mask is None:
-            return values.mean(1)
-        weights = mask.flatten(1)[..., None]
-        return values.where(weights, 0).sum(1) / weights.sum(1).clamp(min=1)
+
+def _pooled(features: Any, rows: Inputs) -> Tensor:
+    """(n, d): the mean over any positions that are not padding."""
+    values: Tensor = features.double().reshape(len(rows), -1, features.shape[-1])
+    mask = padding_mask(rows, features.shape[:-1])
+    if mask is None:
+        return values.mean(1)
+    weights = mask.flatten(1)[..., None]
+    return values.where(weights, 0).sum(1) / weights.sum(1).clamp(min=1)

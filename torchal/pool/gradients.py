@@ -6,6 +6,7 @@ covers every unknown, one plain pass serves a chunk of rows. Any other parameter
 per row under `vmap`, as a view, so that one backward pass keeps the rows apart.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from torchal.models.derivatives.backends import Derivatives, reason_for
-from torchal.models.derivatives.batch import Batch, Inputs, row_shapes
+from torchal.models.derivatives.batch import Batch, Inputs, row_shapes, tensors_in
 from torchal.models.derivatives.probe import Probe, close, require_agreement, trial
 from torchal.models.derivatives.torch_compat import write_count
 from torchal.pool.layers import AssumePadding, Outer, Taps, Use
@@ -105,14 +106,26 @@ class Network:
             uses = taps.uses
             shifts, arguments = [use.shift for use in uses], [use.argument for use in uses]
         else:
-            uses = self._trial(rows[:1]).uses
+            tensors = self._without_stray_texts(rows)
+            uses = self._trial(tensors[:1]).uses
             shifts = [_repeat(use.shift, count) for use in uses]
-            outputs, arguments = vmap(self._of_row)(dense, shifts, rows)
+            outputs, arguments = vmap(self._of_row)(dense, shifts, tensors)
         for slopes in _backward(outputs, rows, [*dense.values(), *shifts], weigh):
             yield [
                 *zip(dense, slopes, strict=False),
                 *self._terms(uses, arguments, slopes[len(dense) :], count),
             ]
+
+    def _without_stray_texts(self, rows: Inputs) -> Inputs:
+        """`vmap` takes no text, such as the column that a tokenised data set still has.
+
+        If the forward does use one that it does not name, the check against plain autograd fails.
+        """
+        if not isinstance(rows, Batch) or not rows.by_name or not tensors_in(rows):
+            return rows
+        named = inspect.signature(self.snapshot.module.forward).parameters
+        parts = {k: v for k, v in rows.parts.items() if isinstance(v, Tensor) or k in named}
+        return Batch(parts, by_name=True)
 
     def _of_row(self, dense: dict[str, Tensor], shifts: list[Tensor], row: Inputs) -> Any:
         outputs = self._run(taps := Taps(self._tapped, shifts), row[None], dense)

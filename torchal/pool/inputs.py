@@ -33,6 +33,8 @@ class Reader:
     places: tuple[str, ...]
     """The names of the forward's positional arguments, of which the first `required` must come."""
     required: int
+    keeps_last: bool = False
+    """Whether an item's last number, for which the forward has an optional place, is an input."""
 
     @classmethod
     def of(cls, model: Model, name: str) -> "Reader":
@@ -46,6 +48,10 @@ class Reader:
             tuple(p.name for p in places) or ("x",),
             max(sum(p.default is p.empty for p in places), 1),
         )
+
+    @property
+    def has_optional_place(self) -> bool:
+        return not self.has_forward and len(self.places) > self.required
 
     def __call__(self, batch: Any) -> Inputs:
         """One batch from a loader, which may hold labels."""
@@ -89,9 +95,13 @@ class Reader:
         count, most = len(parts), len(self.places)
         if count <= self.required:
             return parts
-        if count == most + 1 or (count <= most and _is_flat(parts[-1])):
-            return parts[:-1]
-        raise ValueError(
+        if count > most + 1 or (count <= most and not _is_flat(parts[-1])):
+            raise self.unclear(count)
+        is_label = count > most or self.places[count - 1] in LABELS | _LABELS_UNLESS_TAKEN
+        return parts if self.keeps_last and not is_label else parts[:-1]
+
+    def unclear(self, count: int) -> ValueError:
+        return ValueError(
             f"{self.name} has items of {count} parts, and the module takes {list(self.places[:4])}"
             ", so it is not clear which are inputs and which are labels. Make each item a dict "
             "with the forward's names, or pass Model(forward=lambda module, batch: ...)."
@@ -155,6 +165,10 @@ def as_part(values: Array, name: str) -> Any:
     kept = array.dtype in (np.float32, np.uint8, np.int32, np.int64, np.bool_)
     # A copy, since torch takes neither read-only memory nor negative strides.
     return torch.from_numpy(np.array(array)) if kept else as_tensor(array, name)
+
+
+def is_text(column: Any) -> bool:
+    return isinstance(next(iter(column), None), str)
 
 
 def _stack(items: list[Any]) -> Any:

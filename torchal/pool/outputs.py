@@ -33,22 +33,23 @@ class Positions:
         is_first = any(each[-count:] == shape[1:] for each in inputs)
         if is_first == any(shape[:-1] in (each[:count], each[-count:]) for each in inputs):
             is_first = count > 1 or probe.last_step == "convolution"
-        self._axis = 1 if is_first else -1
+        self.axis = 1 if is_first else -1
+        """That of the channels, in a batch of outputs."""
         self.channels = shape[0 if is_first else -1]
         tables = (m for m in probe.snapshot.module.modules() if isinstance(m, nn.Embedding))
         self._padding = getattr(next(tables, None), "padding_idx", None)
 
     def read(self, outputs: Tensor, rows: Inputs) -> tuple[Tensor, Tensor]:
         """The outputs as (n, T, c), and a mask, (n, T), of the positions that count."""
-        outputs = outputs.movedim(self._axis, -1)
+        outputs = outputs.movedim(self.axis, -1)
         mask = padding_mask(rows, outputs.shape[:-1], self._padding)
         mask = torch.ones_like(outputs[..., 0], dtype=torch.bool) if mask is None else mask
         return outputs.flatten(1, -2), mask.flatten(1)
 
     def write(self, weights: Tensor, outputs: Tensor) -> Tensor:
         """Weights, (n, r, T, c), in the layout of these outputs: (n, r, ...)."""
-        weights = weights.unflatten(2, outputs.movedim(self._axis, -1).shape[1:-1])
-        return weights if self._axis == -1 else weights.movedim(-1, 2)
+        weights = weights.unflatten(2, outputs.movedim(self.axis, -1).shape[1:-1])
+        return weights if self.axis == -1 else weights.movedim(-1, 2)
 
 
 class Responses:

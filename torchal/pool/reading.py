@@ -1,8 +1,8 @@
 """Whatever a user passes as a pool, as rows."""
 
-import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -11,14 +11,27 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from torchal.models.derivatives.batch import Batch
+from torchal.models.arrays import headings, is_table
+from torchal.models.derivatives.batch import Batch, Inputs, call
+from torchal.models.derivatives.probe import trial
+from torchal.models.derivatives.snapshot import Snapshot
+from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
 from torchal.models.model import Model
 from torchal.models.population import as_population, is_distribution
-from torchal.pool.indexing import is_batch_of_tokens, is_hub_dataset, reload
-from torchal.pool.inputs import LABELS, Collator, Reader
+from torchal.pool.indexing import is_batch_of_tokens, is_hub_dataset, own_stream, reload
+from torchal.pool.inputs import LABELS, Collator, Reader, is_text, same_rows
 from torchal.pool.rows import ArrayRows, LoadedRows, Rows, StreamedRows
 
 _BATCH = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some of a pool's rows, which keep their indices and are not copied."""
+
+    pool: Any
+    indices: Tensor
+    """In rising order."""
 
 
 def named_by(model: Model, *sources: Any) -> Model:
@@ -29,6 +42,7 @@ def named_by(model: Model, *sources: Any) -> Model:
 
 def _as_table(source: Any, read: Reader) -> Any:
     """What has the names of the source's columns, if it is a table."""
+    source = _with_texts(source.pool if isinstance(source, Part) else source, read)
     if isinstance(source, Mapping):
         return {key: () for key in source if key not in LABELS} if read.is_table(source) else None
     first: Any
@@ -46,7 +60,20 @@ def _as_table(source: Any, read: Reader) -> Any:
 
 def read_rows(source: Any, name: str, model: Model) -> Rows:
     """`source`, which may be empty, as rows. Arrays, memory maps and data sets are not copied."""
+    if isinstance(source, Part):
+        whole = read_rows(source.pool, name, model)
+        return whole.only(torch.searchsorted(whole.indices, source.indices))
     read = Reader.of(model, name)
+    rows = _read(_with_texts(source, read), read, model)
+    has_items = isinstance(source, data.Dataset | data.DataLoader)
+    if has_items and read.has_optional_place and rows.count and not _is_by_name(rows.probe):
+        whole = _read(source, replace(read, keeps_last=True), model)
+        _require_no_input_dropped(model, rows.probe, whole.probe, name)
+    return rows
+
+
+def _read(source: Any, read: Reader, model: Model) -> Rows:
+    name = read.name
     if hasattr(source, "tocsr") or (isinstance(source, Tensor) and source.layout != torch.strided):
         raise TypeError(f"{name} is sparse; make it dense, or pass a Dataset of dense rows.")
     if isinstance(source, Iterator):
@@ -78,11 +105,45 @@ def read_population(source: Any, name: str, model: Model) -> Rows:
     weights = None
     if is_distribution(source):
         source, weights = as_population(source, model).quadrature(model.device)
-    rows = read_rows(source, name, model)
+    rows = read_rows(source, name, model).by_length()
     rows.weights = None if weights is None else weights * rows.count
     if rows.count == 0:
         raise ValueError(f"{name} is empty; pass at least one row, or leave it out.")
     return rows
+
+
+def _with_texts(source: Any, read: Reader) -> Any:
+    """For a `forward`, a column of texts as a list, and a frame that has one as a dict."""
+    if not read.has_forward or isinstance(source, Mapping | list) or read.columns.names:
+        return source
+    if is_table(source):
+        columns = {key: np.asarray(source[key]) for key in headings(source)}
+        has_texts = any(is_text(columns[key]) for key in read.input_keys(columns))
+        return columns if has_texts else source
+    is_column = isinstance(source, Sequence) or len(getattr(source, "shape", ())) == 1
+    return list(source) if is_column and is_text(source) else source
+
+
+def _is_by_name(rows: Inputs) -> bool:
+    return isinstance(rows, Batch) and rows.by_name
+
+
+def _require_no_input_dropped(model: Model, kept: Inputs, whole: Inputs, name: str) -> None:
+    """An item's last number is a label only if the forward's next argument has no use for it."""
+    if not isinstance(whole, Batch) or len(whole.parts) == len(getattr(kept, "parts", [kept])):
+        return
+    with trial():
+        copy = Snapshot(model.module, kept := kept.to(model.device), (), precise=False)
+        whole = whole.to(model.device).map(
+            lambda part: part.to(copy.start.dtype if part.is_floating_point() else None, copy=True)
+        )
+        try:
+            outputs = call(copy.module, whole, None).detach().flatten()
+        except Exception as error:  # a forward may raise anything at a label
+            raise_if_out_of_memory(error)
+            return
+        if not same_rows(outputs, copy.run(copy.module, kept).detach().flatten()):
+            raise Reader.of(model, name).unclear(len(whole.parts))
 
 
 def _in_memory(array: Any, name: str) -> Rows:
@@ -127,9 +188,8 @@ def _read_loader(loader: data.DataLoader[Any], read: Reader) -> Rows:
 
 def _read_batches(loader: data.DataLoader[Any], read: Reader) -> Rows:
     """A loader whose items are batches already. Their rows are numbered end to end."""
-    loader = copy.copy(loader)
+    loader = own_stream(loader)
     loader.collate_fn = Collator(loader.collate_fn, read, takes_batch=True)
-    loader.generator = torch.Generator("cpu")
     return StreamedRows.counted(read.name, loader)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -39,9 +39,19 @@ class Rows(ABC):
     def only(self, positions: Tensor) -> "Rows":
         """The rows at these rising positions, which keep the user's indices."""
 
+    def by_length(self) -> "Rows":
+        """The same rows, in an order in which few need padding and many share a pass."""
+        return self
+
+    def singly(self) -> Iterator[Inputs]:
+        """Each row by itself, with no padding for the sake of another."""
+        return (row for _, row in self.chunks(1, _HOST))
+
     def spread(self, count: int) -> "Rows":
         """At most `count` rows, drawn alike from any pool of this length."""
         drawn = np.random.default_rng(0).choice(self.count, min(count, self.count), replace=False)
+        if self._numbering is not None:
+            drawn = np.argsort(self._numbering)[drawn]
         return self.only(torch.from_numpy(np.sort(drawn)))
 
     def chunks(self, size: int, device: torch.device) -> Iterator[tuple[int, Inputs]]:
@@ -78,6 +88,11 @@ class Rows(ABC):
         if self._numbering is None:
             return positions
         return positions.new_tensor(self._numbering)[positions]
+
+    @property
+    def indices(self) -> Tensor:
+        """The user's index for each row."""
+        return self.numbers(torch.arange(self.count, device=_HOST))
 
     def available(self, source: Any, exclude: Array | None, n: int) -> Tensor:
         """A mask of the positions that may be picked, of which there must be `n`."""
@@ -137,8 +152,23 @@ class LoadedRows(Rows):
         self._loader = loader
 
     def only(self, positions: Tensor) -> Rows:
-        numbering, loader = self.numbers(positions).tolist(), self._loader
-        chosen = reload(loader, loader.dataset, loader.collate_fn, numbering)
+        return self._numbered(self.numbers(positions).tolist())
+
+    def by_length(self) -> Rows:
+        # Texts and tokens alone are sure to be quick to read once more.
+        items, numbering = self._loader.dataset, self.indices.tolist()
+        if not numbering or _length(items[numbering[0]]) == 0:
+            return self
+        rows = self._numbered(sorted(numbering, key=lambda index: _length(items[index])))
+        rows.probe = self.probe  # which is likelier to show padding than the shortest rows are
+        return rows
+
+    def singly(self) -> Iterator[Inputs]:
+        return Rows.singly(self._numbered(self.indices.tolist(), size=1))
+
+    def _numbered(self, numbering: list[int], size: int | None = None) -> Rows:
+        loader = self._loader
+        chosen = reload(loader, loader.dataset, loader.collate_fn, numbering, size)
         return LoadedRows(self.name, chosen, self.extent, numbering)
 
     def _batches(self, size: int) -> Iterable[Inputs]:
@@ -161,6 +191,7 @@ class StreamedRows(LoadedRows):
     """Rows that are known only by their place in a stream."""
 
     _first_row: Inputs | None = None
+    by_length, singly = Rows.by_length, Rows.singly
 
     @classmethod
     def counted(cls, name: str, loader: data.DataLoader[Any]) -> Rows:
@@ -191,3 +222,10 @@ class StreamedRows(LoadedRows):
                 f"{self.name} starts with another row each time that it is read, so indices "
                 "into it would mean nothing; switch off its shuffling and random transforms."
             )
+
+
+def _length(item: Any) -> int:
+    """Of a text, or of an item's tokens. For anything else it is 0."""
+    if isinstance(item, Mapping):
+        return len(item.get("input_ids", ()))
+    return len(item) if isinstance(item, str) else 0

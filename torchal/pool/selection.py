@@ -89,7 +89,7 @@ def select(
     with at most `width` mixtures of the parameters and `rank` of the outputs. A progress bar shows
     on a terminal, unless `progress` says otherwise.
     """
-    require_model(model)
+    require_model(model, "select")
     n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
     width = None if width is None else require_count(width, "width")
     rank = None if rank is None else require_count(rank, "rank")
@@ -99,9 +99,9 @@ def select(
     model = replace(named_by(model, pool, given, target), frozen=frozen)
     bar = partial(tqdm, disable=None if progress is None else not progress, leave=False)
     with undisturbed(model.device):
-        candidates = read_rows(pool, "pool", model)
+        candidates = read_rows(pool, "pool", model).by_length()
         available = candidates.available(pool, exclude, n).to(model.device)
-        earlier = read_rows([] if given is None else given, "given", model)
+        earlier = read_rows([] if given is None else given, "given", model).by_length()
         population = None if target is None else read_population(target, "target", model)
         is_plain = isinstance(criterion, IOptimal) or criterion == DOptimal()
         factors = choose_factors(

@@ -114,8 +114,7 @@ def test_a_wrong_index_is_refused(blobs):
     state = trainer.tell(state, [first, second], [0, None])
     other = next(index for index in range(400) if index not in trainer.ask(trainer.start()))
     for x, message in [
-        ([third, first], "has its label already"),
-        ([third, second], "was skipped"),
+        ([third, first], "has another label already"),
         ([third, other], f"row {other}, which was not asked"),
         ([third, third], "more than once"),
         ([third, -1], "-1, which is not among"),
@@ -124,6 +123,31 @@ def test_a_wrong_index_is_refused(blobs):
     ]:
         with pytest.raises(ValueError, match=message):
             trainer.tell(state, x, [0, 1])
+
+
+def test_a_sheet_that_is_filled_in_further_is_told_again_whole(blobs, tmp_path):
+    trainer = blobs.trainer(budget=20, test=0.25)
+    state = trainer.start()
+    asked = trainer.ask(state)
+    half = blobs.y[asked].where(torch.arange(20) % 2 == 0, math.nan)
+    state = trainer.tell(trainer.tell(state, asked, half), asked, half)
+    assert (state.spent, len(state.skipped), len(waiting := trainer.ask(state))) == (10, 10, 10)
+
+    trainer.tell(state, asked, blobs.y[asked]).save(tmp_path / "run.json")
+    state = trainer.load(tmp_path / "run.json")
+    assert trainer.ask(state).equal(waiting)
+    result = trainer.run(blobs.oracle, state=state)
+    assert sorted(result.indices.tolist()) == sorted([*asked.tolist(), *waiting.tolist()])
+    assert result.y.equal(blobs.y[result.indices])
+    assert len(result.skipped) == 0
+
+
+def test_labels_in_a_frames_order_are_not_paired_by_position(blobs):
+    labels, trainer = pd.Series(blobs.y), blobs.trainer(budget=20)
+    with pytest.raises(tal.RunError, match="in the rows' order"):
+        trainer.run(lambda indices: labels[labels.index.isin(indices.tolist())])
+    result = trainer.run(lambda indices: labels.loc[indices.tolist()])
+    assert result.y.equal(blobs.y[result.indices])
 
 
 def test_given_rows_of_a_shuffled_frame_are_the_rows_meant():

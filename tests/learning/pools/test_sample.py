@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 
 from experiments.labelling import error_estimate
-from torchal.learning.pools.sample import drawn, error_rate, rms_error
+from torchal.learning.pools.sample import drawn, error_rate, mean_share, rms_error
 from torchal.learning.pools.state import Ledger
 
 RESERVE = 300
@@ -58,6 +58,15 @@ def test_the_interval_for_an_rms_covers(noise):
     squares = noise.rvs((250, 40), random_state=0) ** 2
     _, low, high = np.array([rms_error(each) for each in squares]).T
     assert ((low <= noise.std()) & (noise.std() <= high)).mean() >= 0.92
+
+
+@pytest.mark.parametrize("shape", [0.3, 3])
+def test_the_interval_for_a_share_of_tokens_covers_though_they_err_together(shape):
+    generator = np.random.default_rng(0)
+    shares = generator.binomial(12, generator.beta(shape, 9 * shape, (250, 30))) / 12
+    _, low, high = np.array([mean_share(each) for each in shares]).T
+    assert ((low <= 0.1) & (high >= 0.1)).mean() >= 0.92
+    assert np.median(high - low) < 0.8 * np.ptp(scipy.stats.binomtest(3, 30).proportion_ci())
 
 
 @pytest.mark.parametrize("count", [1, 2, 10, 50])

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,24 @@ def test_a_loaded_run_ends_as_if_never_stopped_and_trains_no_past_round(blobs, t
     assert (resumed.test.low, resumed.test.high) == (whole.test.low, whole.test.high)
 
 
+def test_another_process_ends_the_run_as_this_one_would(blobs, tmp_path):
+    trainer = blobs.trainer(test=0.2)
+    state = blobs.answer(trainer, trainer.start(5))
+    asked = trainer.ask(state)[:7]
+    trainer.tell(state, asked, blobs.y[asked]).save(tmp_path / "run.json")
+    program = f"""
+from tests.learning.pools.conftest import Blobs
+trainer = (blobs := Blobs()).trainer(test=0.2)
+result = trainer.run(blobs.oracle, state=trainer.load({str(tmp_path / "run.json")!r}))
+print([result.indices.tolist(), result.test.high])
+"""
+    root = Path(__file__).parents[3]
+    indices, high = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=root))
+    whole = trainer.run(blobs.oracle, 5)
+    assert indices == whole.indices.tolist()
+    assert high == pytest.approx(whole.test.high)
+
+
 def test_a_larger_budget_goes_on_with_the_same_test_sample(blobs, tmp_path):
     trainer = blobs.trainer(budget=20, test=0.25)
     state = blobs.answer(trainer, trainer.start())
@@ -51,7 +71,9 @@ def test_only_the_same_pool_takes_a_run_over(blobs, tmp_path):
         blobs.trainer(test=0.2).load(path)
 
 
-@pytest.mark.parametrize("change", [{"skipped": [400]}, {"tested": [1]}, {"other": 0}])
+@pytest.mark.parametrize(
+    "change", [{"skipped": [400]}, {"tested": [1]}, {"other": 0}, {"maps": [{}]}]
+)
 def test_a_changed_file_is_refused(blobs, tmp_path, change):
     path = tmp_path / "run.json"
     blobs.trainer().start().save(path)

@@ -89,6 +89,17 @@ def test_a_scikit_learn_head_keeps_its_classes_when_some_have_no_label(blobs, cl
     assert np.allclose(chances[:, classes], heads[-1].predict_proba(blobs.x), atol=1e-5)
 
 
+def test_a_scikit_learn_head_keeps_the_columns_that_it_was_fitted_to(blobs):
+    frame, heads = pd.DataFrame(blobs.x, columns=[*"abcd"]), []
+
+    def train(_, x, y):
+        heads.append(LogisticRegression().fit(x[[*"cab"]], y))
+        return heads[-1]
+
+    chances = blobs.trainer(rows=frame, train=train).run(blobs.oracle).fit.predict(frame).softmax(1)
+    assert np.allclose(chances, heads[-1].predict_proba(frame[[*"cab"]]), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("train", "message"),
     [

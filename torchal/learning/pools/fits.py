@@ -1,5 +1,6 @@
 """The fit to a state's training labels, made once, and what the test sample says of it."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from torchal.estimation.result import Fit
 from torchal.learning.pools import sample
+from torchal.learning.pools.maps import Maps, stacked
 from torchal.learning.pools.own_fit import own_fit, population_of
 from torchal.learning.pools.pool import BoundPool
 from torchal.learning.pools.state import PoolState, index_tensor
-from torchal.learning.pools.training import Train, Trained, outputs, trained
+from torchal.learning.pools.training import Train, Trained, as_told, outputs, trained
 
 _LEAST_LABELS, _LEAST_SHARE = 10, 0.1
 """No fit steers a run before it has so many labels and one an output, or that of the budget."""
@@ -32,13 +34,15 @@ class Fits:
             raise TypeError(f"train is a {type(train).__name__}; pass train(module, x, y).")
         self.pool, self._train, self._restarts = pool, train, restarts
         self.population = population_of(pool) if train is None else None
+        self.maps = pool.positions and Maps(pool, pool.positions)
         self._latest: _Latest | None = None
 
     def are_enough(self, state: PoolState) -> bool:
         """Whether a fit to the training labels could know more than the pool's inputs do."""
         _, y = state.training
-        least = min(max(_LEAST_LABELS, y.shape[1]), max(_LEAST_SHARE * state.budget, 2))
-        return len(y) >= least and bool((y != y[0]).any())
+        wanted = _LEAST_LABELS if self.maps else max(_LEAST_LABELS, y.shape[1])
+        least = min(wanted, max(_LEAST_SHARE * state.budget, 2))
+        return len(y) >= least and bool(self.maps or (y != y[0]).any())
 
     def latest(self, state: PoolState) -> Fit | Trained:
         return self._made(state).fit
@@ -52,6 +56,11 @@ class Fits:
 
     def measured(self, state: PoolState) -> sample.ErrorEstimate:
         ledger, indices = state.ledger, state.indices[state.is_test]
+        if self.maps:
+            losses = self.maps.losses(self.latest(state).model, indices, state.maps_of(indices))
+            _require_numbers(losses[:, None], indices)
+            measure = sample.mean_share if self.pool.is_classifier else sample.rms_error
+            return sample.ErrorEstimate(*measure(losses.numpy()), indices)
         y = state.batch.data.y[0, state.is_test]
         places = sample.places_in_reserve(ledger, tuple(indices.tolist()))
         predicted, likelihood = self._on_reserve(state)[places], self.pool.model.likelihood
@@ -71,11 +80,7 @@ class Fits:
         latest, reserve = self._made(state), index_tensor(state.ledger.reserve)
         if latest.on_reserve is None:
             values = outputs(latest.fit.model, self.pool.take(reserve)).cpu()
-            if len(bad := reserve[values.isnan().any(1)]):
-                raise ValueError(
-                    f"the trained module's output is NaN on row {int(bad[0])} of the pool; check "
-                    "that training converges."
-                )
+            _require_numbers(values, reserve)
             latest.on_reserve = values
         return latest.on_reserve
 
@@ -84,23 +89,34 @@ class Fits:
         if len(y) == 0:
             raise ValueError("every label so far is in the test sample; tell some more first.")
         seed = state.seed(f"train {len(y)}")
-        key = seed, state.ledger.reserve, indices.numpy().tobytes(), y.numpy().tobytes()
+        labels = state.maps_of(indices) if self.maps else [y]
+        marks = [zlib.crc32(each.numpy().tobytes()) for each in labels]
+        key = seed, state.ledger.reserve, indices.numpy().tobytes(), marks
         if (latest := self._latest) is None or latest.key != key:
             latest = self._latest = None  # so that two large modules are not held at once
+            y = stacked(labels) if self.maps else y
             latest = self._latest = _Latest(key, self._fit(indices, y, seed))
         return latest
 
     def _fit(self, indices: Tensor, y: Tensor, seed: int) -> Fit | Trained:
-        model, x = self.pool.model, self.pool.take(indices)
+        pool, model = self.pool, self.pool.model
         if self._train is None:
             assert self.population is not None
-            return own_fit(
-                model, self.population, self.pool.table(indices), y, seed, self._restarts
-            )
-        fit = trained(self._train, model, x, y)
-        if (count := outputs(fit.model, self.pool.take(indices[:2])).shape[1]) != y.shape[1]:
+            return own_fit(model, self.population, pool.table(indices), y, seed, self._restarts)
+        labels = y if self.maps else as_told(model.likelihood, y)
+        fit = trained(self._train, model, pool.take(indices), labels, pool.output_count)
+        axis = pool.positions.axis if pool.positions else 1
+        if (count := outputs(fit.model, pool.take(indices[:2])).shape[axis]) != pool.output_count:
             raise ValueError(
-                f"train returned a module with {count} outputs, but the model has {y.shape[1]}; "
-                "give both the same."
+                f"train returned a module with {count} outputs, but the model has "
+                f"{pool.output_count}; give both the same."
             )
         return fit
+
+
+def _require_numbers(values: Tensor, indices: Tensor) -> None:
+    if len(bad := indices[values.isnan().any(1)]):
+        raise ValueError(
+            f"the trained module's output is NaN on row {int(bad[0])} of the pool; check that "
+            "training converges."
+        )

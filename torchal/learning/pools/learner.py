@@ -9,7 +9,9 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.learning.loop import enqueued, recorded
+from torchal.learning.pools.answers import Answers
 from torchal.learning.pools.fits import Fits
+from torchal.learning.pools.maps import from_runs
 from torchal.learning.pools.picking import Picker
 from torchal.learning.pools.pool import BoundPool
 from torchal.learning.pools.result import PoolResult
@@ -19,7 +21,7 @@ from torchal.learning.run.learner import Learner
 from torchal.learning.run.state import State
 from torchal.learning.run.storage import Saved, changed, other_kind, require_alike
 from torchal.learning.strategy import Batch
-from torchal.models.arrays import Array, as_tensor
+from torchal.models.arrays import Array
 from torchal.numerics.streams import Streams
 
 _ROUNDS = 5
@@ -32,26 +34,40 @@ class PoolLearner(Learner):
     def __init__(self, fits: Fits, picker: Picker, budget: int, batch: int | None, test: float):
         self._fits, self._picker, self._budget, self._test = fits, picker, budget, test
         self._pool: BoundPool = fits.pool
+        self._answers = Answers(fits.pool, fits.maps)
         self._round = batch or math.ceil(budget / _ROUNDS)
         self.output_count = self._pool.output_count
         self._require_room(given=0)
 
     def begin(self, seed: int, replicate: int, given: tuple[Array, Array] | None) -> PoolState:
         batch, pool = self._empty(seed, replicate), self._pool
+        state = self._state(batch, 0, Ledger(pool.size, pool.marks, self._test, ()))
         if given is not None:
             x = pool.unambiguous(given[0], "given's x")[:, None].double()
-            y = pool.model.likelihood.encode(given[1], "y", (len(x), self.output_count), x.device)
+            labels, is_blank, maps = self._answers.read(as_indices(x), given[1])
+            if is_blank.any():
+                raise ValueError(
+                    f"given has no label for row {int(x[is_blank][0])}; leave that row out."
+                )
+            y = pool.model.likelihood.encode(labels, "y", (len(x), self.output_count), x.device)
             batch = replace(recorded(enqueued(batch, x[None]), x[None], y[None]), given=len(x))
+            state = replace(state, batch=batch, given=len(x), maps=maps)
             self._require_room(len(x))
-        free = pool.without(as_indices(batch.asked[0]))
-        reserve = reserved(free, self._test, self._budget, batch.streams)
-        return self._state(batch, batch.given, Ledger(pool.size, pool.marks, self._test, reserve))
+        reserve = reserved(pool.without(state.used), self._test, self._budget, batch.streams)
+        return replace(state, ledger=replace(state.ledger, reserve=reserve))
 
     def restore(self, saved: Saved) -> PoolState:
         if saved.pool is None:
             raise other_kind(on_pool=False)
         batch = saved.restore(self._empty(saved.seed, saved.replicate), self._pool.model.likelihood)
-        state = self.accept(self._state(batch, saved.given, Ledger.read(saved.pool)))
+        ledger, runs = Ledger.read(saved.pool)
+        state = self._state(batch, saved.given, ledger)
+        try:
+            maps = [from_runs(each, self._pool.is_choice) for each in runs]
+            by_index = dict(zip(state.indices.tolist(), maps, strict=bool(maps)))
+        except (KeyError, TypeError, ValueError):
+            raise changed("The saved run") from None
+        state = self.accept(replace(state, maps=by_index))
         if len(self._pool.without(state.used)) + len(state.used) != self._pool.size:
             raise changed("The saved run")
         return state
@@ -61,6 +77,8 @@ class PoolLearner(Learner):
             raise other_kind(on_pool=False)
         self._pool.require_same(state.ledger.size, state.ledger.marks)
         require_alike("outputs", state.batch.data.y.shape[2], self.output_count)
+        if state.batch.labels:
+            require_alike("labels for each position", bool(state.maps), bool(self._fits.maps))
         if self._test:  # a reserve drawn after some picks would be no sample of the pool
             require_alike("test", state.ledger.test, self._test)
         return replace(state, budget=self._budget, model=self._pool.model, pool=self._pool.pool)
@@ -77,7 +95,8 @@ class PoolLearner(Learner):
         tests = min(max(due, count - len(free), 0), count, untested)
         picks = self._picker.picks(state, count - tests, free)
         if tests:
-            can_doubt = self._pool.is_classifier and self._fits.are_enough(state)
+            has_classes = self._pool.is_classifier and not self._fits.maps
+            can_doubt = has_classes and self._fits.are_enough(state)
             ledger = drawn(ledger, tests, self._fits.doubts(state) if can_doubt else None)
         indices = torch.cat([picks, index_tensor(ledger.tested[len(state.ledger.tested) :])])
         batch = enqueued(state.batch, indices[None, :, None].double())
@@ -91,14 +110,7 @@ class PoolLearner(Learner):
 
     def skip(self, state: State, rows: Tensor, y: Array) -> tuple[State, Tensor, Array]:
         assert isinstance(state, PoolState)
-        values = as_tensor(y, "y", rows.device)
-        if values.shape[:1] != rows.shape[:1] or not values.isnan().any():
-            return state, rows, y
-        blank = values.isnan().reshape(len(rows), -1).all(1)
-        ids = torch.tensor(self.answered(state, rows), device=rows.device)[blank].tolist()
-        skipped = state.ledger.skipped + tuple(as_indices(rows[blank]).tolist())
-        ledger, batch = replace(state.ledger, skipped=skipped), _withdrawn(state.batch, ids)
-        return replace(state, batch=batch, ledger=ledger), rows[~blank], values[~blank]
+        return self._answers.sorted_out(state, rows, y)
 
     def answered(self, state: State, rows: Tensor) -> list[int]:
         assert isinstance(state, PoolState)
@@ -106,12 +118,10 @@ class PoolLearner(Learner):
         ids = dict(zip(queue, state.batch.waiting, strict=True))
         for index in as_indices(rows).tolist():
             if index not in ids:
-                why = "was not asked for"
-                if index in state.used:
-                    why = "was skipped" if index in state.skipped else "has its label already"
+                why = "has another label already" if index in state.used else "was not asked for"
                 raise ValueError(
-                    f"x holds row {index}, which {why}; tell only indices that ask gave, each "
-                    "once. Labels for other rows go in start(given=(indices, y))."
+                    f"x holds row {index}, which {why}; tell only indices that ask gave. To add "
+                    "or correct labels, pass them all to start(given=(indices, y))."
                 )
         return [ids[index] for index in as_indices(rows).tolist()]
 
@@ -155,15 +165,3 @@ class PoolLearner(Learner):
                 f"budget={self._budget} is more than the pool's {left} unlabelled rows, and none "
                 f"is asked twice; ask for at most {left}."
             )
-
-
-def _withdrawn(batch: Batch, ids: list[int]) -> Batch:
-    """The batch as if these waiting rows had never been asked for."""
-    kept = sorted({*range(batch.asked.shape[1])} - {*ids})
-    new = {old: place for place, old in enumerate(kept)}
-    return replace(
-        batch,
-        asked=batch.asked[:, kept],
-        ids=tuple(new[old] for old in batch.ids),
-        waiting=tuple(new[old] for old in batch.waiting if old in new),
-    )

@@ -13,7 +13,7 @@ from torchal.learning.strategies.auto.strategy import Auto
 from torchal.learning.strategies.baselines import Passive, SpaceFilling
 from torchal.models.model import Model
 from torchal.pool import Selection, cover, select
-from torchal.pool.reading import read_rows
+from torchal.pool.reading import Part, read_rows
 
 Pick = Callable[..., Selection | Tensor]
 """Called as `select` is: `pick(model, pool, n, given=, exclude=, seed=)`."""
@@ -46,14 +46,13 @@ class Picker:
             "given": pool.take(known) if len(known) else None,
             "seed": state.seed(f"picks {len(known)}"),
         }
-        if not state.ledger.reserve or getattr(pick, "func", pick) not in (select, cover):
-            picks = pick(model, pool.pool.rows, count, exclude=pool.without(free), **options)
-            return _checked(picks, count, free)
+        rows = pool.pool.rows
         # These two serve every row that they see, so they would flatter the test sample.
-        seen = pool.without(index_tensor(state.ledger.reserve))
-        is_free = torch.isin(seen, free)
-        picks = pick(model, pool.part(seen), count, exclude=torch.where(~is_free)[0], **options)
-        return seen[_checked(picks, count, torch.where(is_free)[0])]
+        if state.ledger.reserve and getattr(pick, "func", pick) in (select, cover):
+            rows = Part(rows, pool.without(index_tensor(state.ledger.reserve)))
+        return _checked(
+            pick(model, rows, count, exclude=pool.without(free), **options), count, free
+        )
 
 
 def _checked(picks: Selection | Tensor, count: int, free: Tensor) -> Tensor:

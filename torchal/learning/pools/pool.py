@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
 from torchal.models.arrays import Array, as_tensor
 from torchal.models.derivatives.batch import Batch, Inputs
+from torchal.models.derivatives.checks import checked_copy
 from torchal.models.derivatives.copies import deep_copy
 from torchal.models.model import Model
 from torchal.models.population import is_distribution
 from torchal.pool.chunking import Runner
 from torchal.pool.indexing import marked, take
+from torchal.pool.outputs import Positions
 from torchal.pool.reading import named_by, read_rows
 from torchal.pool.rows import Rows
 
@@ -54,14 +55,17 @@ class BoundPool:
         if rows.count == 0:
             raise ValueError("The pool is empty; pass at least one unlabelled row.")
         self.size, self.marks = rows.count, _marks(rows)
-        self._indices = rows.numbers(torch.arange(rows.count, device=_HOST))
+        self._indices = rows.indices
         shape = Runner(model, rows).snapshot.output_shape
-        if len(shape) > 1:
-            raise ValueError(
-                f"The module returns {tuple(shape)} outputs a row, but a Trainer takes one label a "
-                "row; for labels at each token or pixel, call cover and select in your own loop."
-            )
         self.output_count = shape.numel()
+        self.positions = None
+        """Where the outputs lie, if there are some for each token or pixel."""
+        if len(shape) > 1:
+            probe = rows.probe.to(model.device)
+            self.positions = Positions(
+                checked_copy(model.module, probe, model.frozen, model.forward)
+            )
+            self.output_count = self.positions.channels
         model.likelihood.check_outputs(self.output_count)
         traits = model.likelihood.traits(self.output_count, _HOST)
         self.is_choice = traits.is_choice
@@ -70,27 +74,22 @@ class BoundPool:
     def take(self, indices: Tensor) -> Any:
         return take(self.pool.rows, indices)
 
-    def part(self, indices: Tensor) -> Any:
-        """As `take`, but a memory map stays on disk."""
-        rows, is_mapped = self.pool.rows, isinstance(self.pool.rows, np.memmap)
-        return Subset(rows, indices.tolist()) if is_mapped else self.take(indices)
-
     def table(self, indices: Tensor) -> Tensor:
         """These rows as one float64 tensor, as torchal's own fit needs them."""
         rows = read_rows(self.take(indices), "pool", self.model)
         chunks = [chunk for _, chunk in rows.chunks(rows.count, self.model.device)]
         tensors = [chunk for chunk in chunks if isinstance(chunk, Tensor)]
-        if len(tensors) < len(chunks) or len({chunk.shape[1:] for chunk in tensors}) > 1:
+        shapes = {chunk.shape[1:] for chunk in tensors}
+        if len(tensors) < len(chunks) or len(shapes) > 1 or self.positions:
             raise TypeError(
-                "The pool's rows are not one array of numbers, which torchal's own fit needs; pass "
-                "train=, a function (module, x, y) that returns the trained module."
+                "torchal's own fit needs one array of numbers, with one label a row; pass train=, "
+                "a function (module, x, y) that returns the trained module."
             )
         return torch.cat(tensors).double()
 
     def spread(self, count: int) -> Tensor:
         """At most `count` indices, at random but always the same."""
-        rows = self._rows.spread(count)
-        return rows.numbers(torch.arange(rows.count, device=_HOST))
+        return self._rows.spread(count).indices
 
     def without(self, indices: Tensor) -> Tensor:
         """The indices of all the other rows."""
@@ -130,6 +129,19 @@ class BoundPool:
         if not np.array_equal(indices.sort().values, meant):
             raise ValueError(f"{name} holds no positions in the pool; pass a tensor of them.")
         return indices
+
+    def require_in_order(self, indices: Tensor, y: Array) -> None:
+        """Labels that were looked up in a frame may come in the frame's order, and not in ours."""
+        if not hasattr(y, "iloc") or len(y) != len(indices):
+            return
+        ours, theirs, rows = indices.tolist(), y.index.tolist(), self.pool.rows
+        for names in ours, rows.index[ours].tolist() if hasattr(rows, "iloc") else ours:
+            is_numbered = {*names} == {*range(len(names))}  # as the lines of any sheet are
+            if names != theirs and {*names} == {*theirs} and not is_numbered:
+                raise ValueError(
+                    f"The labels' pandas index begins {theirs[:5]}, but their rows begin "
+                    f"{names[:5]}; put the labels in the rows' order with .loc."
+                )
 
     def require_same(self, size: int, marks: tuple[float, ...]) -> None:
         """Indices into another pool, or into this one shuffled, would name the wrong rows."""

@@ -31,8 +31,8 @@ _NORMAL = 1.959964
 class ErrorEstimate:
     """A model's error on new rows like the pool's, as the test sample measures it.
 
-    For a classifier it is the share of wrong answers. Otherwise it is the rms difference from the
-    labels, with their noise.
+    For a classifier it is the share of wrong answers, or a row's mean share of wrong tokens or
+    pixels. Otherwise it is the rms difference from the labels, with their noise.
     """
 
     estimate: float
@@ -126,11 +126,28 @@ def rms_error(squares: np.ndarray) -> tuple[float, float, float]:
     count, mean = len(squares), float(squares.mean())
     low, high = mean * count / scipy.special.chdtri(count, [_TAIL, 1 - _TAIL])
     if squares.std() > 0:
-        again = np.random.default_rng(0).choice(squares, (_RESAMPLES, count))
-        ratios = (again.mean(1) - mean) / again.std(1).clip(min=1e-9 * squares.std())
-        ends = mean - squares.std() * np.quantile(ratios, [1 - _TAIL / 2, _TAIL / 2])
+        ends = _bootstrap_limits(squares)
         low, high = min(low, max(ends[0], 0)), max(high, ends[1])
     return math.sqrt(mean), math.sqrt(low), math.sqrt(high)
+
+
+def mean_share(shares: np.ndarray) -> tuple[float, float, float]:
+    """The estimate and its limits, from random rows' shares of wrong tokens or pixels.
+
+    A row's positions err together, so the rows are what is resampled.
+    """
+    mean = float(shares.mean())
+    if shares.std() == 0:  # all that is known is that other rows are rare
+        others = 1 - _TAIL ** (1 / len(shares))
+        return mean, mean * (1 - others), mean + (1 - mean) * others
+    low, high = _bootstrap_limits(shares).clip(0, 1).tolist()
+    return mean, low, high
+
+
+def _bootstrap_limits(values: np.ndarray) -> np.ndarray:
+    again = np.random.default_rng(0).choice(values, (_RESAMPLES, len(values)))
+    ratios = (again.mean(1) - values.mean()) / again.std(1).clip(min=1e-9 * values.std())
+    return np.array(values.mean() - values.std() * np.quantile(ratios, [1 - _TAIL / 2, _TAIL / 2]))
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Where a run on a pool stands."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchal.learning.pools.maps import as_runs, stacked
 from torchal.learning.pools.pool import Pool
 from torchal.learning.run.state import State
 from torchal.learning.run.storage import Saved, changed
@@ -30,12 +32,14 @@ class Ledger:
     skipped: tuple[int, ...] = ()
 
     @staticmethod
-    def read(content: dict[str, Any]) -> "Ledger":
+    def read(content: dict[str, Any]) -> tuple["Ledger", tuple[Any, ...]]:
+        """The ledger, and any maps that were saved beside it."""
         try:
             fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in content.items()}
+            maps = fields.pop("maps", ())
             ledger = Ledger(**fields)
             if len(ledger.tested) == len(ledger.chances) and {*ledger.tested} <= {*ledger.reserve}:
-                return ledger
+                return ledger, maps
         except (TypeError, AttributeError):
             pass
         raise changed("The saved run")
@@ -47,6 +51,8 @@ class PoolState(State):
 
     pool: Pool
     ledger: Ledger
+    maps: Mapping[int, Tensor] = field(default_factory=dict)
+    # Each row's labels, by its index, if it has one for each token or pixel.
 
     @property
     def indices(self) -> Tensor:
@@ -57,6 +63,11 @@ class PoolState(State):
     def x(self) -> Any:
         """Those rows, in the pool's own form."""
         return take(self.pool.rows, self.indices)
+
+    @property
+    def y(self) -> Tensor:
+        """Their labels. Those for each token or pixel are padded with -100, or floats with NaN."""
+        return stacked(self.maps_of(self.indices)) if self.maps else super().y
 
     @property
     def skipped(self) -> Tensor:
@@ -84,11 +95,15 @@ class PoolState(State):
         # Every row that was given or asked for.
         return torch.cat([as_indices(self.batch.asked[0]), self.skipped])
 
+    def maps_of(self, indices: Tensor) -> list[Tensor]:
+        return [self.maps[index] for index in indices.tolist()]
+
     def seed(self, purpose: str) -> int:
         return int(self.batch.streams.uniform(purpose) * 2**31)
 
     def _saved(self) -> Saved:
-        return replace(super()._saved(), pool=vars(self.ledger))
+        maps = {"maps": [*map(as_runs, self.maps_of(self.indices))]} if self.maps else {}
+        return replace(super()._saved(), pool=vars(self.ledger) | maps)
 
 
 def as_indices(rows: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchal.learning.pools.maps import stacked
 from torchal.learning.pools.pool import copied
 from torchal.models.heads import is_linear_estimator, linear_head
+from torchal.models.likelihoods import Likelihood
 from torchal.models.model import Model
 from torchal.pool.chunking import outputs_over
 
@@ -28,23 +30,31 @@ class Trained:
 
     def predict(self, x: Any) -> Tensor:
         """The module's output in eval mode, on rows in any form that a pool takes."""
-        return outputs(self.model, x).squeeze(1)
+        values = outputs(self.model, x)
+        return values.squeeze(1) if values.ndim == 2 else values
 
     def __repr__(self) -> str:
         return f"Trained({type(self.model.module).__name__})"
 
 
 def outputs(model: Model, rows: Any) -> Tensor:
-    """(n, c), in float64."""
-    return torch.cat([chunk for _, chunk in outputs_over(model, rows)]).double()
+    """(n, c), or (n, ...) with NaN past the end of a shorter row, in float64."""
+    indices, chunks = zip(*outputs_over(model, rows), strict=True)
+    is_ragged = len({chunk.shape[1:] for chunk in chunks}) > 1
+    values = stacked([row for chunk in chunks for row in chunk]) if is_ragged else torch.cat(chunks)
+    return values[torch.cat(indices).argsort()].double()
 
 
-def trained(train: Train, model: Model, x: Any, y: Tensor) -> Trained:
-    """`y`, (n, c), is as the likelihood encodes it."""
-    labels = model.likelihood.decode(y)
-    if labels.is_floating_point() or not (y.amax(1) == 1).all():  # or classes with probabilities
+def as_told(likelihood: Likelihood, y: Tensor) -> Tensor:
+    """Encoded labels, (n, c), as class numbers, or as floats if any has probabilities."""
+    labels = likelihood.decode(y)
+    return y.squeeze(1) if labels.is_floating_point() or (y.amax(1) < 1).any() else labels
+
+
+def trained(train: Train, model: Model, x: Any, labels: Tensor, output_count: int) -> Trained:
+    if labels.is_floating_point():
         dtype = next(model.module.parameters()).dtype
-        labels = y.squeeze(1).to(torch.promote_types(dtype, torch.float32), copy=True)
+        labels = labels.to(torch.promote_types(dtype, torch.float32), copy=True)
     with torch.enable_grad():
         module = train(
             copied(model.module), x, labels.to(x.device if torch.is_tensor(x) else "cpu")
@@ -57,9 +67,11 @@ def trained(train: Train, model: Model, x: Any, y: Tensor) -> Trained:
             "scikit-learn linear model."
         )
     head = linear_head(module, model.likelihood)
-    if hasattr(module, "classes_") and model.likelihood.traits(y.shape[1]).is_choice:
-        head = _with_all_classes(head, module.classes_.tolist(), y.shape[1])
-    return Trained(replace(model, module=head, frozen=(), forward=None))
+    if hasattr(module, "classes_") and model.likelihood.traits(output_count).is_choice:
+        head = _with_all_classes(head, module.classes_.tolist(), output_count)
+    # It may have been fitted to some of a table's columns, or to all in another order.
+    inputs = getattr(module, "feature_names_in_", model.inputs)
+    return Trained(Model(head, model.likelihood, model.prior_sd, inputs=inputs))
 
 
 def _with_all_classes(head: nn.Linear, seen: list[int], count: int) -> nn.Linear:
