@@ -132,6 +132,7 @@ def after_each_block(summary, x=lambda x, place: x):
     return "sample,x,y\n" + "".join(blocks)
 
 
+SIZES = ["small", "average", "large"] * 4
 NAMED = "w,x,y\n" + "".join(f"A{n},{x},{y}\n" for n, (x, y) in enumerate(PAIRS))
 
 
@@ -162,6 +163,10 @@ SAME = {
     "a row commented out": ("# x y\n" + LONG.replace(",", " ") + "# 9 99\n", "a comment: row 14"),
     "counts in brackets": (wide("x,y (rep 1),y (rep 2),y (rep 3)"), "Read as replicates"),
     "facts above the header": (wide("Date,4 May,Operator,Ann\nx,y,y,y"), "Read as replicates"),
+    "a category called average": (
+        "size,x,y\n" + "".join(f"{s},{x},{y}\n" for s, (x, y) in zip(SIZES, PAIRS, strict=True)),
+        "12 rows",
+    ),
     "signs in a column": ("x,sign,y\n" + LONG.replace(",", ",,") + "0.1,<,0.9\n", "1 censored"),
     "an unlabelled mean": (f"x,y\n{LONG},4.31\n", "a summary: row 14"),
     "a count, and then a short mean": (

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from string import ascii_lowercase
 
 from torchal.study.sheets.cells import Cell, rough_numbers
@@ -40,6 +41,11 @@ def differences(labels: Sequence[str]) -> list[str]:
     is_lettered = marks == list(ascii_lowercase[: len(marks)]) and min(map(len, labels)) > 1
     is_count = (marks == numbers or is_lettered) and len(distinct) == len(labels)
     return [] if len(distinct) < 2 or is_count else distinct
+
+
+def spans(labels: Sequence[str]) -> bool:
+    """Whether one of the labels covers several columns before the next begins."""
+    return any(a in ("", b) and b for a, b in pairwise(labels))
 
 
 def are_alike(first: Sequence[Cell], second: Sequence[Cell]) -> bool:

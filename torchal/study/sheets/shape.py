@@ -23,7 +23,7 @@ from torchal.study.sheets.cells import (
 )
 from torchal.study.sheets.headers import Header, Request, headings_of
 from torchal.study.sheets.numerals import spell
-from torchal.study.sheets.replicates import are_alike, differences, numbered
+from torchal.study.sheets.replicates import are_alike, differences, numbered, spans
 from torchal.study.sheets.summaries import claims, group_summaries, summary_columns, summary_rows
 from torchal.study.sheets.text import without_unit
 
@@ -82,7 +82,9 @@ class Shape:
         self._drop(reasons)
 
     def _comments(self) -> set[int]:
-        """The rows that begin with #, unless most do, as samples named #1 and #2 would."""
+        """The rows that begin with #, unless that is how samples or labels are written."""
+        if any(self._places.get(name) == [0] for name in self._request.texts):
+            return set()
         first = self._cells[0]
         marked = {
             row
@@ -201,7 +203,7 @@ class Shape:
             if number == top and labels == [headings[place] for place in self._responses]:
                 labels = [x.removeprefix(without_unit(x)).strip(" ([])") for x in labels]
                 labels = labels if all(labels) else [x for x in labels if not x.isdecimal()]
-            elif number < top and row[0] and all(labels) and len(set(labels)) == len(labels):
+            elif number < top and row[0] and not spans(labels):
                 continue  # a line of other facts, such as the date and the operator
             elif number > top and number not in below:
                 continue

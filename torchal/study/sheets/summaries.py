@@ -26,7 +26,7 @@ _AVERAGES = (
 _WORDS = re.compile(rf"(grand |sub)?(totals?|sum(me|a)?|gesamt|{_AVERAGES})[.:]?", re.I)
 """These are suspect even where the arithmetic is off, as it is once a reading has been edited."""
 _NO_CATEGORY = re.compile(rf"({_AVERAGES})[.:]?( \S+)?", re.I)
-"""These are suspect however often they occur, as "Total" is not beside "Free"."""
+"""These are suspect however often they occur, unless other words make them a category."""
 
 
 def _sd(values: list[float], lost: int = 1) -> float:
@@ -110,7 +110,10 @@ def claims(
     found = {row: word for row in ends if (word := _claim(texts, row))}
     for column in texts if settings and end <= _MOST_GROUPED_ROWS else ():
         labels = {row: str(x) for row, x in enumerate(column) if _NO_CATEGORY.fullmatch(str(x))}
-        if 2 * len(labels) <= end and not any(column is each for each in settings):
+        is_category = any(column is each for each in settings) or any(
+            _is_word(cell) for row, cell in enumerate(column) if row not in labels
+        )
+        if 2 * len(labels) <= end and not is_category:
             found |= labels
     return found
 
