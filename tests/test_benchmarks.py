@@ -1,10 +1,12 @@
 """The benchmarks compare like with like. Nothing here depends on a time."""
 
+import csv
 import sys
 
 import numpy as np
 import pytest
 
+from experiments.benchmarks import cuda, cuda_cases
 from experiments.benchmarks.features import fits
 from experiments.benchmarks.features.feature import launch
 from experiments.benchmarks.features.table import markdown
@@ -35,3 +37,19 @@ def test_the_table_has_a_line_for_each_feature():
         "| a | 10 / 1,000 rows | 1.2 ms / 0.46 s | 1,200 | b | 2 s / 31 s | 1,200 |",
         "| c | 10 / 1,000 rows | 1 s / 1 s | 1,200 |  |  |  |",
     ]
+
+
+def test_the_cuda_command_goes_on_past_a_failure(tmp_path, monkeypatch):
+    assert cuda.CASES == tuple(cuda_cases.CASES)
+    assert cuda.ROOT / "tests" / "test_devices.py" in cuda.device_tests()
+    # The real cases import torch and fill their share of the time.
+    (tmp_path / "rehearsal.py").write_text(
+        "import sys; _, case, *_, result = sys.argv; assert case == 'sound'; "
+        "print('{\"speedup\": 3}', file=open(result, 'w'))"
+    )
+    monkeypatch.setattr(cuda, "_CASES_MODULE", "rehearsal")
+    cuda.Session(tmp_path, "cpu", 600).benchmark(["broken", "sound"], 0)
+    steps = csv.DictReader((tmp_path / "steps.csv").read_text().splitlines())
+    assert [step["outcome"] for step in steps] == ["failed", "passed"]
+    assert (tmp_path / "benchmarks.csv").read_text().split() == ["speedup", "3"]
+    assert "AssertionError" in (tmp_path / "broken.log").read_text()

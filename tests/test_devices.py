@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from matplotlib.figure import Figure
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -45,6 +44,10 @@ def linear(inputs, outputs, device):
         uniform((inputs + 1) * outputs, device=CPU).float(), module.parameters()
     )
     return module.to(device)
+
+
+def axes(*shape):
+    return pytest.importorskip("matplotlib.figure").Figure().subplots(*shape)
 
 
 def line(device, **settings):
@@ -97,9 +100,22 @@ def test_a_weighted_fit_of_a_curve_and_its_plot(agree):
         y = x / (0.5 + x) + uniform(30, device=device, seed=1) / 10
         model = tal.Model(tal.MichaelisMenten().to(device), tal.Gaussian(), bounds={"Vm": (0, 9)})
         fit = tal.fit(model, x, y, weights=(4 * x).floor(), errors="sandwich")
-        curve, _ = tal.plot.fit(fit, Figure().subplots(2))
+        curve, _ = tal.plot.fit(fit, axes(2))
         drawn = curve.lines[0].get_ydata().tolist()
         return everything_about(fit, x), fit.sample(3), fit.band(x, kind="observation"), drawn
+
+    agree(job)
+
+
+def test_many_fits(agree):
+    def job(device):
+        x = 2 * uniform(12, device=device)
+        y = x / (0.5 + x) + uniform(130, 12, device=device, seed=1) / 10
+        y[3, 4], y[5] = torch.nan, torch.nan
+        with pytest.warns(tal.ConvergenceWarning, match="1 of 130"):
+            fits = tal.fit_many(saturation(device), x, y)
+        ragged = tal.fit_many(saturation(device), [x, x[:5]], [y[0], y[1, :5]])
+        return fits.parameters, fits.stderr, fits.predict(x), fits[3].y, ragged.covariance
 
     agree(job)
 
@@ -114,7 +130,7 @@ def test_a_design_whose_options_are_on_the_device_and_its_plots(agree):
         plan = tal.exact_design(model, tal.Points(x), aim, 3, repeats=False, effort=0.05)
         mine = tal.score(model, tal.Design(x[:3], x[3:6]), tal.Box(x.min(), x.max()), n=4)
         for plot in (tal.plot.sensitivity, tal.plot.prediction_variance):
-            assert plot(mine, Figure().subplots()).lines
+            assert plot(mine, axes()).lines
         return [
             (each.value, each.stderr, each.sensitivity(x), each.prediction_variance(x))
             for each in (design, plan, mine)

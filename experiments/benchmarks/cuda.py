@@ -1,128 +1,136 @@
-"""The same calls on a GPU and on all the cores of the same machine's CPU."""
+"""Run the CUDA tests, and time the same calls on the GPU and on this machine's CPU.
+
+It needs torch, NumPy, SciPy, psutil and tqdm, and pytest for the tests. Each step has a process of
+its own, so one that fails or hangs costs only its share of the time. Logs and tables are written
+as they come, and only into the output folder.
+"""
 
 import argparse
-from collections.abc import Callable
-from functools import cache, partial
-from typing import NamedTuple
+import csv
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
-import scipy.stats
-import torch
-from torch import Tensor, nn
-
-import torchal as tal
-from experiments import common
-from experiments.benchmarks.timing import report, timed
-from experiments.paper import problems
-
-Job = Callable[[], float]
-"""Does the timed work, and returns a number by which to compare the devices' answers."""
-
-
-class Run(NamedTuple):
-    size: int
-    device: str
-    seed: int
-
-    def rows(self, inputs: int) -> Tensor:
-        generator = torch.Generator().manual_seed(self.seed)
-        rows = torch.randn(self.size, inputs, generator=generator, dtype=torch.float64)
-        return rows.to(self.device)
-
-    def model(self, build: Callable[[], nn.Module]) -> tal.Model:
-        torch.manual_seed(self.seed)
-        return tal.Model(build().to(self.device), tal.Gaussian(sd=1))
-
-    def scaled_risk(self, trainer: tal.Trainer, truth: Callable[[Tensor], Tensor]) -> float:
-        risk = tal.risk(trainer, truth, self.size, self.seed, device=self.device, progress=False)
-        return 2 * trainer.budget * risk.mean
-
-
-class Case(NamedTuple):
-    name: str
-    prepare: Callable[[Run], Job]
-    size: int
-    cpu_size: int
-    """Smaller where the CPU works through equal chunks, so that its time is proportional."""
-
-
-def perceptron_risk(run: Run) -> Job:
-    model, strategy = problems.perceptron_model(10), tal.ALA(problems.PERCEPTRON_BINS, pilot=69)
-    trainer = tal.Trainer(model, strategy, problems.PERCEPTRON_POPULATION, budget=300)
-    return lambda: run.scaled_risk(trainer, problems.perceptron)
-
-
-def cubic_risk(strategy: tal.Strategy, run: Run) -> Job:
-    trainer = tal.Trainer(problems.CUBIC, strategy, scipy.stats.beta(2, 3), budget=200)
-    return lambda: run.scaled_risk(trainer, problems.cubic)
-
-
-def fit(run: Run) -> Job:
-    model, (x, noise) = run.model(lambda: tal.SigmoidPerceptron(3)), run.rows(2).T
-    return lambda: tal.fit(model, x, problems.perceptron(x) + noise / 10).objective
-
-
-def fisher(run: Run) -> Job:
-    model = run.model(lambda: nn.Sequential(nn.Linear(8, 20), nn.Tanh(), nn.Linear(20, 1)))
-    x = run.rows(8)
-    return lambda: float(tal.fisher(model, x).trace())
-
-
-def optimal_design(run: Run) -> Job:
-    model, space = run.model(lambda: nn.Linear(19, 1)), tal.Points(run.rows(19))
-    return lambda: tal.optimal_design(model, space, tal.DOptimal()).value
-
-
-def exact_design(run: Run) -> Job:
-    model, space = run.model(lambda: nn.Linear(19, 1)), tal.Points(run.rows(19))
-    return lambda: tal.exact_design(model, space, tal.DOptimal(), n=40).value
-
-
+ROOT = Path(__file__).parents[2]
 CASES = (
-    Case("risk: perceptron, ALA, T=300", perceptron_risk, 100_000, 2500),
-    Case("risk: perceptron, ALA, T=300", perceptron_risk, 10_000, 2500),
-    Case(
-        "risk: cubic, ALA, T=200", partial(cubic_risk, tal.ALA(problems.UNIT_BINS)), 100_000, 10_000
-    ),
-    Case("risk: cubic, Auto, T=200", partial(cubic_risk, tal.Auto()), 100_000, 10_000),
-    Case("fit: 9 parameters", fit, 1_000_000, 1_000_000),
-    Case("fisher: 201 parameters", fisher, 1_000_000, 1_000_000),
-    Case("optimal_design: 20 parameters", optimal_design, 1_000_000, 1_000_000),
-    Case("exact_design: 40 runs, 20 parameters", exact_design, 10_000, 10_000),
+    *("risk-perceptron", "select-million", "fit-many", "risk-cubic-ala", "risk-cubic-auto"),
+    *("fit", "fisher", "optimal-design", "exact-design"),
 )
+"""Those with a target come first. `cuda_cases` defines them."""
+
+_TAKES_A_DEVICE = re.compile(r"def (?:test_\w+|agree)\([^)]*\bdevice\b[^)]*\):")
+_CASES_MODULE = "experiments.benchmarks.cuda_cases"
+_NO_TESTS = 5
 
 
-@cache
-def measure(prepare: Callable[[Run], Job], run: Run) -> tuple[float, float]:
-    return timed(prepare(run))
+class Session:
+    def __init__(self, folder: Path, device: str, seconds: float) -> None:
+        self.folder, self.device, self._end = folder.resolve(), device, time.monotonic() + seconds
+        self.steps: list[dict[str, Any]] = []
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
+
+    def test(self, files: Sequence[Path], seconds: float) -> None:
+        """A file to a process, since a failed kernel breaks every later call in its own."""
+        end, workers = time.monotonic() + seconds, min(max((os.cpu_count() or 1) // 2, 1), 8)
+        kind = "standin" if self.device == "cpu" else "cuda"
+
+        def run(file: Path) -> dict[str, Any]:
+            name = "-".join(file.relative_to(ROOT).with_suffix("").parts)
+            options = "-q", "-rfEs", "-k", kind, "-p", "no:cacheprovider"
+            return self._run(name, ["pytest", *options, file], end - time.monotonic(), threads=2)
+
+        with ThreadPoolExecutor(workers) as pool:
+            for step in pool.map(run, files):
+                self._record(step)
+
+    def benchmark(self, cases: Sequence[str], seed: int) -> None:
+        table = []
+        for place, case in enumerate(cases):
+            share = self.seconds_left / (len(cases) - place)
+            result = self.folder / f"{case}.json"
+            result.unlink(missing_ok=True)
+            job = _CASES_MODULE, case, self.device, seed, share, result
+            self._record(self._run(case, job, min(2 * share, self.seconds_left)))
+            if result.exists():
+                table.append(json.loads(result.read_text()))
+                _write(self.folder / "benchmarks.csv", table)
+
+    def _run(
+        self, name: str, module: Sequence[object], seconds: float, threads: int | None = None
+    ) -> dict[str, Any]:
+        began, log = time.monotonic(), self.folder / f"{name}.log"
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        settings = {"PYTHONPATH": paths} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        with log.open("w") as file:
+            try:
+                code = subprocess.call(
+                    [sys.executable, "-B", "-u", "-m", *map(str, module)],
+                    stdout=file,
+                    stderr=subprocess.STDOUT,
+                    cwd=self.folder,
+                    env=os.environ | settings,
+                    timeout=max(seconds, 0),
+                )
+                outcome = "passed" if code in (0, _NO_TESTS) else "failed"
+            except subprocess.TimeoutExpired:
+                outcome = "out of time"
+        last = ["", *log.read_text(errors="replace").strip().splitlines()][-1]
+        seconds = round(time.monotonic() - began, 1)
+        return {"step": name, "outcome": outcome, "seconds": seconds, "last line": last}
+
+    def _record(self, step: dict[str, Any]) -> None:
+        self.steps.append(step)
+        _write(self.folder / "steps.csv", self.steps)
+        print(f"{step['step']}: {step['outcome']}. {step['last line'][:200]}", flush=True)
 
 
-def main(options: argparse.Namespace) -> None:
-    device, seed = options.device, options.seed
-    gpu = torch.cuda.get_device_name(device)
-    table: list[common.Row] = []
-    for name, prepare, size, cpu_size in CASES:
-        measure(prepare, Run(size // 2000 + 20, device, seed))  # loads the kernels
-        gpu_seconds, gpu_answer = measure(prepare, Run(size, device, seed))
-        cpu_seconds, cpu_answer = measure(prepare, Run(cpu_size, "cpu", seed))
-        table.append(
-            {
-                "case": name,
-                "gpu_size": size,
-                "gpu_seconds": gpu_seconds,
-                "cpu_size": cpu_size,
-                "cpu_seconds": cpu_seconds,
-                "speedup": cpu_seconds / cpu_size / (gpu_seconds / size),
-                "gpu_answer": gpu_answer,
-                "cpu_answer": cpu_answer,
-                "gpu": gpu,
-                "cpu_threads": torch.get_num_threads(),
-            }
-        )
-        print(f"{name}: {table[-1]['speedup']:.1f}x", flush=True)
-    report(options.output, "cuda", table)
+def device_tests() -> list[Path]:
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    return [file for file in files if _TAKES_A_DEVICE.search(file.read_text(encoding="utf-8"))]
+
+
+def _write(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, required=True, help="the folder to write to")
+    parser.add_argument("--device", default="cuda", help="cuda:N, or cpu to rehearse without one")
+    parser.add_argument("--seconds", type=float, default=540, help="the limit for everything")
+    parser.add_argument("--only", default="", help="just the steps whose names match this pattern")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(arguments)
+
+    session = Session(options.output, options.device, options.seconds)
+    probe = "import sys, torch; torch.ones(1, device=sys.argv[1]).item()"
+    tried = subprocess.run([sys.executable, "-c", probe, options.device], capture_output=True)
+    if tried.returncode:
+        reason = tried.stderr.decode(errors="replace").strip().splitlines()[-1]
+        parser.error(f"{options.device!r} is not available here; use --device cpu. ({reason})")
+    wanted = re.compile(options.only).search
+    files = [file for file in device_tests() if wanted(file.relative_to(ROOT).as_posix())]
+    cases = list(filter(wanted, CASES))
+    session.test(files, session.seconds_left * (0.4 if cases else 1))
+    session.benchmark(cases, options.seed)
+    print(f"The logs and tables are in {session.folder}.")
+    if failed := [step["step"] for step in session.steps if step["outcome"] != "passed"]:
+        sys.exit(f"These steps did not pass: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    parser = common.parser(__doc__)
-    parser.set_defaults(device="cuda")
-    main(parser.parse_args())
+    main()

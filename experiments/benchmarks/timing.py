@@ -1,6 +1,7 @@
 """What every benchmark shares: one thread, a clock, a memory gauge and a table."""
 
 import resource
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -47,7 +48,9 @@ def _measure(job: Callable[..., Outcome], *arguments: Any) -> tuple[Outcome, flo
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """The benchmarks that read this need Linux or macOS, which counts bytes and not kilobytes."""
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
 
 def report(folder: Path, name: str, rows: Sequence[Row]) -> None:

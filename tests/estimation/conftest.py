@@ -1,12 +1,13 @@
 import json
 
-import pandas as pd
 import pytest
 
 
 @pytest.fixture(scope="session")
 def lab(reference_data):
     """A laboratory data set by its name."""
+    import pandas as pd  # the device tests run without it
+
     return lambda name: pd.read_csv(reference_data / "lab" / f"{name}.csv")
 
 

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -138,3 +139,24 @@ def test_a_prior_that_is_yet_to_be_learnt_counts_as_none():
     assert not bound.prior_precision.any()
     with pytest.raises(ValueError, match="prior_sd='automatic'"):
         tal.Model(model.module, model.likelihood, prior_sd="automatic")
+
+
+def test_a_module_on_mps_is_told_where_to_go():
+    model = plane()
+    model.module.parameters = lambda: iter([SimpleNamespace(device=torch.device("mps"))])
+    with pytest.raises(ValueError, match=r"no float64.*module\.cpu\(\)"):
+        tal.fisher(model, [[1, 2]])
+
+
+def test_information_is_refused_where_it_would_depend_on_groups():
+    with pytest.raises(ValueError, match=r"fisher cannot serve.*score\(groups=\)"):
+        tal.fisher(plane(random=["a"]), [[1, 2]])
+
+
+def test_tiles_leave_room_for_the_activations():
+    pooled = nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.Tanh(), nn.AdaptiveAvgPool2d(1))
+    model = tal.Model(pooled.extend([nn.Flatten(), nn.Linear(16, 1)]), tal.Gaussian())
+    bound = BoundModel(model, torch.rand(2, 1, 96, 96, dtype=torch.float64))
+    for jacobian in (False, True):
+        part = bound.tiles(1, 10_000, jacobian=jacobian)[1][0]
+        assert 2**23 < part.stop * 2 * 16 * 96**2 <= 2**26 / 4

@@ -54,7 +54,7 @@ def as_tensor(values: Array, name: str, device: Device = None) -> Tensor:
         return values.to(device=device)
     if values.is_complex():
         raise _complex(name)
-    return values.detach().to(device=device, dtype=torch.float64, copy=True)
+    return values.detach().to(device=device).to(torch.float64, copy=True)  # not every device has it
 
 
 def _as_array(values: Array, name: str) -> np.ndarray:

@@ -131,7 +131,13 @@ class Model:
     @property
     def device(self) -> torch.device:
         """Where the module's parameters are, and so where all work on the model is done."""
-        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+        device = next((p.device for p in self.module.parameters()), torch.device("cpu"))
+        if device.type == "mps":
+            raise ValueError(
+                "The module is on 'mps', which has no float64, and torchal needs that; move it "
+                "with module.cpu()."
+            )
+        return device
 
     def rows(self, values: Array, name: str = "x") -> Tensor:
         """Inputs as float64 rows. Columns are matched by name if the inputs have names."""
@@ -226,6 +232,7 @@ class BoundModel(ModuleFunction):
         else:
             width, least = max(8 * inputs, outputs, 128), 64
         capacity = max(tile_size(self.device) // width, least)
+        capacity = min(capacity, self.most_rows(jacobian=jacobian))
         return slices(replicates, capacity // rows), slices(rows, capacity)
 
     def information_root(self, theta: Tensor, x: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -152,7 +152,8 @@ class FromJacobians(Factors):
 
     def _chunk_rows(self, rows: Any) -> int:
         numbers = max(self.width * self.responses.channels, rows[0].numel())
-        return 4 * tile_size(self.device) // numbers
+        most = self._functions[rows.shape[1:]].most_rows()
+        return min(4 * tile_size(self.device) // numbers, most)
 
     def _prepare(self, probe: Any) -> None:
         self._functions[probe.shape[1:]] = BoundModel(self._model, probe.double())

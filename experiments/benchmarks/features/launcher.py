@@ -14,4 +14,5 @@ one_thread = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENB
 began = time.perf_counter()
 printed = subprocess.check_output(sys.argv[1:], env=os.environ | one_thread, text=True)
 seconds = time.perf_counter() - began
-print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, printed]))
+unit = 2**20 if sys.platform == "darwin" else 2**10
+print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / unit, printed]))

@@ -12,7 +12,6 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torchdiffeq import odeint, odeint_adjoint
 
 import torchal as tal
 from torchal.models.derivatives.function import ModuleFunction
@@ -41,6 +40,14 @@ class OldStyleSquare(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return torch.from_numpy((2 * ctx.saved_tensors[0] * gradient).detach().numpy())
+
+
+def odeint(*arguments, **options):
+    return pytest.importorskip("torchdiffeq").odeint(*arguments, **options)
+
+
+def odeint_adjoint(*arguments, **options):
+    return pytest.importorskip("torchdiffeq").odeint_adjoint(*arguments, **options)
 
 
 def seeded(build):

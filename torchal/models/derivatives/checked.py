@@ -14,6 +14,7 @@ from torchal.models.derivatives.fingerprints import Operations
 from torchal.models.derivatives.probe import Probe, trial
 from torchal.models.derivatives.snapshot import Snapshot, gradient
 from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
+from torchal.models.derivatives.watch import Made
 
 
 class Checked:
@@ -107,6 +108,18 @@ class Checked:
         backward = (self.unrolled or self.looped).pullback(theta, probe.rows[None])[1]
         gradients = backward(probe.vector.expand(len(theta), -1, -1))
         return torch.allclose(gradients[1:], gradients[:1], rtol=1e-12, atol=0)
+
+    @cached_property
+    def activations(self) -> int:
+        """How many numbers a forward pass makes for each row. An unrolled one keeps none."""
+        if self.unrolled is not None:
+            return 0
+        snapshot, rows = self.snapshot, self.probe.rows
+        with trial(), torch.no_grad():
+            module = snapshot.at(self.probe.theta)
+            with snapshot.batchable(), Made() as made:
+                snapshot.run(module, rows)
+        return made.count // len(rows)
 
     @cached_property
     def _is_curved(self) -> bool:

@@ -4,6 +4,7 @@ Shapes: R replicates, n rows, c outputs, P parameters. `theta` is (R, P); `x` is
 (1, n, ...) where the replicates share their inputs.
 """
 
+import sys
 from collections.abc import Collection
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from torchal.models.derivatives.batch import Forward
 from torchal.models.derivatives.copies import AnyPrecision, float64_copy
 from torchal.models.derivatives.probe import LARGE
 from torchal.models.derivatives.reuse import checked_for
+from torchal.numerics.chunks import memory_budget
 
 _FEW, _FEW_LINEAR = 32, 8
 
@@ -88,6 +90,13 @@ class ModuleFunction:
     def is_linear(self) -> bool:
         """Whether the gradient is free of the parameters. Fits verify what they assume."""
         return self._checked.is_linear
+
+    def most_rows(self, *, jacobian: bool = True) -> int:
+        """How many rows' activations fit in memory at once. A Jacobian has each output's."""
+        if not (activations := self._checked.activations):
+            return sys.maxsize
+        each = activations * (2 + 2 * (self.output_count if jacobian else 1))
+        return max(memory_budget(self.start.device) // each, 1)
 
     @property
     def is_looped(self) -> bool:

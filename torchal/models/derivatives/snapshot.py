@@ -99,7 +99,7 @@ class Snapshot:
 
     def __call__(self, theta: Tensor, rows: Inputs) -> Tensor:
         """The outputs, (n, c), differentiable in `theta`, (P,)."""
-        return self.run(self._at(theta), rows).flatten(1)
+        return self.run(self.at(theta), rows).flatten(1)
 
     def holding(self, values: Mapping[str, Tensor]) -> nn.Module:
         """A throwaway module, with these values in place of the parameters that they name."""
@@ -145,7 +145,7 @@ class Snapshot:
 
         def count(*batches: Inputs) -> torch.Size | None:
             try:
-                module = self._at(self.start)
+                module = self.at(self.start)
                 with unfused, widening if self.is_precise else nullcontext():
                     outputs = [self._forward(module, batch) for batch in batches]
             except ModuleError:
@@ -211,7 +211,8 @@ class Snapshot:
             vars(layer)["flatten_parameters"] = tuple  # does nothing, and can be pickled
         return bool(layers)
 
-    def _at(self, theta: Tensor) -> nn.Module:
+    def at(self, theta: Tensor) -> nn.Module:
+        """A throwaway module that holds `theta`, (P,)."""
         named = self.unflatten(self.hold_padding(theta))
         # Copies, since a forward may clip its parameters in place.
         return self.holding({k: v.to(self.trainable[k].dtype, copy=True) for k, v in named.items()})

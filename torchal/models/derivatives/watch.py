@@ -28,6 +28,21 @@ class NoDraws(DispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
+class Made(DispatchMode):
+    """Counts the numbers in every new tensor."""
+
+    count = 0
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if not operation.is_view:
+            parts = result if isinstance(result, list | tuple) else [result]
+            self.count += sum(part.numel() for part in parts if isinstance(part, Tensor))
+        return result
+
+
 class Exits(TorchFunctionMode):
     """Notes whether a value that needs a gradient leaves autograd's sight.
 
