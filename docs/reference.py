@@ -72,7 +72,9 @@ def entry(name: str, thing: Any, package: Any) -> Iterator[str]:
 
 def members(owner: type, package: Any) -> Iterator[str]:
     described = package.modules_collection[f"{owner.__module__}.{owner.__name__}"]
-    for name, member in described.members.items():
+    is_split = owner.__name__ == "Fit"  # over private base classes
+    bases = [*reversed(described.mro())] * is_split
+    for name, member in (item for each in (*bases, described) for item in each.members.items()):
         if member.docstring and not name.startswith("_"):
             call = signature(getattr(owner, name)) if member.is_function else ""
             meaning = " ".join(member.docstring.value.split("\n\n")[0].split()).replace("|", r"\|")

@@ -40,7 +40,7 @@ def test_the_table_has_a_line_for_each_feature():
 
 
 def test_the_cuda_command_goes_on_past_a_failure(tmp_path, monkeypatch):
-    assert cuda.CASES == tuple(cuda_cases.CASES)
+    assert tuple(cuda_cases.CASES) == cuda.CASES
     assert cuda.ROOT / "tests" / "test_devices.py" in cuda.device_tests()
     # The real cases import torch and fill their share of the time.
     (tmp_path / "rehearsal.py").write_text(

@@ -100,7 +100,8 @@ def test_a_weighted_fit_of_a_curve_and_its_plot(agree):
         y = x / (0.5 + x) + uniform(30, device=device, seed=1) / 10
         model = tal.Model(tal.MichaelisMenten().to(device), tal.Gaussian(), bounds={"Vm": (0, 9)})
         fit = tal.fit(model, x, y, weights=(4 * x).floor(), errors="sandwich")
-        curve, _ = tal.plot.fit(fit, axes(2))
+        panels = axes(2)
+        curve, _ = tal.plot.fit(fit, panels)
         drawn = curve.lines[0].get_ydata().tolist()
         return everything_about(fit, x), fit.sample(3), fit.band(x, kind="observation"), drawn
 
@@ -129,8 +130,8 @@ def test_a_design_whose_options_are_on_the_device_and_its_plots(agree):
         aim = tal.COptimal(x[:2])
         plan = tal.exact_design(model, tal.Points(x), aim, 3, repeats=False, effort=0.05)
         mine = tal.score(model, tal.Design(x[:3], x[3:6]), tal.Box(x.min(), x.max()), n=4)
-        for plot in (tal.plot.sensitivity, tal.plot.prediction_variance):
-            assert plot(mine, axes()).lines
+        for plot, drawn in ("sensitivity", axes()), ("prediction_variance", axes()):
+            assert getattr(tal.plot, plot)(mine, drawn).lines
         return [
             (each.value, each.stderr, each.sensitivity(x), each.prediction_variance(x))
             for each in (design, plan, mine)

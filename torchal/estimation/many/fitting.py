@@ -126,7 +126,8 @@ def _one_at_a_time(sets: DataSets, search: Search, faults: dict[int, ValueError]
 
 def _faults(sets: DataSets, found: list[Solved]) -> dict[int, ValueError]:
     """What `fit` would raise for searches that never began, and for any that only seem sound."""
-    model, faults = sets.model, {}
+    model = sets.model
+    faults: dict[int, ValueError] = {}
     is_replaced = torch.zeros_like(sets.is_refused)
     for numbers, data, fits in reversed(found):
         stands = ~is_replaced[numbers]
@@ -139,8 +140,8 @@ def _faults(sets: DataSets, found: list[Solved]) -> dict[int, ValueError]:
                 faults[number] = error
         kept = _places(stands & (fits.status != Status.NOT_FINITE))
         if len(kept):
-            for place, error in offset_faults(model, data[kept], fits.select(kept)):
-                faults[int(numbers[kept[place]])] = error
+            for place, fault in offset_faults(model, data[kept], fits.select(kept)):
+                faults[int(numbers[kept[place]])] = fault
     return faults
 
 
