@@ -130,6 +130,11 @@ def test_a_single_column_keeps_its_decimal_commas(saved):
     assert rows == [{"dose": 0.5}, {"dose": 12.0}]
 
 
+def test_a_plan_may_run_along_its_rows(saved):
+    rows = Layout(["dose"], {}, "y").read_settings(saved("dose,0.5,12\nreplicates,1,2\n"))
+    assert rows == [{"dose": 0.5}, {"dose": 12.0}, {"dose": 12.0}]
+
+
 def test_names_that_differ_only_in_case_keep_their_own_columns(saved):
     table = columns(saved("t,T\n1,2\n"), ["T", "t"])
     assert (table.text(0, "t"), table.text(0, "T")) == ("1", "2")

@@ -162,7 +162,7 @@ def _headers(grid: Grid, request: Request) -> Iterator[Header]:
         row, below = headings_of(grid.head[top]), next(filter(any, grid.head[top + 1 :]), [])
         if grid.is_aligned and _are_cut_alike(row, below):
             yield Header(grid, top, [row[0].removeprefix("#"), *row[1:]])
-        elif not grid.is_aligned and not _are_corners(row, names):
+        elif not grid.is_aligned and not _begin_series(row, names):
             yield Header(grid, top, row)
     for top in filter(None, tops if request.response and not grid.is_aligned else ()):
         upper, row = map(headings_of, grid.head[top - 1 : top + 1])
@@ -172,10 +172,10 @@ def _headers(grid: Grid, request: Request) -> Iterator[Header]:
             yield Header(grid, top, [low if i in own else high for i, (high, low) in pairs])
 
 
-def _are_corners(row: list[str], names: list[str]) -> bool:
-    """Whether the names head plates side by side, each followed by its first column's number."""
+def _begin_series(row: list[str], names: list[str]) -> bool:
+    """Whether a number follows each name, as it does along a series or the top of a plate."""
     after = [row[place + 1 : place + 2] for name in names for place in matches(name, row)]
-    return len(after) > 1 and all("".join(each).isdecimal() for each in after)
+    return bool(after) and all(is_number("".join(each)) for each in after)
 
 
 def _are_cut_alike(row: list[str], below: list[str]) -> bool:

@@ -58,7 +58,7 @@ def wells(grid: Grid, names: Sequence[str], response: str) -> Grid | None:
     if not matches(response, titles) and titles.count("") == 1:
         titles[titles.index("")] = response
     titles = [
-        title or next(filter(None, labels), f"block {number}")
+        title or next((text for text in labels if text.strip("<>")), f"block {number}")
         for number, (title, (labels, _)) in enumerate(zip(titles, blocks, strict=True), start=1)
     ]
     places = dict.fromkeys(well for _, cells in blocks for well in cells)
