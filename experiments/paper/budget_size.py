@@ -66,7 +66,7 @@ def main(options: argparse.Namespace) -> None:
             rows = [
                 points.point(
                     {"population": example.population_name, "strategy": label},
-                    tal.Trainer(example.model, strategy, example.population, budget),
+                    example.trainer(strategy, budget),
                     truth=example.truth,
                 )
                 for budget in BUDGETS

@@ -32,6 +32,14 @@ class Example:
     obstacle: str
     """Why the theory gives no `limits`, or else empty."""
 
+    def trainer(
+        self, strategy: tal.Strategy, budget: int, model: tal.Model | None = None
+    ) -> tal.Trainer:
+        is_usual = self.changes.optimiser is None
+        return tal.Trainer(
+            model or self.model, strategy, self.population, budget, preconditioned=is_usual
+        )
+
     def caption(self, figure: Figure) -> None:
         """Say how the settings differ from the paper's, and why any limit is missing."""
         width = round(15 * figure.get_figwidth())

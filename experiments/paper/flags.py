@@ -26,6 +26,7 @@ class Changes:
     truth: str | None = None
     noise: float | None = None
     population: str | None = None
+    optimiser: str | None = None
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> "Changes":
@@ -49,6 +50,10 @@ def parser(
     options.add_argument(
         "--population", type=_readable(population), help='from scipy.stats, such as "beta(2, 3)"'
     )
+    if simulates:
+        options.add_argument(
+            "--optimiser", choices=["textbook"], help="L-BFGS without the Fisher preconditioner"
+        )
     return options
 
 

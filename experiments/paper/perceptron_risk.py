@@ -30,7 +30,7 @@ def measure(points: sweep.Sweep, example: examples.Example) -> Iterator[common.R
                 pilot = round(4 * budget**power)
                 strategies[f"ALA r={power}"] = tal.ALA(problems.PERCEPTRON_BINS, pilot)
             for name, strategy in strategies.items():
-                trainer = tal.Trainer(model, strategy, example.population, budget)
+                trainer = example.trainer(strategy, budget, model)
                 yield points.point({"fit": fit, "strategy": name}, trainer, truth=example.truth)
 
 

@@ -48,7 +48,7 @@ def main(options: argparse.Namespace) -> None:
         for name, example in cases.items():
             rows: list[common.Row] = []
             for labels, strategy in strategies:
-                trainer = tal.Trainer(example.model, strategy, example.population, BUDGET)
+                trainer = example.trainer(strategy, BUDGET)
                 labels = {"population": example.population_name, **labels}
                 rows.append(points.point(labels, trainer, truth=example.truth))
             common.save(options.output, name, rows, draw(rows, example))

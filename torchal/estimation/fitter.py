@@ -46,7 +46,7 @@ class Fitter:
         if model.learns_prior:
             return with_one_width(model, data, starts, self.solver)
         if self.visible is not None and not (model.has_prior or is_network(model, data.x)):
-            return held_if_loose(model, data, starts, self.visible)
+            return held_if_loose(model, data, starts, self.visible, self.solver)
         return plain_estimate(model, data, starts, self.solver)
 
 

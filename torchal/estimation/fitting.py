@@ -18,6 +18,7 @@ from torchal.estimation.solve.starts import starting_points
 from torchal.models.arrays import (
     Array,
     require_count,
+    require_flag,
     require_same_index,
 )
 from torchal.models.group_sd import read_random
@@ -38,13 +39,14 @@ def fit(
     restarts: int | None = None,
     seed: int = 0,
     max_iterations: int = 1000,
+    preconditioned: bool = True,
 ) -> Fit:
     """Maximise the likelihood, times the prior if the model has one.
 
     The search runs from the module's parameters and from `restarts` random points around them:
     by default 15 for a small fit, 3 for a larger one, and none for a linear model, a large network
     or a module that `vmap` cannot run, such as an ODE solver. With several outputs, NaN in `y`
-    means missing.
+    means missing. `preconditioned=False` searches by textbook L-BFGS, without Fisher matrices.
 
     A network with too few responses for its parameters gets an ensemble, under priors whose widths
     the evidence chooses, as any model's are with `prior_sd="auto"`.
@@ -69,6 +71,7 @@ def fit(
             restarts=restarts,
             seed=seed,
             max_iterations=max_iterations,
+            preconditioned=preconditioned,
         )
     )
 
@@ -86,6 +89,7 @@ def quiet_fit(
     restarts: int | None = None,
     seed: int = 0,
     max_iterations: int = 1000,
+    preconditioned: bool = True,
 ) -> Fit:
     """As `fit`, without its warning, for callers that show the fit's `message` themselves."""
     if not isinstance(model, Model):
@@ -106,7 +110,7 @@ def quiet_fit(
     grouped = (
         None if groups is None else in_groups(bound, data, groups, model.separate, model.random)
     )
-    best = _searched(bound, data, restarts, seed, max_iterations)
+    best = _searched(bound, data, restarts, seed, max_iterations, preconditioned)
     if grouped is None:
         result = checked_fit(bound, data, best if best.ridge.any() else refined(bound, data, best))
     else:
@@ -116,7 +120,12 @@ def quiet_fit(
 
 
 def _searched(
-    model: BoundModel, data: Observations, restarts: int | None, seed: int, max_iterations: int
+    model: BoundModel,
+    data: Observations,
+    restarts: int | None,
+    seed: int,
+    max_iterations: int,
+    preconditioned: bool,
 ) -> Estimate:
     """The best fit to all the rows as one group."""
     plan, rows = FitPlan.of(model, data), data.x[0]
@@ -133,6 +142,7 @@ def _searched(
         # A lucky restart would hide the fault. Elsewhere it is found when the search fails.
         require_differentiable(model, rows, model.start[None])
     solver = plan.precise_solver(starts.shape[1], max_iterations)
+    solver = replace(solver, preconditioned=require_flag(preconditioned, "preconditioned"))
     members = DEFAULT_RESTARTS if restarts is None else restarts
     return Fitter(model, seed, members, solver)(data, starts)
 

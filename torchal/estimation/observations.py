@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter, methodcaller
 
 import torch
 from torch import Tensor
@@ -32,9 +33,12 @@ class Observations:
     """(R, n, c): -1 where the response is somewhere below y, +1 where above, and otherwise 0."""
 
     def __getitem__(self, index: tuple[Index, Index] | Index) -> "Observations":
+        take = itemgetter(index)
+        if isinstance(index, Tensor) and index.ndim == 1 and index.dtype == torch.long:
+            take = methodcaller("index_select", 0, index)  # type: ignore[assignment]
         optional = self.weights, self.precision, self.error_weights, self.noise_scale, self.censored
-        rest = (None if field is None else field[index] for field in optional)
-        return Observations(self.x[index], self.y[index], *rest)
+        rest = (None if field is None else take(field) for field in optional)
+        return Observations(take(self.x), take(self.y), *rest)
 
     @cached_property
     def scale(self) -> Tensor | None:

@@ -24,6 +24,7 @@ from torchal.estimation.solve.starts import starting_points
 from torchal.models.arrays import require_row_shape
 from torchal.models.model import BoundModel
 from torchal.models.population import Population
+from torchal.numerics.optimiser.lbfgs import LBFGS
 from torchal.numerics.streams import Streams
 
 T = TypeVar("T")
@@ -116,6 +117,7 @@ class Setting:
     budget: int
     """T: how many labels a run has in the end."""
     restarts: int
+    solver: LBFGS = field(default_factory=LBFGS)
     _shared: dict[Hashable, Any] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )
@@ -182,7 +184,7 @@ class Setting:
     def fitter(self, batch: Batch, *, wary: bool = False, brief: bool = False) -> Fitter:
         # A wary one gives a prior to any fit that its data leave loose.
         visible = (lambda: self._visible) if wary else None
-        return Fitter(self.model, batch.streams.seed, self.restarts, visible=visible, brief=brief)
+        return Fitter(self.model, batch.streams.seed, self.restarts, self.solver, visible, brief)
 
     def starts(self, batch: Batch) -> Tensor:
         warm, purpose = batch.looks[-1].theta if batch.looks else None, f"fit {batch.labels}"

@@ -24,9 +24,16 @@ from torchal.learning.run.state import State, keeping
 from torchal.learning.run.storage import Saved, require_alike
 from torchal.learning.strategies.auto.strategy import Auto
 from torchal.learning.strategy import Setting, Strategy
-from torchal.models.arrays import Array, require_count, require_positive, require_same_index
+from torchal.models.arrays import (
+    Array,
+    require_count,
+    require_flag,
+    require_positive,
+    require_same_index,
+)
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import as_population
+from torchal.numerics.optimiser.lbfgs import LBFGS
 
 Oracle = Callable[[Tensor], Array]
 """Takes rows, (n, k), or a Pool's indices, (n,), and returns their responses, (n,) or (n, c)."""
@@ -46,6 +53,7 @@ class Trainer:
 
     Each fit searches from the module's parameters as they are now, from the run's last estimate,
     and from `restarts` random points. A network's ensemble has 2 (`restarts` + 1) members.
+    With `preconditioned=False`, other searches are textbook L-BFGS, without Fisher matrices.
     """
 
     def __init__(
@@ -60,6 +68,7 @@ class Trainer:
         train: Train | None = None,
         test: float | None = None,
         restarts: int = DEFAULT_RESTARTS,
+        preconditioned: bool = True,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
@@ -72,6 +81,8 @@ class Trainer:
         self.batch = None if batch is None else require_count(batch, "batch")
         self.until = None if until is None else require_positive(until, "until")
         self.restarts = require_count(restarts, "restarts", minimum=0)
+        self.preconditioned = require_flag(preconditioned, "preconditioned")
+        self._solver = LBFGS(preconditioned=self.preconditioned)
         self.model, self.population = model, population
         if isinstance(population, Pool):
             self._learner = self._on_pool(train, test)
@@ -187,14 +198,14 @@ class Trainer:
         self.model = self.model.named_by(self.population, *vars(self.strategy).values())
         self.population = as_population(self.population, self.model)
         bound = BoundModel(self.model, self.population.examples.to(self.model.device))
-        setting = Setting(bound, self.population, self.budget, self.restarts)
+        setting = Setting(bound, self.population, self.budget, self.restarts, self._solver)
         return DenseLearner(setting, self.strategy)
 
     def _on_pool(self, train: Train | None, test: float | None) -> Learner:
         pool = BoundPool(self.population, self.model)
         has_bands = train is None and not pool.is_classifier
         share = share_of(test, is_needed=self.until is not None and not has_bands)
-        fits = Fits(pool, train, self.restarts)
+        fits = Fits(pool, train, self.restarts, self._solver)
         return PoolLearner(fits, Picker(self.strategy, fits), self.budget, self.batch, share)
 
     def _accepted(self, state: State) -> State:

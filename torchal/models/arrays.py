@@ -151,6 +151,12 @@ def as_names(names: str | Iterable[str], name: str) -> tuple[str, ...]:
     return found
 
 
+def require_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name}={value!r} is not valid; use True or False.")
+    return bool(value)
+
+
 def require_count(value: object, name: str, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name}={value!r} is not valid; use a whole number, {minimum} or more.")

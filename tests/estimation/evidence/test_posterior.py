@@ -7,7 +7,7 @@ from torchal.estimation.evidence.posterior import Posterior
 from torchal.estimation.evidence.units import Units
 from torchal.estimation.observations import Observations
 from torchal.models.model import BoundModel
-from torchal.numerics.optimiser.curvature import solve_regular
+from torchal.numerics.optimiser.fisher import solve_regular
 
 
 @pytest.mark.parametrize("rows", [3, 7, 20])

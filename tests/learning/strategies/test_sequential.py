@@ -66,8 +66,8 @@ def test_a_right_cubic_comes_close_to_the_limit(shape, limit, target):
 
 
 def test_a_linear_gaussian_model_is_never_refitted(monkeypatch):
-    fits, solve = [], LBFGS.minimize
-    monkeypatch.setattr(LBFGS, "minimize", lambda *a, **k: fits.append(1) or solve(*a, **k))
+    fits, solve = [], LBFGS.run
+    monkeypatch.setattr(LBFGS, "run", lambda *a, **k: fits.append(1) or solve(*a, **k))
     model, sizes = tal.Model(tal.Polynomial(3), tal.Gaussian()), []
 
     def oracle(x):

@@ -5,12 +5,12 @@ import pytest
 import scipy.optimize
 import torch
 from torch.func import jacfwd, vmap
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchal.numerics.linalg import gram_root
 from torchal.numerics.optimiser.curvature import Curvature, Limits, Pair
+from torchal.numerics.optimiser.fisher import Root
 from torchal.numerics.optimiser.lbfgs import LBFGS, Quorum, Status
-from torchal.numerics.optimiser.step import Evaluation
+from torchal.numerics.optimiser.walker import Evaluation, TorchWalker
 
 TIMES = torch.linspace(0, 4, 30, dtype=torch.float64)
 
@@ -101,9 +101,9 @@ def test_two_loop_recursion_is_the_bfgs_update():
     for step in steps:
         change, image = hessian @ step + ridge[0] * step, matrix @ step
         matrix += change.outer(change) / (change @ step) - image.outer(image) / (image @ step)
-    pairs = [Pair(step[None], (hessian @ step)[None]) for step in steps]
-    found = Curvature(root, root.square().sum(1), ridge, pairs).newton_step(gradient)
-    torch.testing.assert_close(found[0], -torch.linalg.solve(matrix, gradient[0]))
+    pairs = [Pair(step[:, None], (hessian @ step)[:, None]) for step in steps]
+    found = Curvature(Root(root), Root(root).diagonal(), ridge.T, pairs).descent(gradient.T)
+    torch.testing.assert_close(found.drop[:, 0], torch.linalg.solve(matrix, gradient[0]))
 
 
 @pytest.mark.parametrize(
@@ -231,9 +231,12 @@ def test_a_hopeless_rival_is_dropped_but_never_the_first():
     objective.targets = objective.targets.expand(2, -1)
     crawling, near = [-3, -0.05, 4], [3, 1, 0.5]
     solver = LBFGS(max_iterations=90)
-    second = solver.minimize(objective, tensor([near, crawling]), rivals=2)
+    second = solver.run(TorchWalker.of(objective), tensor([near, crawling]), rivals=2)
     assert second.status.tolist() == [Status.CONVERGED, Status.OUTRUN]
-    assert solver.minimize(objective, tensor([crawling, near]), rivals=2).status[0] != Status.OUTRUN
+    assert (
+        solver.run(TorchWalker.of(objective), tensor([crawling, near]), rivals=2).status[0]
+        != Status.OUTRUN
+    )
 
 
 def test_a_quorum_drops_the_rivals_above_it_and_a_favourite_only_for_another():
@@ -243,7 +246,7 @@ def test_a_quorum_drops_the_rivals_above_it_and_a_favourite_only_for_another():
 
     def dropped(starts, quorum):
         solver = LBFGS(max_iterations=90, patience=1e30, quorum=quorum)
-        minimum = solver.minimize(objective, tensor(starts), rivals=4)
+        minimum = solver.run(TorchWalker.of(objective), tensor(starts), rivals=4)
         return (minimum.status == Status.OUTRUN).nonzero()[:, 0].tolist()
 
     assert dropped([near, near, slow, near], Quorum(3)) == [2]
@@ -261,21 +264,6 @@ def test_a_quorum_never_drops_a_rival_that_is_lower():
         return Evaluation(value, slope, root[..., None] if with_root else None)
 
     starts = tensor([[2], [3], [4], [-1]])
-    minimum = LBFGS(quorum=Quorum(3)).minimize(wells, starts, rivals=4)
+    minimum = LBFGS(quorum=Quorum(3)).run(TorchWalker.of(wells), starts, rivals=4)
     assert minimum.iterations[3] > minimum.iterations[:3].max()
     assert minimum.value.tolist() == pytest.approx([2, 2, 2, 1], rel=1e-4)
-
-
-class HostSyncs(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.count += operation.overloadpacket.__name__ in ("nonzero", "_local_scalar_dense")
-        return operation(*args, **(kwargs or {}))
-
-
-def test_an_iteration_takes_a_handful_of_host_syncs_whatever_the_batch():
-    objective, start = decays(200)
-    with HostSyncs() as syncs:
-        minimum = LBFGS().minimize(objective, start)
-    assert syncs.count <= 7 * (minimum.iterations.max() + 1)

@@ -15,7 +15,7 @@ from torchal.models.model import BoundModel, require_defined
 from torchal.numerics.chunks import slices, tile_size
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import identity_like
-from torchal.numerics.optimiser.step import Evaluation
+from torchal.numerics.optimiser.walker import Evaluation
 
 
 def require_differentiable(model: BoundModel, rows: Tensor, theta: Tensor) -> None:

@@ -21,7 +21,9 @@ from torchal.models.derivatives.backends import transposed_product
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices, tile_size
-from torchal.numerics.optimiser.step import Descent, Evaluation
+from torchal.numerics.optimiser.fisher import Root
+from torchal.numerics.optimiser.step import Rules, State, Trial, begun, learned, proposed
+from torchal.numerics.optimiser.walker import Evaluation
 
 _Linear = tuple[Tensor, Tensor]
 """The outputs, and their Jacobian in standard coordinates."""
@@ -95,9 +97,9 @@ class Tuner:
         for round_ in range(self.rounds):
             held = under_noise(model, data, noise, linear[0])
             rows, linear = _descend(model, *held, search, damping, linear, linearise)
-            assert rows.root is not None
-            search, damping = search._replace(point=rows.point), rows.damping
-            factors = rows.root * search.widths[:, None]
+            assert isinstance(rows.fisher, Root)
+            search, damping = search._replace(point=rows.point.T), rows.damping
+            factors = rows.fisher.factors * search.widths[:, None]
             posterior = Posterior.of(factors)
             determined = posterior.determined
             spent = determined.sum(1, keepdim=True)
@@ -122,7 +124,7 @@ class Tuner:
             noise.spread,
             measured.dispersion.where(measured.dispersion.isfinite(), noise.dispersion),
             measured.freedom,
-            torch.full_like(rows.number, self.rounds * _STEPS),
+            torch.full_like(damping, self.rounds * _STEPS, dtype=torch.long),
         )
 
     def _rescaled(self, search: Search, determined: Tensor) -> Search:
@@ -187,27 +189,27 @@ def _descend(
     damping: Tensor,
     linear: _Linear,
     linearise: Callable[[Tensor], _Linear],
-) -> tuple[Descent, _Linear]:
+) -> tuple[State, _Linear]:
     """A few steps from the search's point, at which the module is `linear`."""
     precision, mean = search.widths**-2, search.mean
 
-    def evaluate(point: Tensor, outputs: Tensor, jacobian: Tensor) -> Evaluation:
+    def evaluate(point: Tensor, outputs: Tensor, jacobian: Tensor) -> Trial:
         pull = precision * (point - mean)
         loss = data.scaled(data.loss(likelihood, outputs)).sum((1, 2))
         slope = transposed_product(jacobian, data.scaled(data.slope(likelihood, outputs)))
         factors = data.factors(likelihood, outputs, jacobian).flatten(1, 2)
-        return Evaluation(loss + (pull * (point - mean)).sum(1) / 2, slope + pull, factors)
+        return Evaluation(loss + (pull * (point - mean)).sum(1) / 2, slope + pull, factors).trial()
 
     # Bounded parameters belong to no layer, so their units are unchanged.
-    box = model.limits if model.is_bounded else None
-    first = evaluate(search.point, *linear)
-    rows = Descent.begin(search.point, first, 0, torch.zeros_like(damping), box)
-    rows, always = rows.under(precision, damping), torch.ones_like(damping, dtype=torch.bool)
+    box, zeros = model.limits.columns() if model.is_bounded else None, torch.zeros_like(damping)
+    rules = Rules(zeros + 1e-12, zeros, zeros, zeros, box)
+    rows = begun(search.point.T, evaluate(search.point, *linear), damping, zeros)
+    rows = rows._replace(prior=precision.T, scale=precision.T)
     for _ in range(_STEPS):
-        step = rows.propose()
-        trial = linearise(step.target)
-        rows.advance(step, evaluate(step.target, *trial), always, step.promised <= step.noise())
-        (stayed,) = torch.where((rows.point != step.target).any(1))
+        rows = proposed(rows, rules)
+        trial = linearise(rows.target.T)
+        rows = learned(rows, evaluate(rows.target.T, *trial), rules)
+        (stayed,) = torch.where((rows.point != rows.target).any(0))
         for new, old in zip(trial, linear, strict=True):
             new[stayed] = old[stayed]
         linear = trial

@@ -16,7 +16,7 @@ from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
 from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 
-_GLANCE = LBFGS(max_iterations=30)
+_GLANCE = 30
 """A search that runs away is the costliest kind, so at first only a glance is taken."""
 _FULL, _WEAK = Tuner(rounds=40), Tuner(rounds=8)
 """A width that the user asked for is settled; one that merely holds a fit need not be."""
@@ -26,32 +26,41 @@ def with_one_width(
     model: BoundModel, data: Observations, starts: Tensor, solver: LBFGS
 ) -> Estimate:
     """Fits under the width with the best evidence, from `starts`, (R, S, P)."""
-    free = estimate(model, data, starts, solver=_GLANCE)
+    free = estimate(model, data, starts, solver=_glance(solver))
     return _held(model, data, free, _FULL, solver)._replace(starts=starts)
 
 
 def held_if_loose(
-    model: BoundModel, data: Observations, starts: Tensor, visible: Callable[[], Tensor]
+    model: BoundModel,
+    data: Observations,
+    starts: Tensor,
+    visible: Callable[[], Tensor],
+    solver: LBFGS,
 ) -> Estimate:
     """As `estimate`, with a weak prior for just the data sets that cannot identify the model.
 
     `visible` gives a root of the information of all the inputs that matter, (1, P, P).
     """
-    free = estimate(model, data, starts, solver=_GLANCE)
+    free = estimate(model, data, starts, solver=_glance(solver))
     unfinished = free.status == Status.OUT_OF_ITERATIONS
     (loose,) = torch.where(unfinished | _unidentified(model, data, free, visible))
     if len(loose) == 0:
         return free
-    held = _held(model, data[loose], free.select(loose), _WEAK, LBFGS())
+    held = _held(model, data[loose], free.select(loose), _WEAK, solver)
     fits = free.replace(loose, held)
     (slow,) = torch.where(unfinished[loose] & ~_unidentified(model, data[loose], held, visible))
     if len(slow) == 0:
         return fits
     slow = loose[slow]
-    released = estimate(model, data[slow], torch.stack([fits.theta[slow], free.theta[slow]], 1))
+    starts = torch.stack([fits.theta[slow], free.theta[slow]], 1)
+    released = estimate(model, data[slow], starts, solver=solver)
     sound = released.status == Status.CONVERGED
     sound &= ~_unidentified(model, data[slow], released, visible)
     return fits.replace(slow[sound], released.select(sound))
+
+
+def _glance(solver: LBFGS) -> LBFGS:
+    return LBFGS(max_iterations=_GLANCE, preconditioned=solver.preconditioned)
 
 
 def _held(

@@ -16,7 +16,7 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import held
 from torchal.numerics.linalg import gram_root, identity_like
-from torchal.numerics.optimiser.step import Evaluation
+from torchal.numerics.optimiser.walker import Evaluation
 
 _MOST_STEPS = 6
 _NEGLIGIBLE = 1e-4

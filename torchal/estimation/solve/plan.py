@@ -1,5 +1,6 @@
 """Every choice that a fit makes by the size of its model and its data."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -88,10 +89,10 @@ class FitPlan:
 
         They matter most where few responses bear on each parameter, and never to a network.
         """
-        model = self.model
-        has_layers = not model.is_linear and any(len(shape) > 1 for shape in model.shapes.values())
         budget = 2**23 if self._responses < 50 * self._parameters else 2**20
-        return self.affords_second_fit and not has_layers and count * self._derivatives <= budget
+        return (
+            self.affords_second_fit and not self.has_layers and count * self._derivatives <= budget
+        )
 
     @property
     def affords_refinement(self) -> bool:
@@ -102,6 +103,34 @@ class FitPlan:
     def is_wide(self) -> bool:
         """Whether a Fisher matrix costs many gradients. A linear model's is held or sampled."""
         return self._parameters * self.model.output_count > NARROW
+
+    @property
+    def holds_fisher(self) -> bool:
+        """Whether it saves time to hold a Fisher matrix, and correct it by curvature pairs."""
+        return self.is_wide or self.has_many_rows or self.model.is_looped
+
+    @property
+    def work(self) -> float:
+        """What one evaluation costs, in derivatives. A looped module's may be anything."""
+        return math.inf if self.model.is_looped or self._derivatives > 2**16 else self._derivatives
+
+    @property
+    def has_layers(self) -> bool:
+        shapes = self.model.shapes.values()
+        return not self.model.is_linear and any(len(shape) > 1 for shape in shapes)
+
+    def sizes(self, starts: int) -> Tensor | None:
+        """How far each start's parameters should first move, (S, P); 0 leaves it to their effect.
+
+        A network's weights are all of one size. A formula's may be as large as they start, which
+        every other start supposes, and which holds in any units.
+        """
+        start = self.model.start
+        if self.has_layers:
+            return start.new_ones(starts, len(start))
+        if starts == 1:
+            return None
+        return (torch.arange(starts, device=start.device) % 2)[:, None] * start.abs()
 
     @property
     def has_inner_solver(self) -> bool:

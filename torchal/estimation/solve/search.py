@@ -9,11 +9,13 @@ from torch import Tensor
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
 from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
+from torchal.estimation.solve.stages import Stages
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
-from torchal.numerics.optimiser import lbfgs
+from torchal.numerics.optimiser import walker
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
-from torchal.numerics.optimiser.step import ROUNDING, Evaluation
+from torchal.numerics.optimiser.step import ROUNDING
+from torchal.numerics.optimiser.walker import Evaluation, TorchWalker
 
 _REFINING_ITERATIONS = 20
 
@@ -28,7 +30,8 @@ def search(
 ) -> Minimum:
     """One minimum for each data set, given its `starts`, (R, S, P), and `prior` precision."""
     whole = _Problem(model, likelihood, data, prior)
-    direct = is_quadratic(model, likelihood, data) or not FitPlan(model).affords_fisher
+    plain = not (solver.preconditioned and FitPlan(model).affords_fisher)
+    direct = plain or is_quadratic(model, likelihood, data)
     if direct or not FitPlan.of(model, data).has_many_rows:
         return whole.solve(starts, solver)
 
@@ -50,7 +53,7 @@ def search(
     if not linear:
         starts = torch.cat([starts, best.point[:, None]], dim=1)
     again = whole.select(misled).solve(starts[misled], solver)
-    return Minimum(*(own.index_copy(0, misled, new) for own, new in zip(best, again, strict=True)))
+    return best.replace(misled, again)
 
 
 def is_quadratic(model: BoundModel, likelihood: Likelihood, data: Observations) -> bool:
@@ -77,38 +80,35 @@ class _Problem(NamedTuple):
         return self._replace(data=sample_rows(self.model, self.data), prior=prior)
 
     def solve(self, starts: Tensor, solver: LBFGS, sampled_root: bool = False) -> Minimum:
-        model, (count, rivals, _) = self.model, starts.shape
-        owners = torch.arange(count, device=starts.device).repeat_interleave(rivals)
-        if not FitPlan(model).affords_fisher:
+        plan = FitPlan.of(self.model, self.data)
+        if not (plan.affords_fisher and solver.preconditioned):
             solver = replace(solver, preconditioned=False, tolerance=max(solver.tolerance, 1e-14))
-        elif is_quadratic(model, self.likelihood, self.data):
+        elif is_quadratic(self.model, self.likelihood, self.data):
             solver = replace(solver, damping=0, near=torch.inf)
-        elif model.is_linear:
-            near = max(solver.near, 0.01) if FitPlan(model).is_wide else solver.near
+        elif self.model.is_linear:
+            near = max(solver.near, 0.01) if plan.is_wide else solver.near
             solver = replace(solver, damping=0, near=near)
-        floor = _rounding_floor(self.likelihood, self.data)[owners]
-        with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
-            minimum = solver.minimize(
-                self._with_sampled_root(owners) if sampled_root else self._objective(owners),
-                starts.flatten(0, 1),
-                box=model.limits if model.is_bounded else None,
-                floor=floor,
-                rivals=rivals,
-            )
-        return _winners(minimum, rivals)
-
-    def _objective(self, owners: Tensor) -> Objective:
         # A softmax is always singular, and for a wide one further passes would only confirm it.
-        passes = 1 if FitPlan(self.model).is_wide and traits_of(self.model).is_choice else 4
-        return Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
+        passes = 1 if plan.is_wide and traits_of(self.model).is_choice else 4
+        owners = torch.arange(len(starts), device=starts.device)
+        objective = Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
+        stages = Stages(objective, _rounding_floor(self.likelihood, self.data))
+        with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
+            if sampled_root:
+                sampling = TorchWalker.of(self._with_sampled_root(objective))
+                found = stages.run(solver, sampling, starts[:, 0], owners)
+            else:
+                found = stages.best(starts, solver)
+        return Minimum._make(field.clone() for field in found)
 
-    def _with_sampled_root(self, owners: Tensor) -> lbfgs.Objective:
+    def _with_sampled_root(self, whole: Objective) -> walker.Objective:
         """The value and gradient of all the rows, and the Fisher matrix of a sample.
 
         A sample never knows more than the whole, so it cannot hide a fall that is left. Where it
         knows much less, the steps overshoot, and the search fails rather than stops short.
         """
-        whole, part = self._objective(owners), replace(self.sampled()._objective(owners), passes=1)
+        sample = self.sampled()
+        part = replace(whole, data=sample.data, precision=sample.prior, passes=1)
 
         def evaluate(point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
             root = part(point, rows, True).root if with_root else None
@@ -116,21 +116,6 @@ class _Problem(NamedTuple):
             return whole(point, rows, False)._replace(root=scaled)
 
         return evaluate
-
-
-def _winners(minimum: Minimum, rivals: int) -> Minimum:
-    """The best of each run of `rivals` minima."""
-    count = len(minimum.value) // rivals
-    failed = minimum.status == Status.NOT_FINITE
-    values = minimum.value.masked_fill(failed, torch.inf).view(count, rivals)
-    least, leader = values.min(1, keepdim=True)
-    # Mirror images of one optimum differ by rounding: take the first that converged.
-    noise = minimum.noise.view(count, rivals).gather(1, leader)
-    tied = values <= least + 1e-9 * least.abs() + 4 * noise
-    converged = (minimum.status == Status.CONVERGED).view(count, rivals)
-    places = (tied.int() + (tied & converged)).argmax(1)
-    best = torch.arange(count, device=places.device) * rivals + places
-    return Minimum(*(field[best] for field in minimum))
 
 
 def _rounding_floor(likelihood: Likelihood, data: Observations) -> Tensor:

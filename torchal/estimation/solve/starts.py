@@ -133,11 +133,10 @@ def amplitudes_solved(
     objective = Objective(
         model, as_least_squares(model, data), rows // starts.shape[1], None, Gaussian(1.0)
     )
-    _, gradient, root = objective(points, rows, True)
-    assert root is not None
-    diagonal = root.square().sum(1)
-    curvature = Curvature(root, diagonal, 1e-10 * diagonal)
-    solved = points + curvature.newton_step(gradient, linear.expand_as(gradient))
+    _, gradient, fisher = objective.squared(points.T, rows, True)
+    assert fisher is not None
+    curvature = Curvature(fisher, fisher.diagonal(), 1e-10 * fisher.diagonal())
+    solved = points - curvature.descent(gradient, linear[:, None]).drop.T
     usable = solved.isfinite() & model.limits.contain(solved)
     return torch.where(usable, solved, points).view(starts.shape)
 

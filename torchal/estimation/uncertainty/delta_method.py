@@ -20,7 +20,8 @@ from torchal.estimation.uncertainty.profile import Scales, profile_limits
 from torchal.models.model import BoundModel
 from torchal.models.quantities import Quantity, entry_indices, quantity_jacobian
 from torchal.numerics.linalg import identity_like
-from torchal.numerics.optimiser.lbfgs import Objective, Status
+from torchal.numerics.optimiser.lbfgs import Status
+from torchal.numerics.optimiser.walker import Objective
 from torchal.numerics.streams import Streams
 
 Method = Literal["profile", "wald"] | None

@@ -17,8 +17,8 @@ from torch import Tensor
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import gram_root
-from torchal.numerics.optimiser.lbfgs import LBFGS, Objective, Status
-from torchal.numerics.optimiser.step import Evaluation
+from torchal.numerics.optimiser.lbfgs import LBFGS, Status
+from torchal.numerics.optimiser.walker import Evaluation, Objective
 
 Targets = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From points, (B, P), and which quantity each is for, (B,), to those values and gradients."""

@@ -14,6 +14,7 @@ from torchal.learning.pools.own_fit import own_fit, population_of
 from torchal.learning.pools.pool import BoundPool
 from torchal.learning.pools.state import PoolState, index_tensor
 from torchal.learning.pools.training import Train, Trained, as_told, outputs, trained
+from torchal.numerics.optimiser.lbfgs import LBFGS
 
 _LEAST_LABELS, _LEAST_SHARE = 10, 0.1
 """No fit steers a run before it has so many labels and one an output, or that of the budget."""
@@ -29,10 +30,11 @@ class _Latest:
 class Fits:
     """A round's check of `until`, its picks and its result all share one training."""
 
-    def __init__(self, pool: BoundPool, train: Train | None, restarts: int) -> None:
+    def __init__(self, pool: BoundPool, train: Train | None, restarts: int, solver: LBFGS) -> None:
         if train is not None and not callable(train):
             raise TypeError(f"train is a {type(train).__name__}; pass train(module, x, y).")
         self.pool, self._train, self._restarts = pool, train, restarts
+        self._solver = solver
         self.population = population_of(pool) if train is None else None
         self.maps = pool.positions and Maps(pool, pool.positions)
         self._latest: _Latest | None = None
@@ -102,7 +104,8 @@ class Fits:
         pool, model = self.pool, self.pool.model
         if self._train is None:
             assert self.population is not None
-            return own_fit(model, self.population, pool.table(indices), y, seed, self._restarts)
+            x = pool.table(indices)
+            return own_fit(model, self.population, x, y, seed, self._restarts, self._solver)
         labels = y if self.maps else as_told(model.likelihood, y)
         fit = trained(self._train, model, pool.take(indices), labels, pool.output_count)
         axis = pool.positions.axis if pool.positions else 1

@@ -15,6 +15,7 @@ from torchal.learning.strategy import Batch, Setting
 from torchal.models.model import BoundModel, Model
 from torchal.models.population import Recorded
 from torchal.numerics.matching import nearest_rows
+from torchal.numerics.optimiser.lbfgs import LBFGS
 from torchal.numerics.streams import Streams
 
 _SAMPLE = 4096
@@ -27,11 +28,17 @@ def population_of(pool: BoundPool) -> Recorded:
 
 
 def own_fit(
-    model: Model, population: Recorded, x: Tensor, y: Tensor, seed: int, restarts: int
+    model: Model,
+    population: Recorded,
+    x: Tensor,
+    y: Tensor,
+    seed: int,
+    restarts: int,
+    solver: LBFGS,
 ) -> Fit:
     """Picks are no sample of the pool, so a wrong model is fitted where the pool lies instead."""
     bound, data = BoundModel(model, x), Observations(x[None], y[None].to(x.device))
-    setting = Setting(bound, population, len(x), restarts)
+    setting = Setting(bound, population, len(x), restarts, solver)
     batch = Batch(Streams(seed, range(1), x.device), data, data.x, data.x)
     fitter = setting.fitter(batch, wary=FitPlan(bound).affords_covariance)
     starts = setting.starts(batch)

@@ -165,7 +165,8 @@ class _Job:
         model = bound.at(bound.start)
         model.module.to(place)
         settings = trainer.strategy, trainer.population, trainer.budget
-        rebuild = partial(Trainer, model, *settings, restarts=trainer.restarts)
+        options = {"restarts": trainer.restarts, "preconditioned": trainer.preconditioned}
+        rebuild = partial(Trainer, model, *settings, **options)
         return _Job(rebuild, world, require_count(seed, "seed", minimum=0))
 
     def run(

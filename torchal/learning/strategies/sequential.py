@@ -1,6 +1,6 @@
 """Pick by pick, the input that most improves a design criterion at the latest fit."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,14 +16,13 @@ from torchal.learning.strategy import Batch, Look, Plan, Setting, Strategy
 from torchal.models.arrays import require_count
 from torchal.numerics.linalg import gram_root
 from torchal.numerics.matching import nearest_rows
-from torchal.numerics.optimiser.lbfgs import LBFGS
 from torchal.numerics.streams import Streams
 
 _PILOT_PER_PARAMETER = 2
 _HEDGE_PERIOD = 5
 _ENSEMBLE_GROWTH = 1.25
 """An ensemble is fitted afresh or not at all, so it waits for this many times the labels."""
-_NEAR_ENOUGH = LBFGS(tolerance=1e-7)
+_NEAR_ENOUGH = 1e-7
 """A refit only steers the next picks. This leaves it about 1% of a standard error short."""
 
 
@@ -150,7 +149,9 @@ class Sequential(Strategy):
                 return None
         elif isinstance(last, _Refit) and batch.labels < 2 * last.searched:
             start, ridge = last.theta[:, None], last.fits.ridge
-            fits = estimate(setting.model, batch.data, start, ridge=ridge, solver=_NEAR_ENOUGH)
+            repeats = setting.budget // self.batch * setting.solver.repeats
+            solver = replace(setting.solver, tolerance=_NEAR_ENOUGH, damping=1e-6, repeats=repeats)
+            fits = estimate(setting.model, batch.data, start, ridge=ridge, solver=solver)
             return _Refit(batch.labels, fits, last.searched)
         fits = setting.fitter(batch, wary=True, brief=True)(batch.data, setting.starts(batch))
         return _Refit(batch.labels, fits, batch.labels)

@@ -52,7 +52,7 @@ class Unrolled:
     """A small module's forward and backward passes, recorded once as elementwise operations."""
 
     def __init__(self, values: Program, derivatives: Program, output_count: int) -> None:
-        self._values, self._derivatives, self._count = values, derivatives, output_count
+        self._values, self.derivatives, self._count = values, derivatives, output_count
 
     @classmethod
     def record(cls, snapshot: Snapshot, row: Tensor) -> Self:
@@ -72,7 +72,7 @@ class Unrolled:
         return _run(self._values, theta, x).mT
 
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        results, count = _run(self._derivatives, theta, x).mT, self._count
+        results, count = _run(self.derivatives, theta, x).mT, self._count
         outputs, slopes = results.split_with_sizes([count, count * theta.shape[1]], dim=2)
         return outputs, slopes.view(*outputs.shape, -1)
 
@@ -245,7 +245,6 @@ def _for_each(theta: Tensor, x: Inputs) -> Any:
 
 def _run(program: Program, theta: Tensor, x: Tensor) -> Tensor:
     """A program's results, (R, results, n)."""
-    columns = x.flatten(2).permute(2, 0, 1).contiguous().unbind()
-    parameters = theta.T.unsqueeze(2).unbind()
-    results = program(parameters + columns)
-    return torch.stack(torch.broadcast_tensors(parameters[0], columns[0], *results)[2:], dim=1)
+    shape = theta.shape[0], x.shape[1]
+    results = program.at(theta, x)
+    return torch.stack([r if r.shape == shape else r.expand(shape) for r in results], dim=1)

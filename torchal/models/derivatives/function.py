@@ -16,6 +16,7 @@ from torchal.models.derivatives.batch import Forward
 from torchal.models.derivatives.copies import AnyPrecision, float64_copy
 from torchal.models.derivatives.probe import LARGE
 from torchal.models.derivatives.reuse import checked_for
+from torchal.models.derivatives.unroll import Program
 from torchal.numerics.chunks import memory_budget
 
 _FEW, _FEW_LINEAR = 32, 8
@@ -81,6 +82,13 @@ class ModuleFunction:
     def jacobian(self, theta: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, (R, n, c), and each row's derivatives of them, (R, n, c, P)."""
         return self._fastest.jacobian(theta, self._snapshot.checked(x))
+
+    def program(self, x: Tensor) -> Program | None:
+        """What `jacobian` runs on `x`, if that is just an unrolled module."""
+        if self._unrolled is None or type(self).jacobian is not ModuleFunction.jacobian:
+            return None
+        self._snapshot.checked(x)
+        return self._unrolled.derivatives
 
     def pullback(self, theta: Tensor, x: Tensor) -> Pullback:
         """The outputs, and the map from v, (R, n, c), to J'v, (R, P), by the cheapest way."""

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchal.numerics.chunks import is_out_of_memory
+
 UNBATCHED_KERNEL = "There is a performance drop"
 """How vmap's warning begins where it has to loop."""
 
@@ -69,7 +71,7 @@ def raise_if_out_of_memory(error: Exception) -> None:
     """Running out of memory says nothing about a module, so no fallback may swallow it."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         raise error
-    if "DefaultCPUAllocator" in str(error) or "std::bad_alloc" in str(error):
+    if is_out_of_memory(error):
         raise MemoryError(str(error)) from error
 
 

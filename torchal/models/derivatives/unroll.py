@@ -80,6 +80,11 @@ class Program:
                 held[register] = None
         return list(map(read, self.results))
 
+    def at(self, theta: Tensor, x: Tensor) -> list[Tensor]:
+        """For a module's parameters, (R, P), and rows, (R or 1, n, ...): arrays up to (R, n)."""
+        columns = x.flatten(2).permute(2, 0, 1).contiguous().unbind()
+        return self(theta.T.unsqueeze(2).unbind() + columns)
+
 
 def unroll(
     function: Callable[..., Tensor],
@@ -220,8 +225,10 @@ class _Recorder(DispatchMode):
         return register
 
     def simplify(self, instruction: _Instruction) -> int | None:
-        """The register that already holds x * 1, x + 0 or, in a derivative, x * 0."""
+        """The register that already holds a cast of x, x * 1, x + 0 or, in a derivative, x * 0."""
         operation, arguments, options = instruction
+        if operation is CAST:
+            return arguments[0].number
         if operation not in (torch.mul, torch.add) or options:
             return None
         for one, other in (arguments, arguments[::-1]):

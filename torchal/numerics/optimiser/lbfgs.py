@@ -9,46 +9,45 @@ from (F + lambda D)^-1 and is corrected by the pairs (s, y + lambda D s) gathere
 computed. Measuring every step in D makes the path independent of the parameters' units.
 
 Far from a minimum, valleys curve so fast that an old F misleads, and it is refreshed at each step.
-Near one, F is held, and the pairs learn the part of the Hessian that F leaves out. Without F, this
-is plain L-BFGS, in time and memory linear in the parameters.
+Near one, F may be held, and the pairs learn the part of the Hessian that F leaves out. Without F,
+this is plain L-BFGS, in time and memory linear in the parameters.
+
+The iteration is in `step`. This is its driver, which looks at the rows every few steps, drops those
+that have no hope, and takes out those that have ended.
 """
 
-import enum
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from torchal.numerics.optimiser.curvature import Limits
-from torchal.numerics.optimiser.step import Descent, Evaluation, Step
+from torchal.numerics.optimiser.fisher import SHIFT
+from torchal.numerics.optimiser.rivals import Field, Quorum
+from torchal.numerics.optimiser.step import (
+    Rules,
+    State,
+    Status,
+    begun,
+    judged,
+    levelled,
+    noise,
+    proposed,
+)
+from torchal.numerics.optimiser.walker import Holding, Objective, TorchWalker, Walker
+
+__all__ = ["LBFGS", "Minimum", "Quorum", "Status"]
+
+_LEVEL = 30
+"""Given the parameters' sizes, D follows them for so many iterations."""
 
 _PHASE = 100
 """A row that is still crawling after this many iterations measures its steps in another way."""
 
-_AGREEMENT = 1e-4
-"""Values that differ by less than this share are taken for one minimum."""
-
-_LAP = 5
-"""Iterations over which a row's pace is measured."""
-
-
-class Status(enum.IntEnum):
-    RUNNING = 0
-    CONVERGED = 1
-    OUT_OF_ITERATIONS = 2
-    STALLED = 3
-    NOT_FINITE = 4
-    OUTRUN = 5
-    """A rival reached a minimum that this row had little hope of beating."""
-    UNBOUNDED = 6
-    """The value falls for ever along some direction. Only the objective's owner can tell."""
-
-
-class Objective(Protocol):
-    def __call__(self, point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
-        """Evaluate the problems numbered `rows`, (B,), at `point`, (B, P)."""
+_KEPT = ("point", "value", "status", "iterations", "floor")
 
 
 class Minimum(NamedTuple):
@@ -59,28 +58,11 @@ class Minimum(NamedTuple):
     noise: Tensor
     """The differences in value that rounding can explain."""
 
+    def select(self, index: Tensor) -> "Minimum":
+        return Minimum._make(field.index_select(0, index) for field in self)
 
-class Quorum(NamedTuple):
-    """Once `votes` rivals have found the best minimum so far, those above it are dropped.
-
-    A plateau, where some parameter has no effect, gets no votes: far starts all reach it at once.
-    The first `favourites` rivals run on until one of them is among the voters.
-    """
-
-    votes: int
-    favourites: int = 1
-
-    def outvoted(self, rows: Descent, minimum: Minimum, flat: Tensor, rivals: int) -> Tensor:
-        """Which rows to drop. `flat` marks the rivals whose Fisher matrix was last singular."""
-        leads = _leads(minimum, rivals).unsqueeze(1)
-        values = minimum.value.index_copy(0, rows.number, rows.value).view(-1, rivals)
-        gaps = (values - leads) / leads.abs()
-        voters = (gaps.abs() < _AGREEMENT) & ~flat.view(-1, rivals)
-        dropped = (gaps > -1e-12) & (voters.sum(1, keepdim=True) >= self.votes)
-        # A favourite that has come this close ends by itself, and keeps its claim in a tie.
-        arrived = voters[:, : self.favourites]
-        dropped[:, : self.favourites] &= arrived.any(1, keepdim=True) & ~arrived
-        return dropped.flatten()[rows.number]
+    def replace(self, index: Tensor, other: "Minimum") -> "Minimum":
+        return Minimum._make(a.index_copy(0, index, b) for a, b in zip(self, other, strict=True))
 
 
 @dataclass(frozen=True)
@@ -97,130 +79,159 @@ class LBFGS:
     refresh: int = 5
     """Iterations from one Fisher matrix to the next, near a minimum."""
     history: int = 10
-    """The most curvature pairs to keep."""
+    """The most curvature pairs to keep. With none, no Fisher matrix is held."""
     damping: float = 1e-3
     """The first damping. With 0, a quadratic whose Hessian is the Fisher matrix takes one step."""
+    slight: float = 0.0
+    """A step counts as undamped if its ridge is below this share of the curvature."""
+    least_pivot: float = 0.0
+    """A row ends once a pivot of its Gram matrix is below this share of the diagonal."""
     patience: float = 100
     """A rival is dropped if, at its pace, it needs more iterations than this to get close."""
     quorum: Quorum | None = None
     """Without one, each rival that has hope runs to its end."""
+    repeats: int = 1
+    """About how many such searches the caller will make, which share the cost of compiling."""
 
     def minimize(
+        self, objective: Objective, start: Tensor, *, box: Limits | None = None
+    ) -> Minimum:
+        """Minimise each row of `start`, (B, P), which lies in the `box`."""
+        return self.run(TorchWalker.of(objective), start, box=box)
+
+    def run(
         self,
-        objective: Objective,
+        walker: Walker,
         start: Tensor,
         *,
         box: Limits | None = None,
         floor: Tensor | None = None,
         rivals: int = 1,
+        sizes: Tensor | None = None,
+        spent: Tensor | None = None,
     ) -> Minimum:
-        """Minimise each row of `start`, (B, P), which lies in the `box`.
+        """As `minimize`, with the steps taken by `walker`.
 
         Changes of value below `floor`, (B,), are rounding. Each run of `rivals` rows is one
         problem, of which only the best minimum matters. The first is never dropped for its pace.
+
+        Under D, a parameter that has little effect is free to go far, and tends to end on a
+        plateau. Given the parameters' `sizes`, (B, P), early steps are measured in those instead,
+        except where a size is 0. Earlier searches have `spent`, (B,), of the iterations.
         """
-        counts = torch.zeros(len(start), dtype=torch.long, device=start.device)
-        first = objective(start, torch.arange(len(start), device=start.device), self.preconditioned)
-        zeros = torch.zeros_like(first.value)
-        rows = Descent.begin(start, first, self.damping, zeros if floor is None else floor, box)
-        minimum = Minimum(start.clone(), first.value.clone(), counts, counts.clone(), zeros.clone())
-        flat = torch.zeros_like(counts, dtype=torch.bool)
-        for iteration in range(self.max_iterations + 1):
+        rows = torch.arange(len(start), device=start.device)
+        numbers = self.tolerance, self.max_iterations, self.least_pivot, self.slight
+        rules = Rules(*start.new_tensor(numbers), None if box is None else box.columns())
+        state = self._begun(walker, start.T.contiguous(), rows, floor, sizes, spent)
+        state = judged(proposed(state, rules), rules)
+        holding = Holding(self.near, self.refresh) if self.history else None
+        record, done, left = _Record(state, rivals), 0, len(rows)
+        for lap in _laps(rivals):
+            while done < lap.stop:
+                before, left = left, len(rows) - int(state.status.count_nonzero())
+                if 0 < left < before and self.quorum is not None and rivals > self.quorum.votes:
+                    state = record.outvote(state, rows, self.quorum)
+                    left = len(rows) - int(state.status.count_nonzero())
+                if not left:
+                    return record.closed(state, rows)
+                if left < len(rows) and walker.wastes(len(rows) - left, len(rows)):
+                    record.enter(state, rows)
+                    (running,) = torch.where(state.status == Status.RUNNING)
+                    state, rows = state.select(running), rows.index_select(0, running)
+                state, made = walker.walk(state, rows, rules, range(done, lap.stop), holding)
+                done += made
+            if rivals > 1:
+                state = record.outrun(state, rows, self.patience / len(lap))
             if self.preconditioned:
-                _alternate_measures(rows, iteration)
-            step = rows.propose()
-            negligible = step.promised <= step.floor.add(step.magnitude, alpha=self.tolerance)
-            ended = negligible & (rows.tried_undamped | (rows.damping == 0.0))
-            going = (step.promised + step.magnitude < torch.inf).masked_fill_(ended, False)
-            unfinished = Status.OUTRUN
-            if iteration == self.max_iterations:
-                going, unfinished = torch.zeros_like(going), Status.OUT_OF_ITERATIONS
-            elif rivals > 1 and iteration % _LAP == 0 and iteration:
-                going &= ~self._outrun(rows, minimum, rivals)
-            if not going.all():
-                _record(
-                    minimum, rows, step, negligible, going, unfinished, iteration, self.tolerance
-                )
-                if self.quorum is not None and rivals > self.quorum.votes:
-                    flat[rows.number] = rows.is_flat()
-                    outvoted = going & self.quorum.outvoted(rows, minimum, flat, rivals)
-                    minimum.status[rows.number[outvoted]] = Status.OUTRUN
-                    going &= ~outvoted
-                (running,) = torch.where(going)
-                if not running.numel():
-                    break
-                rows, step = rows.select(running), step.select(running)
-                negligible = negligible[running]
-            self._try(objective, rows, step, negligible, iteration)
-        return minimum
+                state, rules = _remeasured(state, rules, done, sizes is not None)
+        raise AssertionError("the laps have no end")
 
-    def _try(
-        self, objective: Objective, rows: Descent, step: Step, negligible: Tensor, iteration: int
-    ) -> None:
-        if self.preconditioned and (iteration + 1) % self.refresh:
-            refreshes = step.promised > step.magnitude * self.near
-        else:
-            refreshes = torch.full_like(negligible, self.preconditioned)
-        refreshing = int(refreshes.count_nonzero())
-        trial = objective(step.target, rows.number, refreshing > 0)
-        if refreshing == refreshes.numel() or self.history == 0:
-            rows.pairs = []
-        else:
-            rows.remember(step, trial, refreshes, self.history)
-        rows.advance(step, trial, refreshes, negligible)
-
-    def _outrun(self, rows: Descent, minimum: Minimum, rivals: int) -> Tensor:
-        """Which rows to drop. While a row runs, `minimum` holds its value of one lap ago."""
-        lead = _leads(minimum, rivals)[rows.number // rivals]
-        pace = (minimum.value[rows.number] - rows.value) / _LAP
-        minimum.value[rows.number] = rows.value
-        # Plateaus that are nearly as low as the lead often end in something lower.
-        behind = rows.value - self.patience * pace > lead + 0.05 * lead.abs()
-        return behind & (rows.number % rivals > 0)
+    def _begun(
+        self,
+        walker: Walker,
+        point: Tensor,
+        rows: Tensor,
+        floor: Tensor | None,
+        sizes: Tensor | None,
+        spent: Tensor | None,
+    ) -> State:
+        first = walker.evaluate(point, rows, self.preconditioned)
+        damping = torch.full_like(first.value, self.damping)
+        floor = torch.zeros_like(damping) if floor is None else floor
+        # A held matrix is refreshed before more pairs than this can gather.
+        history = min(self.history, self.refresh - 1) if self.preconditioned else self.history
+        state = begun(point, first, damping, floor, history)
+        if sizes is not None and self.preconditioned:
+            scale = levelled(state.diagonal, sizes.T).nan_to_num_(0, 0).maximum(state.diagonal)
+            state = state._replace(scale=scale)
+        return state if spent is None else state._replace(iterations=spent.to(damping))
 
 
-def _leads(minimum: Minimum, rivals: int) -> Tensor:
-    """The least value at which any rival of each problem has converged."""
-    reached = minimum.value.masked_fill(minimum.status != Status.CONVERGED, torch.inf)
-    return reached.view(-1, rivals).amin(1)
+def _laps(rivals: int) -> Iterator[range]:
+    """Runs of iterations after which the driver looks. They grow, as few rows last so long."""
+    early = (5, 10, 15, 20, 25, _LEVEL, 40, 50, 60, 80) if rivals > 1 else (5, 15, _LEVEL, 60)
+    yield from map(range, (0, *early), (*early, _PHASE))
+    yield from (range(first, first + 25) for first in count(_PHASE, 25))
 
 
-def _alternate_measures(rows: Descent, iteration: int) -> None:
+def _remeasured(state: State, rules: Rules, done: int, is_level: bool) -> tuple[State, Rules]:
     """Under D, one parameter can shrink through dozens of decades while the others stand still."""
-    phase, into = divmod(iteration, _PHASE)
-    if phase and not into:
-        rows.scale, rows.size = rows.diagonal, rows.point.abs()
-        rows.damping = rows.damping.clamp(max=1e-6)
-        rows.bend = None
-    if phase % 2:
-        rows.measure_by_size()
+    if done == _LEVEL and is_level:
+        return state._replace(scale=state.diagonal), rules
+    phase, into = divmod(done, _PHASE)
+    if into:
+        return state, rules
+    damping, by_size = state.damping.clamp(max=1e-6), state.negligible.new_ones(())
+    state = state._replace(scale=state.diagonal, size=state.point.abs(), damping=damping)
+    return state, rules._replace(by_size=by_size if phase % 2 else None)
 
 
-def _record(
-    minimum: Minimum,
-    rows: Descent,
-    step: Step,
-    negligible: Tensor,
-    going: Tensor,
-    unfinished: Status,
-    iteration: int,
-    tolerance: float,
-) -> None:
-    (index,) = torch.where(~going)
-    # Heavy damping also makes a step negligible, so it counts only if an undamped one failed.
-    # Either way F may have missed a direction, so the gradient has the last word.
-    stuck, undamped = negligible & rows.tried_undamped, negligible & (rows.damping == 0.0)
-    gradient = rows.gradient if step.free is None else rows.gradient * step.free
-    slope = (gradient.square() / rows.scale).nan_to_num_().amax(1)
-    level = slope <= (1e4 * step.floor).add_(step.magnitude, alpha=max(1e-8, 4 * tolerance))
-    ended = stuck | undamped
-    status = torch.full_like(rows.number, unfinished).masked_fill_(ended, Status.STALLED)
-    status.masked_fill_(ended & level, Status.CONVERGED)
-    status.masked_fill_(~(step.promised + rows.value).isfinite(), Status.NOT_FINITE)
-    # The last step costs nothing, and needs no test if it is short as well as negligible.
-    short = undamped & (step.length <= 1e-12 * vecdot(rows.scale, rows.point.square()))
-    point = torch.where(short[:, None], step.target, rows.point)
-    found = point, rows.value, status, torch.full_like(status, iteration), step.noise()
-    number = rows.number[index]
-    for field, values in zip(minimum, found, strict=True):
-        field[number] = values[index]
+class _Record:
+    """Where every row stands, while fewer and fewer are searched."""
+
+    def __init__(self, state: State, rivals: int) -> None:
+        self._whole, self._shape, self._left = len(state.value), (-1, rivals), state
+        self._earlier, self._flat = state.value, state.negligible
+
+    def enter(self, state: State, rows: Tensor) -> None:
+        """Keep what is needed of these `rows`, before some are taken out."""
+        kept = {name: self._all(name, state, rows) for name in _KEPT}
+        self._left = self._left._replace(**kept)  # type: ignore[arg-type]
+        self._flat = self._merged(self._flat, _is_flat(state), rows)
+
+    def closed(self, state: State, rows: Tensor) -> Minimum:
+        point, value, status, iterations, floor = (self._all(name, state, rows) for name in _KEPT)
+        point = point.T.contiguous()
+        return Minimum(point, value, status.long(), iterations.long(), noise(value, floor))
+
+    def outrun(self, state: State, rows: Tensor, laps: float) -> State:
+        """Drop the rivals that would stay behind after so many more `laps` like the last."""
+        field = self._field(state, rows)
+        hope = (self._earlier.view(self._shape) - field.value) * laps
+        self._earlier = field.value
+        return _without(state, rows, field.outrun(hope))
+
+    def outvote(self, state: State, rows: Tensor, quorum: Quorum) -> State:
+        flat = self._merged(self._flat, _is_flat(state), rows).view(self._shape)
+        return _without(state, rows, quorum.outvoted(self._field(state, rows), flat))
+
+    def _field(self, state: State, rows: Tensor) -> Field:
+        return Field(*(self._all(name, state, rows).view(self._shape) for name in Field._fields))
+
+    def _all(self, name: str, state: State, rows: Tensor) -> Tensor:
+        return self._merged(getattr(self._left, name), getattr(state, name), rows)
+
+    def _merged(self, left: Tensor, new: Tensor, rows: Tensor) -> Tensor:
+        if len(rows) == self._whole:
+            return new
+        return left.scatter(-1, rows.expand_as(new), new)
+
+
+def _without(state: State, rows: Tensor, dropped: Tensor) -> State:
+    dropped = dropped.flatten().index_select(0, rows) > state.status.bool()
+    return state._replace(status=state.status.masked_fill(dropped, Status.OUTRUN))
+
+
+def _is_flat(state: State) -> Tensor:
+    """Which rows have a direction that their Fisher matrix all but misses."""
+    return (state.pivots.minimum(state.diagonal) <= 10 * SHIFT * state.scale).any(0)

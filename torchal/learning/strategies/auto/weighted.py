@@ -85,7 +85,9 @@ class WeightedAuto(Strategy):
         (moved,) = torch.where(t > 0)
         if len(moved):
             start = fits.select(moved)
-            refits = estimate(model, data[moved], start.theta[:, None], ridge=start.ridge)
+            refits = estimate(
+                model, data[moved], start.theta[:, None], start.ridge, solver=setting.solver
+            )
             fits = fits.replace(moved, refits)
         # Errors at weights that were chosen for looking good would be too small.
         return replace(data, error_weights=weights), fits
