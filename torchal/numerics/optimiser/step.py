@@ -86,6 +86,8 @@ class State(NamedTuple):
     """A ring, oldest first."""
     bend: Tensor | None
     """Taken from a step that is tried again."""
+    shy: Tensor | None
+    """Entries that only near their bound, as the objective failed on it: say, b in sqrt(b)."""
     prior: Tensor | None
     """A precision that is in the value but not in the Fisher matrix. It then serves as D."""
 
@@ -120,7 +122,7 @@ def begun(point: Tensor, first: Trial, damping: Tensor, floor: Tensor, history: 
     pairs = (Pair(*[torch.zeros_like(point)] * 2),) * history if history else ()
     known = point, value, gradient, fisher, diagonal, diagonal, point, damping, zeros + 2.0, no
     unproposed = point, zeros, zeros, floor, no, diagonal, None
-    return State(*known, floor, zeros, zeros, pairs, None, None, *unproposed)
+    return State(*known, floor, zeros, zeros, pairs, None, None, None, *unproposed)
 
 
 def step(state: State, trial: Trial, rules: Rules, refreshes: Tensor | None = None) -> State:
@@ -141,6 +143,9 @@ def proposed(state: State, rules: Rules) -> State:
         drop, promised, pivots, free = model.descent(state.gradient)
     else:
         low, high = rules.box.around(point)
+        if state.shy is not None:
+            near = [point.add(end - point, alpha=0.9) for end in (low, high)]
+            low, high = near[0].where(state.shy, low), near[1].where(state.shy, high)
         drop, promised, pivots, free = model.boxed_descent(
             state.gradient, point - high, point - low
         )
@@ -197,6 +202,12 @@ def learned(state: State, trial: Trial, rules: Rules, refreshes: Tensor | None =
     gain = torch.where(fall.abs() < rounding, by_slopes, fall.add(by_slopes, alpha=0)) / foreseen
     along = (state.promised / state.length).mul_(2.0)  # the step's curvature, in units of D
 
+    shy = state.shy
+    if state.free is not None and rules.box and somewhere(undefined := ~(gain.abs() < torch.inf)):
+        on_bound = (state.target == rules.box.lower) | (state.target == rules.box.upper)
+        on_bound &= undefined & (state.target != state.point)
+        shy = on_bound if shy is None else shy | on_bound
+
     fisher, diagonal, scale, bend, held = state.fisher, state.diagonal, state.scale, None, None
     if trial.fisher is not None:
         new_diagonal, poor = trial.fisher.diagonal(), running & (gain < _GOOD_GAIN)
@@ -249,6 +260,7 @@ def learned(state: State, trial: Trial, rules: Rules, refreshes: Tensor | None =
         state.status,
         pairs,
         bend,
+        shy,
         *state[-8:],
     )
 
