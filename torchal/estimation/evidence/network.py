@@ -19,7 +19,7 @@ _ROUNDS, _BRIEF_ROUNDS = 25, 9
 _THRIFT, _CAUTION = 0.9, 1.4
 """Laplace's approximation takes the hidden units as given, though they too were fitted to the data.
 Uncorrected, the widths come out too large and the noise too small."""
-_TEMPERING, _BRIEF_TEMPERING = 0.15, 0.03
+_TEMPERING, _BRIEF_TEMPERING = 0.08, 0.03
 """The members' shares follow their evidence to this power, since that is known only roughly.
 In choosing inputs, the runners-up count for more: where they disagree is where to look."""
 _LEAST_SHARE = 0.02

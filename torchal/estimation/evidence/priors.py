@@ -37,9 +37,9 @@ class Search(NamedTuple):
     drawn: Tensor
     """Which entries start at random: a layer's, unless the module as it came is kept."""
     groups: Tensor
-    """Entries with one number here change their widths together."""
-    tensors: Tensor
-    """The same for whole tensors, which may hold several groups."""
+    """Entries change their widths together if they have the same place here, that of the first."""
+    families: Tensor
+    """The same for sets of groups, which hold in step any that the data hardly see."""
     first_noise: Tensor
     """The share of y's variance that is taken for noise at first, (B,)."""
     patience: Tensor
@@ -56,27 +56,29 @@ class Search(NamedTuple):
 def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor) -> Search:
     """M searches for each data set, from N(0, 1) draws, (R, M, P), flattened to one axis.
 
-    There is a width for each input, and for each later tensor. If the module as it came suits the
-    data, the last of several searches is centred on it.
+    There is a width for each input, and for each later tensor. Every other search has one for each
+    weight of a first layer, so that a unit can attend to few inputs, as a sum of terms needs.
+    If the module as it came suits the data, the last of several searches is centred on it.
     """
     count, members, size = normal.shape
-    widths, groups = sizes_of(model), torch.empty_like(model.start, dtype=torch.long)
-    for number, part in enumerate(model.unflatten(groups).values()):
-        part.fill_(number)
-    tensors = groups.clone()
-    drawn, first = torch.zeros(2, size, dtype=torch.bool, device=model.device)
+    widths, places = sizes_of(model), torch.arange(size, device=model.device)
+    parts = [part.flatten() for part in model.unflatten(places).values()]
+    families = torch.cat([part[:1].expand_as(part) for part in parts])
+    groups = families.clone()
+    drawn, first, by_input = torch.zeros(3, size, dtype=torch.bool, device=model.device)
     for layer in layers_of(model, data.x):
         _, inputs, taps = layer.weights.shape
         inner = _FIRST_GAIN if layer.is_first else _HIDDEN_GAIN
         gain = inner if layer.reach is None else _LAST_GAIN
         widths[layer.weights] = gain / (inputs * taps) ** 0.5
         if layer.is_first and inputs <= data.y.shape[1]:  # more widths than rows would overfit
-            groups[layer.weights] = (
-                groups.max() + 1 + torch.arange(inputs, device=model.device)[:, None]
-            )
+            groups[layer.weights], by_input[layer.weights] = layer.weights[:1, :, :1], True
         if layer.biases is not None:
             widths[layer.biases] = _FIRST_BIAS if layer.is_first else 1.0
         drawn[layer.places], first[layer.weights] = True, layer.is_first
+
+    is_sparse = by_input & (torch.arange(members, 0, -1, device=model.device)[:, None] % 2 == 0)
+    groups, families = places.where(is_sparse, groups), groups.where(is_sparse, families)
 
     spaced = torch.linspace(-1, 1, members - 1, dtype=normal.dtype, device=model.device)
     roughness = _VARIETY ** torch.cat([spaced * (members > 2), normal.new_zeros(1)])
@@ -88,7 +90,7 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
     drawn[:, -1] &= ~kept[:, None]
     centre, normal = own.masked_fill(drawn, 0), normal * drawn * (not model.is_linear)
     point, anchor = centre + _START * widths * normal, _ANCHOR * normal
-    entries = torch.broadcast_tensors(point, widths, centre, anchor, drawn, groups, tensors)
+    entries = torch.broadcast_tensors(point, widths, centre, anchor, drawn, groups, families)
     schedule = _FIRST_NOISE / roughness, (_PATIENCE * roughness).clamp(max=0.6)
     fields = *(each.flatten(0, 1) for each in entries), *(each.repeat(count) for each in schedule)
     return Search(*fields)

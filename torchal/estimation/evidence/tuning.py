@@ -34,8 +34,10 @@ _FIRST_DAMPING = 10.0
 _WIDENING, _QUIETING = 2.0, 2.5
 """The most that one update changes a width, and lowers the noise's variance."""
 _INERTIA = 0.5
-"""So many parameters' worth of weight keeps a tensor's width as it is, and an input's in step with
-its tensor's. That decides the widths that the data hardly see, such as a rare category's."""
+"""So many parameters' worth of weight keeps a family's width as it is, and a group's in step with
+its family's. That decides the widths that the data hardly see, such as a rare category's."""
+_FLATTERY = 1.5
+"""The nats by which a width that is fitted to a single weight overstates the evidence."""
 _LEAST_NOISE = 1e-10
 """As a share of y's variance. Below it, the posterior's variances lose their digits."""
 
@@ -115,6 +117,8 @@ class Tuner:
         variances = noise.dispersion[:, None] * noise.spread
         normaliser = (data.measured.sum(1) * variances.log()).sum(1)
         evidence = -rows.value - (posterior.log_volume + normaliser) / 2
+        is_single = _pooled(torch.ones_like(determined), search.groups) == 1
+        evidence -= _FLATTERY * (determined * is_single).sum(1)
         return Tuned(
             search.point,
             search.widths,
@@ -131,13 +135,8 @@ class Tuner:
         """Each group's width moves toward the scatter of the parameters that the data determine."""
         scatter = (self.thrift * (search.point - search.mean) / search.widths).square()
         change = torch.ones_like(scatter)
-        for groups in (search.tensors, search.groups):
-            pooled, count = (
-                terms.new_zeros(len(terms), 2 * terms.shape[1] + 1)
-                .scatter_add_(1, groups, terms)
-                .gather(1, groups)
-                for terms in (scatter, determined)
-            )
+        for groups in (search.families, search.groups):
+            pooled, count = _pooled(scatter, groups), _pooled(determined, groups)
             change = (pooled + _INERTIA * change) / (count + _INERTIA)
         factors = change.sqrt().nan_to_num(1.0).clamp(1 / _WIDENING, _WIDENING)
         return search._replace(widths=search.widths * factors)
@@ -146,6 +145,11 @@ class Tuner:
         wanted = (self.caution * measured.dispersion).fmax(noise.dispersion / _QUIETING)
         spread = measured.spread.clamp(noise.spread / _QUIETING, noise.spread * _QUIETING)
         return noise._replace(dispersion=wanted.minimum(most).maximum(least), spread=spread)
+
+
+def _pooled(terms: Tensor, groups: Tensor) -> Tensor:
+    """For each entry, the sum over its group."""
+    return torch.zeros_like(terms).scatter_add_(1, groups, terms).gather(1, groups)
 
 
 def _levelled(
