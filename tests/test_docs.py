@@ -1,4 +1,5 @@
 import re
+from decimal import Decimal
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -8,7 +9,8 @@ from docs import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+EXAMPLE = re.compile(r"^```python\n(.*?)^```(?:\s*```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
 
@@ -16,13 +18,34 @@ LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
 )
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     namespace = {"__name__": "__main__"}
-    for example in EXAMPLE.findall(page.read_text()):
+    for example, shown in EXAMPLE.findall(page.read_text()):
         exec(compile(example, page.name, "exec"), namespace)
+        printed = capsys.readouterr().out
+        assert not shown or agrees(printed, shown), printed
     plt.close("all")
+
+
+def agrees(printed, shown):
+    """The same words, and numbers as close as another processor's rounding may leave them."""
+    ours, theirs = (NUMBER.split(re.sub(r"\s+", " ", text.strip())) for text in (printed, shown))
+    return ours[::2] == theirs[::2] and all(
+        float(real) == pytest.approx(float(typed), rel=0.05, abs=1.5 * last_digit(typed))
+        for real, typed in zip(ours[1::2], theirs[1::2], strict=True)
+    )
+
+
+def last_digit(number):
+    return 10.0 ** Decimal(number).as_tuple().exponent
+
+
+@pytest.mark.parametrize("printed", ["K is 1.40", "V is 1.23", "K is 1.23 or 2"])
+def test_other_output_does_not_agree(printed):
+    assert agrees("K is  1.24\n", "K is 1.23")
+    assert not agrees(printed, "K is 1.23")
 
 
 def links():
