@@ -38,12 +38,11 @@ class Fitter:
     def __call__(self, data: Observations, starts: Tensor) -> Estimate:
         """Each data set's fit, from `starts`, (R, S, P), unless it is an ensemble."""
         model, plan = self.model, FitPlan.of(self.model, data)
-        if model.learns_prior:
-            plan.require_evidence()
         if makes_ensemble(plan, data.x, is_wary=self.visible is not None):
             members = plan.members(self.restarts)
             return network_estimate(model, data, self.seed, members, brief=self.brief)
         if model.learns_prior:
+            plan.require_evidence()
             return with_one_width(model, data, starts, self.solver)
         if self.visible is not None and not (model.has_prior or is_network(model, data.x)):
             return held_if_loose(model, data, starts, self.visible, self.solver)
@@ -53,11 +52,11 @@ class Fitter:
 def makes_ensemble(plan: FitPlan, x: Tensor, *, is_wary: bool = False) -> bool:
     """Whether the fit is several searches under priors by layer."""
     model = plan.model
-    if model.has_prior or not plan.affords_evidence:
+    if model.has_prior:
         return False
     if model.learns_prior:
         return bool(layers_of(model, x))
-    return (is_wary or plan.overfits) and is_network(model, x)
+    return (plan.overfits or (is_wary and plan.affords_evidence)) and is_network(model, x)
 
 
 def plain_estimate(

@@ -296,10 +296,16 @@ def test_a_linear_layer_finds_the_few_inputs_that_matter():
     assert float(stderr[0, 0]) == pytest.approx(1 / (50 * 40**0.5), rel=0.5)
 
 
-def test_too_large_a_request_for_the_evidence_is_refused():
-    model = tal.Model(perceptron(100, 100), tal.Gaussian(), "auto")
-    with pytest.raises(ValueError, match="give prior_sd a number"):
-        tal.fit(model, unit_rows(5000), draws(5000))
+def test_past_the_evidences_limit_held_out_rows_keep_a_network_from_the_noise():
+    x = natural(unit_rows(1000))
+    y = truth(x) + 0.5 * SIZE * draws(1000)
+    fit = tal.fit(tal.Model(perceptron(64, 64), tal.Gaussian()), x, y)
+    assert "Held-out" in fit.message
+    assert float(fit.sd) == pytest.approx(0.5 * SIZE, rel=0.15)
+    assert error(fit.predict) < 0.12
+    _, _, low, high = fit.band(TEST[:100])
+    assert ((low < truth(TEST[:100])) & (truth(TEST[:100]) < high)).double().mean() > 0.8
+    assert (high - low).mean() < SIZE
 
 
 def test_a_saturated_unit_is_not_taken_for_an_indicator_that_equals_it():

@@ -10,6 +10,7 @@ from torchal.estimation.evidence.posterior import Posterior, under_noise
 from torchal.estimation.evidence.units import Units
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import Noise
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import slices, tile_size
@@ -38,9 +39,13 @@ class Member(NamedTuple):
 
     def factors(self, model: BoundModel, data: Observations) -> Tensor:
         """The data's Fisher factors in those coordinates, (R, n c, P)."""
-        outputs, jacobian = self.linearised(model, data.x)
+        FitPlan.of(model, data).require_posterior()
+        outputs = fitted_outputs(model, data.x, self.theta)
         held, likelihood = under_noise(model, data.filled(), self.noise, outputs)
-        return held.factors(likelihood, outputs, jacobian).flatten(1, 2)
+        factors = self.theta.new_empty(*outputs.shape, len(model.start))
+        for part, linear in _tiles(model, self, data.x):
+            factors[:, part] = held[:, part].factors(likelihood, *linear)
+        return factors.flatten(1, 2)
 
     def posterior(self, model: BoundModel, data: Observations) -> Posterior:
         return Posterior.of(self.factors(model, data))

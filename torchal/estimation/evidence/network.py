@@ -5,12 +5,14 @@ from torch import Tensor
 
 from torchal.estimation.evidence.average import Average
 from torchal.estimation.evidence.ensemble import Ensemble, Member
+from torchal.estimation.evidence.held_out import tuned_on_held_out_rows
 from torchal.estimation.evidence.priors import by_layer
 from torchal.estimation.evidence.tuning import Tuned, Tuner
 from torchal.estimation.evidence.units import Units
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.noise import Noise
+from torchal.estimation.solve.plan import FitPlan
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import Status
 from torchal.numerics.streams import Streams
@@ -36,10 +38,13 @@ def network_estimate(
         f"members {data.y.shape[1]}", members, len(model.start)
     )
     searches = by_layer(model, data, units, normal.expand(count, -1, -1))
-    corrections = () if model.is_linear else (_THRIFT, _CAUTION, True)
-    tuned = Tuner(_BRIEF_ROUNDS if brief else _ROUNDS, *corrections).tune(
-        model, data, units, searches
-    )
+    if FitPlan.of(model, data).affords_evidence:
+        corrections = () if model.is_linear else (_THRIFT, _CAUTION, True)
+        tuner = Tuner(_BRIEF_ROUNDS if brief else _ROUNDS, *corrections)
+        tuned = tuner.tune(model, data, units, searches)
+    else:  # the last search is the one that keeps a trained module
+        searches, members = searches.select(slice(members - 1, None, members)), 1
+        tuned = tuned_on_held_out_rows(model, data, units, searches)
 
     evidence, order = tuned.evidence.view(count, members).sort(descending=True, stable=True)
     shares = (
@@ -80,6 +85,5 @@ def network_estimate(
 
 
 def _member(share: Tensor, tuned: Tuned, units: Units) -> Member:
-    scaled = units._replace(scale=units.scale * tuned.widths, spill=units.spill * tuned.widths)
     noise = Noise(tuned.dispersion, tuned.spread, tuned.freedom)
-    return Member(share, units.theta(tuned.point), scaled, noise)
+    return Member(share, units.theta(tuned.point), units.around(tuned.point, tuned.widths), noise)

@@ -14,6 +14,7 @@ from torchal.estimation.evidence.posterior import Posterior
 from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
 from torchal.estimation.solve.estimates import Estimate
+from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.uncertainty.covariance import Covariance, require_dense
 from torchal.estimation.uncertainty.delta_method import Uncertainty
 from torchal.estimation.uncertainty.intervals import (
@@ -57,6 +58,8 @@ class EnsembleFit(Fit):
 
     @property
     def message(self) -> str:
+        if not FitPlan.of(self._model, self._data).affords_evidence:
+            return " ".join(["Held-out rows chose the width of a prior.", *self._notes])
         count = len(self._ensemble.members)
         average = f", and the predictions average {count} fits" * (count > 1)
         spent = f"The data determine about {self._rank} of {len(self._model.start):,} parameters."

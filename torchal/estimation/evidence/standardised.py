@@ -28,7 +28,7 @@ def standardised_estimate(
     for number, is_far in enumerate(far.tolist()):
         one = slice(number, number + 1)
         own = units.select(one) if is_far else Units.unchanged(model, 1)
-        view = _Standardised(model, own)
+        view = Standardised(model, own)
         found = estimate(view, data[one], view.read(data[one], starts[number])[None], solver=solver)
         fits.append(
             found._replace(theta=own.theta(found.theta), starts=own.theta(found.starts[0])[None])
@@ -36,7 +36,7 @@ def standardised_estimate(
     return Estimate.joined(fits)
 
 
-class _Standardised(BoundModel):
+class Standardised(BoundModel):
     """A model as a function of one data set's standard coordinates."""
 
     def __init__(self, model: BoundModel, units: Units) -> None:

@@ -85,8 +85,8 @@ class Tuner:
 
     @torch.no_grad()
     def _tune(self, model: BoundModel, data: Observations, units: Units, search: Search) -> Tuned:
-        noise, least = _first_noise(model, data, search)
-        most = noise.dispersion if _has_noise(model) else least
+        noise, least = first_noise(model, data, search.first_noise)
+        most = noise.dispersion if has_noise(model) else least
         damping = torch.full_like(least, 0 if model.is_linear else _FIRST_DAMPING)
 
         def linearise(point: Tensor) -> _Linear:
@@ -110,7 +110,7 @@ class Tuner:
             measured = noise_of(model, data, linear[0], spent, noise, always_pays=True)
             if round_ + 1 < self.rounds:
                 search = self._rescaled(search, determined)
-                is_patient = (round_ < self.rounds * search.patience) | (not _has_noise(model))
+                is_patient = (round_ < self.rounds * search.patience) | (not has_noise(model))
                 most = most.where(is_patient, _WIDENING * noise.dispersion)
                 noise = self._toward(noise, measured, least, most)
 
@@ -162,16 +162,16 @@ def _levelled(
     return search._replace(widths=search.widths.where(search.drawn, search.widths.fmin(widest)))
 
 
-def _has_noise(model: BoundModel) -> bool:
+def has_noise(model: BoundModel) -> bool:
     """Whether a dispersion is tuned. Above a stated sd, it is what the model cannot follow."""
     return model.likelihood.estimates_dispersion or traits_of(model).is_normal
 
 
-def _first_noise(model: BoundModel, data: Observations, search: Search) -> tuple[Noise, Tensor]:
-    """The noise to begin with, and the least dispersion to go down to."""
+def first_noise(model: BoundModel, data: Observations, share: Tensor) -> tuple[Noise, Tensor]:
+    """That `share` of y's variance as noise, and the least dispersion to go down to."""
     noise = known_noise(data.y)
     variances = noise.spread
-    if _has_noise(model):
+    if has_noise(model):
         y = data.y.masked_fill(~data.counted, torch.nan)
         mean = y.nanmean(1, keepdim=True).nan_to_num(0)
         size = size_of(mean, (y - mean).square().nanmean(1, keepdim=True))
@@ -182,7 +182,7 @@ def _first_noise(model: BoundModel, data: Observations, search: Search) -> tuple
     noise = noise._replace(spread=variances / variance[:, None])
     unknown = model.likelihood.estimates_dispersion
     least = _LEAST_NOISE * variance if unknown else (_LEAST_NOISE * variance).clamp(min=1)
-    return noise._replace(dispersion=(search.first_noise * variance).maximum(least)), least
+    return noise._replace(dispersion=(share * variance).maximum(least)), least
 
 
 def _descend(

@@ -67,6 +67,10 @@ class Units(NamedTuple):
     def select(self, index: Tensor | slice) -> "Units":
         return Units(*(field[index] for field in self))
 
+    def around(self, mean: Tensor, widths: Tensor) -> "Units":
+        """The coordinates in which a prior with this mean and these widths is N(0, 1)."""
+        return Units(self.scale * widths, self.theta(mean), self.spill * widths, self.bias)
+
     def theta(self, u: Tensor) -> Tensor:
         moved = self.offset.addcmul(self.scale, u)
         return moved.scatter_add(1, self.bias.expand_as(u), self.spill * u)

@@ -65,6 +65,18 @@ class FitPlan:
                 f"{self._parameters:,} parameters; give prior_sd a number, or freeze some layers."
             )
 
+    @property
+    def affords_posterior(self) -> bool:
+        """Whether one whole Jacobian, of at most 2 GB, and its Gram matrix take under a minute."""
+        return self._derivatives <= 2**28 and self._gram_cost <= 2**40
+
+    def require_posterior(self) -> None:
+        if not self.affords_posterior:
+            raise ValueError(
+                f"{self._responses:,} responses and {self._parameters:,} parameters are too many "
+                "for errors and bands; freeze some layers."
+            )
+
     def members(self, restarts: int) -> int:
         """The size of an ensemble. It shrinks where one member's search takes many seconds."""
         affordable = 2 if self.model.is_looped else max(2**31 // self._gram_cost, 3)

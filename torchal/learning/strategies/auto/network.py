@@ -50,7 +50,8 @@ class NetworkAuto(Strategy):
     def suits(setting: Setting) -> bool:
         model, rows = setting.model, setting.population.examples.to(setting.model.device)
         plan = FitPlan(model, setting.budget)
-        return makes_ensemble(plan, rows[None], is_wary=True) and is_network(model, rows[None])
+        has_ensemble = plan.affords_posterior and makes_ensemble(plan, rows[None], is_wary=True)
+        return has_ensemble and is_network(model, rows[None])
 
     def footprint(self, setting: Setting) -> int:
         model = setting.model
