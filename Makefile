@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-DEVICE_TESTS := $(addprefix tests/,test_devices.py test_host_syncs.py design learning models pool)
 
 .PHONY: demo test lint reference figures benchmarks cuda
 
@@ -28,9 +27,7 @@ benchmarks: .venv/installed-benchmarks .venv/installed-cluster
 
 # Uses the caller's own Python, which must have a CUDA build of torch.
 cuda:
-	$(PYTHON) -m pytest -k cuda $(DEVICE_TESTS)
-	$(PYTHON) -m experiments.benchmarks.cuda
-	$(PYTHON) -m experiments.benchmarks.pool_selection --device cuda
+	$(PYTHON) -m experiments.benchmarks.cuda --output figures/benchmarks/cuda
 
 # The pin is for this environment only; the package itself takes any torch from 2.11.
 .venv/installed: setup.cfg

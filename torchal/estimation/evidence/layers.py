@@ -1,5 +1,6 @@
 """A network's layers, found by watching one forward pass for products with its weights."""
 
+import math
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -60,7 +61,7 @@ def is_network(model: BoundModel, x: Tensor) -> bool:
 
 @recording()
 def layer_inputs(model: BoundModel, rows: Tensor) -> list[Tensor]:
-    """What each layer is given for these rows, (observations, inputs), while all are silent.
+    """What each layer is given, (observations, inputs), for as many rows as fit, if all are silent.
 
     So an input that still varies, or is large, comes through no layer.
     """
@@ -68,7 +69,7 @@ def layer_inputs(model: BoundModel, rows: Tensor) -> list[Tensor]:
     for layer in layers_of(model, rows[None]):
         theta[layer.places] = SILENT**2 * distinct[layer.places]
     with _Watch(model, theta) as watch:
-        model.call(theta, rows)
+        model.call(theta, rows[:: math.ceil(len(rows) / model.most_rows())])
     return [use.inputs for use in watch.uses]
 
 

@@ -70,7 +70,7 @@ class Tuner:
     caution: float = 1.0
     """Multiplies the noise's variance."""
     levels: bool = False
-    """Whether to narrow the first width of any parameter that alone would swamp y."""
+    """Whether to begin by taming parameters that would swamp y, or that it cannot hold."""
 
     def tune(self, model: BoundModel, data: Observations, units: Units, searches: Search) -> Tuned:
         """Run an equal number of the `searches` on each data set."""
@@ -155,11 +155,17 @@ def _pooled(terms: Tensor, groups: Tensor) -> Tensor:
 def _levelled(
     model: BoundModel, data: Observations, search: Search, noise: Noise, linear: _Linear
 ) -> Search:
-    """What comes before the first layer, such as a norm's shift, may be in any units."""
+    """What comes before the first layer, such as a norm's shift, may be in any units. And a random
+    weight that no row feels, such as an unseen category's, would only spoil later predictions."""
     data, likelihood = under_noise(model, data, noise, linear[0])
     effects = data.factors(likelihood, *linear).square().mean((1, 2))
     widest = (search.first_noise[:, None] * effects).rsqrt()
-    return search._replace(widths=search.widths.where(search.drawn, search.widths.fmin(widest)))
+    is_unfelt = search.drawn & (widest > search.widths / _LEAST_NOISE)
+    return search._replace(
+        point=search.point.masked_fill(is_unfelt, 0),
+        widths=search.widths.where(search.drawn, search.widths.fmin(widest)),
+        anchor=search.anchor.masked_fill(is_unfelt, 0),
+    )
 
 
 def has_noise(model: BoundModel) -> bool:
