@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from experiments.benchmarks import cuda, cuda_cases
-from experiments.benchmarks.features import fits
+from experiments.benchmarks.features import assays, fits
 from experiments.benchmarks.features.feature import launch
-from experiments.benchmarks.features.table import markdown
+from experiments.benchmarks.features.table import markdown, merged
 
-UNIQUE = [each for each in fits.FEATURES if each.outcome not in ("", "the objective")]
+UNIQUE = [
+    each for each in fits.FEATURES if each.outcome not in ("", "the objective")
+] + assays.FEATURES[:2]
 
 
 @pytest.mark.parametrize("feature", UNIQUE, ids=lambda feature: feature.name)
@@ -33,6 +35,7 @@ def test_the_table_has_a_line_for_each_feature():
         return [common | {"size": size, "seconds": each} for size, each in pairs]
 
     table = rows("a", "torchal", 0.00123, 0.456) + rows("a", "b", 2, 31.4) + rows("c", "", 1, 1)
+    table = merged(rows("c", "", 9, 9) + rows("gone", "", 9, 9) + table[:4], table[4:], [*"abc"])
     assert markdown(table).splitlines()[2:] == [
         "| a | 10 / 1,000 rows | 1.2 ms / 0.46 s | 1,200 | b | 2 s / 31 s | 1,200 |",
         "| c | 10 / 1,000 rows | 1 s / 1 s | 1,200 |  |  |  |",

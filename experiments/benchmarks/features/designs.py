@@ -2,6 +2,7 @@
 
 import io
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,25 @@ def mixture(components: int, random: Random) -> Jobs:
     return {"torchal": lambda: tal.exact_design(model, region, tal.IOptimal(), runs).efficiency}
 
 
+def many_factors(factors: int, random: Random) -> Jobs:
+    model, box = quadratic(factors), tal.Box([-1] * factors, [1] * factors)
+    return {"torchal": lambda: tal.optimal_design(model, box).value}
+
+
+def screen(factors: int, random: Random) -> Jobs:
+    model, box = tal.Model(nn.Linear(factors, 1), tal.Gaussian()), tal.Box([-1] * factors, 1)
+    return {"torchal": lambda: tal.exact_design(model, box, n=factors + 1).efficiency}
+
+
+def split_plot(plots: int, random: Random) -> Jobs:
+    """Four runs to a plot, and one factor that is hard to change."""
+    names = [f"x{i}" for i in range(3 if plots < 10 else 5)]
+    model = tal.Model(tal.ResponseSurface(names, degree=2), tal.Gaussian())
+    box = tal.Box([-1] * len(names), 1)
+    job = partial(tal.exact_design, model, box, n=4 * plots, groups=plots, shared=names[:1])
+    return {"torchal": lambda: job().value}
+
+
 def scored(runs: int, random: Random) -> Jobs:
     model, plan = growth_model(2.0), random.uniform(0, 30, runs)
     return {"torchal": lambda: tal.score(model, plan, tal.Box(0, 30)).efficiency}
@@ -91,6 +111,9 @@ FEATURES = [
     Feature("`optimal_design` with `over=`", "candidates", (16, 3000), robust, "efficiency"),
     Feature("`exact_design` on `Points`", "runs", (14, 200), exact, "det^(1/d)"),
     Feature("`exact_design`, a constrained mixture", "components", (3, 8), mixture, "efficiency"),
+    Feature("`optimal_design`, many factors", "factors", (8, 16), many_factors, "log det"),
+    Feature("`exact_design`, a screen", "factors", (7, 47), screen, "efficiency"),
+    Feature("`exact_design`, a split plot", "plots", (6, 24), split_plot, "log det"),
     Feature("`score`", "runs", (12, 10_000), scored, "efficiency"),
     Feature("`plot.sensitivity`", "factors", (1, 2), picture),
 ]

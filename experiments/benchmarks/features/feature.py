@@ -42,8 +42,8 @@ class Feature(NamedTuple):
     outcome: str = ""
 
 
-def measure(feature: Feature, tool: int, seed: int) -> tuple[str, float, list[Run]] | None:
-    """The name of the tool with this number, its first call's seconds, and its best at each size.
+def measure(feature: Feature, tool: int, seed: int) -> tuple[str, float, list[Run], bool]:
+    """This tool's name, its first call's seconds, its best at each size, and if it is the last.
 
     Sizes rise, so the process's peak memory after each one belongs to that size.
     """
@@ -51,8 +51,6 @@ def measure(feature: Feature, tool: int, seed: int) -> tuple[str, float, list[Ru
     for size in feature.sizes:
         torch.manual_seed(seed)
         jobs = feature.jobs(size, np.random.default_rng([seed, size]))
-        if tool >= len(jobs):
-            return None
         name, job = list(jobs.items())[tool]
         first = first or _once(job).seconds
         tries = [_once(job)]
@@ -60,7 +58,7 @@ def measure(feature: Feature, tool: int, seed: int) -> tuple[str, float, list[Ru
             tries.append(_once(job))
         runs.append(tries[0]._replace(seconds=min(run.seconds for run in tries)))
     assert first is not None
-    return name, first, runs
+    return name, first, runs, tool == len(jobs) - 1
 
 
 def launch(command: Sequence[object], folder: Path | None = None) -> tuple[Run, str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import torchal as tal
+from experiments.benchmarks.features.assays import DOSES, plate
 from experiments.benchmarks.features.feature import Feature, Jobs, Random, Run, launch
 from experiments.benchmarks.features.fits import GROWTH, GROWTH_START, growth, growth_data
 
@@ -116,7 +117,18 @@ def fit_a_file(rows: int, random: Random) -> Jobs:
     }
 
 
+def fit_a_plate(compounds: int, random: Random) -> Jobs:
+    scratch = tempfile.TemporaryDirectory()
+    names, doses = np.repeat(np.arange(compounds), len(DOSES)), np.tile(DOSES, compounds)
+    table = np.stack([names, doses, plate(compounds, random).flatten()], 1)
+    file, header = "plate.csv", "compound,dose,y"
+    np.savetxt(Path(scratch.name, file), table, "C%d,%.5g,%.5g", header=header, comments="")
+    options = shlex.split("--curve ic50 --input dose --response y --by compound")
+    return {"torchal": lambda: python("-m", "torchal", "fit", Path(scratch.name, file), *options)}
+
+
 FEATURES = [
     *(Feature(f"Study: {name}", "runs a round", (12, 960), partial(step, name)) for name in STEPS),
     Feature("`torchal fit`", "rows", (30, 1_000_000), fit_a_file),
+    Feature("`torchal fit --by`", "compounds", (4, 200), fit_a_plate),
 ]

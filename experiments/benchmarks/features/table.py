@@ -1,12 +1,27 @@
-"""The measurements as the Markdown table of the performance page."""
+"""The measurements, as a file that is renewed by parts and as the performance page's table."""
 
+import csv
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 
 from experiments.common import Row
 
 _HEADINGS = ("Feature", "Sizes", "torchal", "MB", "Beside", "Its time", "MB")
+
+
+def read(file: Path) -> list[Row]:
+    rows = csv.DictReader(file.read_text().splitlines()) if file.exists() else ()
+    kinds = {"size": int, "seconds": float, "peak_mb": int}
+    return [row | {key: kind(row[key]) for key, kind in kinds.items()} for row in rows]
+
+
+def merged(old: Sequence[Row], new: Sequence[Row], names: Sequence[str]) -> list[Row]:
+    """The rows of the features with these `names`, in that order. New ones replace old ones."""
+    kept = set(names) - {row["feature"] for row in new}
+    rows = [*(row for row in old if row["feature"] in kept), *new]
+    return sorted(rows, key=lambda row: names.index(row["feature"]))
 
 
 def markdown(rows: Sequence[Row]) -> str:
