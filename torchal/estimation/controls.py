@@ -67,11 +67,11 @@ def _link_of(model: BoundModel) -> LinkName | None:
 def with_controls(model: BoundModel, data: Observations) -> BoundModel:
     """The model, made to take any rows at which it gives no chance at all of a response."""
     trials = traits_of(model).trials
-    if trials is None or model.is_linear or BACKGROUND in model.shapes or not _link_of(model):
+    if trials is None or BACKGROUND in model.shapes or not _link_of(model):
         return model
-    theta = torch.stack([model.start, model.start * 1e-3])  # an overflow is gone at the second
-    outputs = fitted_outputs(model, data.x.expand(2, *data.x.shape[1:]), theta)
-    untreated = (outputs == -torch.inf).all(0, keepdim=True)
+    untreated = fitted_outputs(model, data.x, model.start[None]) == -torch.inf
+    if untreated.any():  # an overflow is gone with smaller parameters
+        untreated &= fitted_outputs(model, data.x, model.start[None] * 1e-3) == -torch.inf
     if not untreated.any() or untreated.all():
         return model
     tries = data.scaled(untreated.to(data.y))

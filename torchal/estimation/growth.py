@@ -27,6 +27,8 @@ _MOST_ROUNDS = 12
 _NODES = 9
 _SHOWN, _CLEAR = 3.84 / 2, 6.63 / 2
 """Gains in log-likelihood that chance gives in 2.5% and in 0.5% of fits to even noise."""
+_LEAST_SPARE = 5
+"""With fewer responses beyond the parameters, chance gives far more."""
 _FLOORS = math.log(0.01), math.log(3)
 """As shares of the greatest mean. A lower one would let a reading near 0 take all the weight."""
 
@@ -130,7 +132,8 @@ def with_growth(constant: "Fit", stated: Likelihood) -> "Fit":
         return constant
     power, floor = stated.growth
     fit, choosing = constant, power == "choose"
-    for _ in range(_MOST_ROUNDS if constant._has_residuals else 0):
+    is_too_few = choosing and int(constant._data.counted.sum()) - constant._rank < _LEAST_SPARE
+    for _ in range(_MOST_ROUNDS if constant._has_residuals and not is_too_few else 0):
         scatter = Scatter.of(fit, unbiased=choosing)
         if not (scatter.means.isfinite().all() and scatter.means.any()):
             break
@@ -138,7 +141,7 @@ def with_growth(constant: "Fit", stated: Likelihood) -> "Fit":
         if choosing and fit is constant and not found.gain > _SHOWN:
             break
         before, means = fit._model.likelihood.noise_variance(scatter.means), scatter.means
-        change = (found.likelihood.noise_variance(means) / before).log().std()
+        change = (found.likelihood.noise_variance(means) / before).expand_as(means).log().std()
         if not change > (0.05 if choosing else 1e-4):
             break
         again = fit._refitted(found.likelihood)

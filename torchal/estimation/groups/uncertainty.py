@@ -67,12 +67,13 @@ class MixedUncertainty(Uncertainty):
     """
 
     _model: GroupedModel
+    _always_profiles = True
 
     def __init__(
         self, model: GroupedModel, data: Observations, fit: Estimate, covariance: MixedCovariance
     ) -> None:
         super().__init__(model, data, fit, covariance)
-        self._has_profile, places = True, model.places[0, model.random]
+        places = model.places[0, model.random]
         sds = covariance.sds * self._theta.where(model.positive, 1.0)[places]
         self._between = torch.zeros_like(self._theta).index_copy(0, places, sds) ** 2 / len(
             model.labels

@@ -32,18 +32,21 @@ Evaluate = Callable[[Tensor], tuple[Tensor, Tensor]]
 class Uncertainty:
     """One fit's errors and intervals, with bounds and runaway parameters allowed for."""
 
+    _always_profiles = False
+    """Whether the fit's objective has the shape of even a covariance that is given."""
+
     def __init__(
         self, model: BoundModel, data: Observations, fit: Estimate, known: Covariance | None = None
     ) -> None:
-        """A covariance that is `known` is not the objective's, which then gives no profile."""
         self._model, self._data, self._fit, self._theta = model, data, fit, fit.theta[0]
-        self._has_profile = known is None and data.weights is None and data.error_weights is None
+        is_own = known is None or self._always_profiles
+        self._has_profile = is_own and data.weights is None and data.error_weights is None
         self.covariance = covariance(model, data, fit) if known is None else known
         self.freedom = float(self.covariance.freedom)
         self._root = self.covariance.root[0]
         self._linear_errors = self.covariance.stderr(identity_like(self._root)[None])[0]
         self._runaway = torch.zeros_like(self._theta, dtype=torch.bool)
-        if known is None:
+        if is_own:
             errors = self._linear_errors[None]
             self._runaway = on_plateau(model, data, fit, self.covariance, errors)[0]
         self.errors = self._linear_errors.masked_fill(self._runaway, torch.inf)

@@ -110,6 +110,8 @@ class _Search:
         farthest = (_MOST_FOLDS + 3 * self.goals).where(self.logs, _FARTHEST * self.goals)
         self.farthest = farthest + home.nan_to_num(0, 0, 0).clamp(min=0)
         self._margins, self.is_regular = margins, margins < farthest
+        self.trusts_jumps = self.is_regular | (home > 0)
+        """Farther from the module's start, a jump may be a search that has lost a narrow valley."""
         self.rises = (margins / errors).fmax(0.8 * reaches).where(
             self.is_regular, reaches
         ).square() / 2
@@ -136,10 +138,11 @@ class _Search:
         (rows,) = torch.where(~usual & self.ends.isfinite())
         if len(rows) == 0:
             return rows
-        self.goals[rows] = 1.05 * self.ends[rows] + 0.05 * self.goals[rows]
+        beyond = 0.05 * (self.ends[rows] + self.goals[rows])
+        self.goals[rows] = self.ends[rows] + beyond.clamp(max=0.2).where(self.logs[rows], beyond)
         self.starts[rows], self.tensions[rows] = self.model.start, 0.0
         here = self._settled(rows, self.inside.theta[rows])[0]
-        lower = (here.height < 1) & (here.distance > 1.01 * self.ends[rows])
+        lower = (here.height < 1) & (here.distance > self.ends[rows].lerp(self.goals[rows], 0.1))
         self.inside.take(rows, lower, here)
         rows = rows[lower]
         self.starts[rows], self.goals[rows] = here.theta[lower], 2 * here.distance[lower]
@@ -161,9 +164,11 @@ class _Search:
         close = (
             sound & ((here.height - 1).abs() < _CLOSE) & ((newton / here.distance - 1).abs() < 0.05)
         )
-        stuck = sound & below & (here.distance - before.distance < 1e-3 * (goal - before.distance))
-        # Elsewhere a jump in the profile is only a search that has lost the valley.
-        bracket = high.where(self.is_regular[rows], torch.inf)
+        stuck = below & (here.distance - before.distance < 1e-3 * (goal - before.distance))
+        # A curve that steepens for ever meets a wall, which no search ends at and no spring passes.
+        walled = stuck & (tension * (goal - here.distance) > 4 * self.rises[rows])
+        stuck = stuck & sound | walled
+        bracket = low.where(walled, high).where(self.trusts_jumps[rows], torch.inf)
         self.ends[rows] = newton.where(
             close, low.where(stuck & self._on_a_bound(here.theta), bracket)
         )
