@@ -71,6 +71,46 @@ def test_both_sides_and_weights_agree_with_scipy(sd, power):
     assert fit.log_likelihood == pytest.approx(-best.fun)
 
 
+@pytest.mark.parametrize("scale", [None, 0.5])
+def test_students_t_agrees_with_scipy(scale):
+    y, sides = readings()
+    y[13], y[16], sides[16] = 2, 1, -1
+
+    def loss(p):
+        noise = scipy.stats.t(4, p[0] * np.exp(-p[1] * X), scale or p[2])
+        return -np.choose(sides + 1, [noise.logcdf(y), noise.logpdf(y), noise.logsf(y)]).sum()
+
+    best = scipy.optimize.minimize(loss, [10, 0.3, 0.5], method="Nelder-Mead", tol=1e-7)
+    fit = tal.fit(decay(tal.StudentT(scale=scale)), X, y, censored=sides)
+    assert list(map(float, fit.parameters.values())) == pytest.approx(best.x[:2], rel=1e-5)
+    assert fit.log_likelihood == pytest.approx(-best.fun)
+
+
+@pytest.mark.parametrize("likelihood", [tal.Gaussian(2), tal.StudentT(3, 2), tal.Poisson()])
+def test_a_tails_share_is_its_curvature(likelihood):
+    y, sides = torch.tensor([[5.0, 3.0], [-1, 1]], dtype=torch.float64)
+    output = likelihood.rough_output(y + sides / 2)
+    low, tail, high = (likelihood.tail(output + step, y, sides, 1.0) for step in (-1e-4, 0, 1e-4))
+    curvature = tail.share * likelihood.information(output)
+    torch.testing.assert_close(curvature, (high.slope - low.slope) / 2e-4)
+
+
+def test_counts_too_many_and_too_few_agree_with_scipy():
+    raw = np.random.default_rng(0).poisson(600 * np.exp(-0.5 * X))
+    y, sides = raw.clip(5, 300), (raw > 300).astype(int) - (raw < 5)
+
+    def loss(p):
+        law = scipy.stats.poisson(np.exp(p[0] + p[1] * X))
+        return -np.choose(sides + 1, [law.logcdf(y - 1), law.logpmf(y), law.logsf(y)]).sum()
+
+    best = scipy.optimize.minimize(loss, [6, -0.5], method="Nelder-Mead", tol=1e-7)
+    fit = tal.fit(tal.Model(tal.Polynomial(1), tal.Poisson()), X, y, censored=sides)
+    assert fit.parameters["coefficients"].tolist() == pytest.approx(best.x, rel=1e-5)
+    assert fit.log_likelihood == pytest.approx(-best.fun)
+    assert fit.outliers() == []
+    assert not fit.overdispersed
+
+
 def test_growing_noise_of_unknown_size_is_fitted_at_its_own_weights():
     y, sides = readings(1, 0.2)
     fit = tal.fit(decay(tal.Gaussian(power=1)), X, y, censored=sides)
@@ -120,7 +160,7 @@ def test_a_design_keeps_away_from_what_would_be_censored():
         (tal.Gaussian(), X > 6, "on which side"),
         (tal.Gaussian(), X, "censored holds 0.25 in row 0"),
         (tal.Gaussian(), -np.ones(32), "Every response is censored"),
-        (tal.Poisson(), -1 * (X > 6), "takes no censored readings"),
+        (tal.Binomial(3), -1 * (X > 6), "takes no censored readings"),
     ],
 )
 def test_bad_sides_are_refused(likelihood, sides, message):

@@ -61,32 +61,45 @@ class Observations:
 
     def loss(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
         """Each response's loss, (R, n, c), before its weight, and times any unknown dispersion."""
-        if self.censored is not None:
-            tail = self.tail(likelihood, outputs)
-            return likelihood.loss(outputs, self.y).where(self.censored == 0, tail.loss)
-        if (size := self.noise_scale) is None:
-            return likelihood.loss(outputs, self.y)
-        errors = (self.y - outputs) / size
-        return size.square() * likelihood.loss(torch.zeros_like(errors), errors)
+        if (size := self._rescaling(likelihood)) is None:
+            loss = likelihood.loss(outputs, self.y)
+        else:
+            errors = (self.y - outputs) / size
+            loss = size.square() * likelihood.loss(torch.zeros_like(errors), errors)
+        if self.censored is None:
+            return loss
+        return loss.where(self.censored == 0, self.tail(likelihood, outputs).loss)
 
     def slope(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
         """The derivative of that in the outputs."""
-        if self.censored is not None:
-            tail = self.tail(likelihood, outputs)
-            return likelihood.slope(outputs, self.y).where(self.censored == 0, tail.slope)
-        if (size := self.noise_scale) is None:
-            return likelihood.slope(outputs, self.y)
-        errors = (self.y - outputs) / size
-        return size * likelihood.slope(torch.zeros_like(errors), errors)
+        if (size := self._rescaling(likelihood)) is None:
+            slope = likelihood.slope(outputs, self.y)
+        else:
+            errors = (self.y - outputs) / size
+            slope = size * likelihood.slope(torch.zeros_like(errors), errors)
+        if self.censored is None:
+            return slope
+        return slope.where(self.censored == 0, self.tail(likelihood, outputs).slope)
 
     def tail(self, likelihood: Likelihood, outputs: Tensor) -> Tail:
         """In the units of `loss`. It means nothing for a response that is not censored."""
         assert self.censored is not None
         size = 1.0 if self.noise_scale is None else self.noise_scale
-        if self.precision is not None:
+        if self.precision is not None and self._is_normal(likelihood):  # it is an inverse variance
             size = size * self.precision.where(self.precision > 0, 1.0).rsqrt()
         loss, slope, share = likelihood.tail(outputs, self.y, self.censored, size)
         return Tail(loss * size**2, slope * size**2, share)
+
+    def _rescaling(self, likelihood: Likelihood) -> Tensor | None:
+        """The `noise_scale`, unless it cancels, as it does in a sum of squares."""
+        return None if self.noise_scale is None or self._is_normal(likelihood) else self.noise_scale
+
+    def _is_normal(self, likelihood: Likelihood) -> bool:
+        """Only censored data ask, since no others give normal noise a scale."""
+        return (
+            self.censored is not None
+            and likelihood.traits(self.y.shape[2], self.y.device).is_normal
+        )
 
     def informing(self, likelihood: Likelihood, outputs: Tensor) -> Tensor | None:
         """What multiplies each response's information: `scale`, less what censoring takes."""

@@ -78,6 +78,37 @@ def test_noise_free_groups_converge(count):
     assert fit.lack_of_fit() is None
 
 
+def ladders(seed, midpoint, sd):
+    """Two days' dilution series, fitted as one and as two."""
+    rng, days = np.random.default_rng(seed), np.arange(2).repeat(16)
+    dose = np.tile([0, 0, *100 / 2.0 ** np.arange(14)], 2)
+    y = 100 / (1 + dose / (midpoint * np.exp(sd * rng.normal(size=2))[days])) + rng.normal(0, 5, 32)
+    curve, random = tal.FourParameterLogistic(), {"EC50": tal.GroupSd(0.2, "prior")}
+    mixed = tal.fit(tal.Model(curve, tal.Gaussian(), random=random), dose, y, groups=days)
+    return tal.fit(tal.Model(curve, tal.Gaussian()), dose, y), mixed
+
+
+def test_a_very_potent_compound_does_not_become_a_step_at_the_lowest_dose():
+    pooled, mixed = ladders(1, 1e-3, 0.2)
+    assert mixed.parameters["slope"] < 2 * pooled.parameters["slope"]
+    assert mixed.derive("EC50").low < 1e-3 < mixed.derive("EC50").high
+
+
+def test_a_potency_that_runs_away_has_a_lower_limit_and_no_other():
+    for fit in ladders(4, 300, 0.1):
+        estimate, _, low, high = fit.derive("EC50")
+        assert (estimate > 1e5, high) == (True, math.inf)
+        assert float(low) == pytest.approx(29, rel=0.1)  # by a grid over the slope and the EC50
+
+
+def test_a_random_parameters_limits_carry_over_to_its_reciprocal():
+    _, fit = ladders(0, 1, 0.2)
+    own, inverse = fit.derive("EC50"), fit.derive(lambda p: 1 / p["EC50"])
+    assert [float(inverse.low), float(inverse.high)] == pytest.approx(
+        [1 / float(own.high), 1 / float(own.low)], rel=0.05
+    )
+
+
 def test_a_known_sd_of_0_is_the_pooled_fit():
     fit = tal.fit(line({"a": tal.GroupSd(0, "known")}), X, Y, groups=GROUPS)
     torch.testing.assert_close(

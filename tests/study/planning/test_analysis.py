@@ -202,6 +202,34 @@ def test_only_a_compound_that_shows_no_effect_is_called_inactive(
     assert status.goal_met is False
 
 
+def test_an_inactive_compound_may_have_readings_off_the_scale(tmp_path):
+    y = [v if v < 105 else ">105" for v in np.random.default_rng(0).normal(100, 5, 16)]
+    assert Study.create(tmp_path / "drug", data={"dose": DOSES, "response": y}).status().is_inactive
+
+
+def test_plates_that_differ_in_gain_do_not_reject_the_model(tmp_path):
+    study, noise = Study.create(tmp_path / "drug"), np.random.default_rng(0)
+    for gain in (0.85, 1, 1.15):
+        y = gain * viability(np.repeat(DOSES, 2), 0.5) + noise.normal(0, 2, 32)
+        study.add({"dose": np.repeat(DOSES, 2), "response": y}, again=True)
+    status = study.status()
+    assert status.goal_met
+    assert status.fit.group_sd["E0"] == pytest.approx(15, rel=0.35)
+
+
+def test_counts_that_were_too_many_are_fitted(tmp_path):
+    status = Study.create(
+        tmp_path / "plates",
+        model={"surface": "y ~ x"},
+        likelihood={"family": "poisson"},
+        settings={"x": "0 to 4"},
+        data={"x": range(6), "y": [">300", 200, 20, 2, "<0.5", "<0"]},
+    ).status()
+    assert status.fit.censored.tolist() == [1, 0, 0, 0, -1]
+    assert float(status.fit.parameters["x"]) == pytest.approx(-np.log(10), rel=0.03)
+    assert "Left out" in status.cautions[0]
+
+
 def test_an_ld50_study_takes_untreated_controls_of_which_some_die(tmp_path):
     study = Study.create(
         tmp_path / "beetles",

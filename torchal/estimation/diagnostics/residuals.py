@@ -55,6 +55,8 @@ def studentised(
         outputs = fits.outputs(model, data.x)
         deviance = 2 * weighed.loss(likelihood, outputs)
         sign = (weighed.y - likelihood.mean(outputs)).sign()
+        if data.censored is not None:
+            sign = sign.where(data.censored == 0, data.censored)
         if traits.is_choice:
             deviance, leverage = deviance.sum(2, keepdim=True), leverage.amax(2, keepdim=True)
             sign, counted = torch.ones_like(deviance), counted[..., :1]

@@ -51,8 +51,8 @@ def needs_scale(model: BoundModel, data: Observations) -> bool:
 def with_noise(model: BoundModel, data: Observations, noise: Noise) -> Observations:
     """The data as they count under this noise, in units of its dispersion."""
     if needs_scale(model, data):
-        # A censored reading takes its output's spread from the precision, just below.
-        spread = noise.spread if data.censored is None else 1.0
+        # Normal noise takes its output's spread from the precision, just below.
+        spread = 1.0 if traits_of(model).is_normal else noise.spread
         data = _with_scale(data, noise.dispersion[:, None] * spread)
     return data.sharpened(1 / noise.spread[:, None]) if differs_by_output(model) else data
 

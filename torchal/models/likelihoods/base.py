@@ -90,7 +90,7 @@ class Likelihood(ABC):
 
     def tail(self, output: Tensor, y: Tensor, side: Tensor, size: Tensor | float) -> Tail:
         """For readings below (`side` -1) or above (+1) y, with noise `size` times its own."""
-        raise ValueError(f"{self} takes no censored readings; use Gaussian(), on logs if need be.")
+        raise ValueError(f"{self} takes no censored readings; use Gaussian, StudentT or Poisson.")
 
     def check_settled(self) -> None:
         """Raise a ValueError if it has a setting that only `fit` can settle."""

@@ -1,8 +1,9 @@
-"""Normal readings of which only a limit is known."""
+"""Readings of which only a limit is known."""
 
 import math
 from typing import NamedTuple
 
+import scipy
 import torch
 from torch import Tensor
 
@@ -26,6 +27,28 @@ def normal_tail(gap: Tensor, rate: Tensor) -> Tail:
     hazard = inverse_mills_ratio(gap)
     share = torch.where(gap < -1e3, 1.0, hazard * (hazard + gap))
     return Tail(-torch.special.log_ndtr(gap), -hazard * rate, share)
+
+
+def student_tail(gap: Tensor, rate: Tensor, freedom: float) -> Tail:
+    """As `normal_tail`. A reading far on the wrong side, like any wild one, tells nothing."""
+    chance = gap.new_tensor(scipy.special.stdtr(freedom, gap.cpu().numpy()))  # torch has none
+    log_chance = chance.clamp(min=1e-300).log()
+    log_peak = -scipy.special.betaln(0.5, freedom / 2) - math.log(freedom) / 2
+    hazard = (log_peak - (freedom + 1) / 2 * (gap.square() / freedom).log1p() - log_chance).exp()
+    curvature = hazard * (hazard + (freedom + 1) * gap / (freedom + gap.square()))
+    return Tail(-log_chance, -hazard * rate, curvature.clamp(min=0) * (freedom + 3) / (freedom + 1))
+
+
+def poisson_tail(output: Tensor, y: Tensor, side: Tensor) -> Tail:
+    """For counts strictly below or above y, whose mean has the logarithm `output`."""
+    mean, edge = output.exp(), (y + (side > 0)).clamp(min=1)
+    chance = torch.igamma(edge, mean).where(side > 0, torch.igammac(edge, mean))
+    log_flow = edge * output - mean - edge.lgamma()
+    # Where the chance underflows, its terms fall off as a geometric series.
+    log_chance = chance.log().where(chance > 1e-250, log_flow - (edge - mean).abs().log())
+    hazard = (log_flow - log_chance).exp()
+    curvature = hazard * (hazard - side * (edge - mean))
+    return Tail(-log_chance, -side * hazard, curvature.clamp(min=0) / mean.clamp(min=1e-300))
 
 
 def expected_information(low: Tensor, high: Tensor, growth: Tensor | float) -> Tensor:

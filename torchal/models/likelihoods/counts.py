@@ -17,6 +17,7 @@ from torchal.models.arrays import (
     require_finite,
 )
 from torchal.models.likelihoods.base import Likelihood, refuse
+from torchal.models.likelihoods.censoring import Tail, poisson_tail
 from torchal.models.likelihoods.links import LINKS, LinkName
 from torchal.models.likelihoods.traits import Traits
 
@@ -152,6 +153,9 @@ class Poisson(Counts):
 
     def log_peak(self, output: Tensor, y: Tensor, precision: Tensor) -> Tensor:
         return _log_mode(y * precision)
+
+    def tail(self, output: Tensor, y: Tensor, side: Tensor, size: Tensor | float) -> Tail:
+        return poisson_tail(output, y, side)
 
     def mean(self, output: Tensor) -> Tensor:
         return output.exp()

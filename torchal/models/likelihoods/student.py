@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchal.models.arrays import Device, require_positive
 from torchal.models.likelihoods.base import Likelihood
+from torchal.models.likelihoods.censoring import Tail, student_tail
 from torchal.models.likelihoods.traits import Traits
 from torchal.numerics.quadrature import gauss
 
@@ -54,6 +55,10 @@ class StudentT(Likelihood):
     def log_peak(self, output: Tensor, y: Tensor, precision: Tensor) -> Tensor:
         log_beta = scipy.special.betaln(0.5, self.freedom / 2)
         return torch.full_like(y, -log_beta - math.log(self._width) / 2)
+
+    def tail(self, output: Tensor, y: Tensor, side: Tensor, size: Tensor | float) -> Tail:
+        rate = side / (size * (self.scale or 1.0))
+        return student_tail((output - y) * rate, rate, self.freedom)
 
     def mean(self, output: Tensor) -> Tensor:
         return output

@@ -98,7 +98,7 @@ class Analysis:
     def is_inactive(self) -> bool:
         """Whether the results stay at the untreated level up to the top of a curve's one input."""
         lab, fit = self.lab, self.pooled
-        if fit is None or self._limits or self.spare < 3 or not self.goal.is_set:
+        if fit is None or self.spare < 3 or not self.goal.is_set:
             return False
         if len(lab.inputs) > 1 or not self.needs_guesses or fit.x.max() < lab.candidates.max():
             return False

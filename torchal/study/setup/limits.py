@@ -29,7 +29,9 @@ class Detection:
     def __init__(self, recipe: Recipe, numbers: Array, readings: Iterable[Limit | None]) -> None:
         self._recipe, section = recipe, recipe.likelihood
         self._stated = {-1: section.lower_limit, 1: section.upper_limit}
-        self._seen = list(filter(None, readings)) if section.family == "gaussian" else []
+        self._counts = section.family == "poisson"
+        is_taken = self._counts or section.family == "gaussian"
+        self._seen = list(filter(None, readings)) if is_taken else []
         self._usual = {side: x for side, x in self._stated.items() if x is not None}
         for side in {each.side for each in self._seen} - set(self._usual):
             own = [each.value for each in self._seen if each.side == side]
@@ -44,6 +46,9 @@ class Detection:
         value = self._usual.get(reading.side) if reading.value is None else reading.value
         if value is None or not responses(self._recipe, [value]).isfinite().all():
             return None
+        if self._counts:  # under 0.5 is under 1, and nothing is under 0
+            value = reading.side * math.floor(reading.side * value)
+            return Limit(reading.side, value) if value >= (reading.side < 0) else None
         return Limit(reading.side, value)
 
     def censored(self, values: Array, sides: Sequence[int] | Array) -> Censored:
@@ -62,6 +67,8 @@ class Detection:
     @property
     def expected(self) -> tuple[float | None, float | None] | None:
         """The limits that later readings will have, on the model's scale: the latest ones."""
+        if self._counts:  # plans do not know what a count loses to a limit
+            return None
         latest = [Limit(-1, None), Limit(1, None), *self._seen]
         ends = {each.side: self._usual.get(each.side, each.value) for each in latest}
         ends |= {each.side: each.value for each in self._seen if each.value is not None}
