@@ -41,6 +41,7 @@ def each_alone(model: tal.Model, curve: Any, start: list[float], x: Any, y: np.n
     def by_torchal() -> float:
         return float(next(iter(tal.fit_many(model, x, y).stderr.values())).mean())
 
+    @np.errstate(invalid="ignore")  # it tries negative potencies
     def by_scipy() -> float:
         return np.mean(
             [scipy.optimize.curve_fit(curve, x, row, start)[1][0, 0] ** 0.5 for row in y]

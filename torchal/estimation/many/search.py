@@ -6,6 +6,7 @@ the whole search again only where their fit fails or stands out from the rest.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,13 @@ from torchal.estimation.solve.refinement import with_starting_signs
 from torchal.estimation.solve.starts import amplitudes_solved, starting_points
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import memory_budget, slices
-from torchal.numerics.optimiser.lbfgs import Status
+from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 from torchal.numerics.samplers import golden
 from torchal.numerics.streams import SharedStreams
 
 _PILOT = 64
+_NEAR_ENOUGH = 1e-12
+"""This leaves an estimate about 1e-5 of its error short."""
 _SLIGHT = 0.01
 """A gain in log-likelihood that moves no estimate by more than a seventh of its error."""
 _UNUSUAL = 3 * 1.48
@@ -83,13 +86,12 @@ class Search:
     def _as_good(self, pilot: Observations, best: Estimate) -> Route | None:
         """The cheapest route that settles nowhere worse than `best`, and seldom fails."""
         routes: list[Route] = []
+        if (settled := _converged(best)).any():
+            routes.append(partial(self._from_one, best.theta[settled].median(0).values))
         if FitPlan(self.model).model_starts_itself:  # which costs more than the fit does
-            if (settled := _converged(best)).any():
-                typical = best.theta[settled].median(0).values
-                routes.append(lambda data: self._from_one(data, typical))
-            routes.append(lambda data: self._from_restarts(data, 0))
+            routes.append(partial(self._from_restarts, restarts=0))
         else:
-            routes.append(lambda data: self._from_one(data, self.model.start))
+            routes.append(partial(self._from_one, self.model.start))
         for route in routes:
             fits = route(pilot)
             is_misled = _converged(fits) & _converged(best) & self._beats(pilot, best, fits)
@@ -105,11 +107,11 @@ class Search:
         solver = FitPlan.of(model, data).precise_solver(starts.shape[1], self.max_iterations)
         return estimate(model, data, starts, solver=solver)
 
-    def _from_one(self, data: Observations, theta: Tensor) -> Estimate:
+    def _from_one(self, theta: Tensor, data: Observations) -> Estimate:
         model, starts = self.model.without_data_start(), theta.expand(len(data.y), 1, -1)
         solved = amplitudes_solved(model, data, starts)
         # One that needs longer will have the whole search anyway.
-        solver = FitPlan.of(model, data).precise_solver(1, min(self.max_iterations, 100))
+        solver = LBFGS(_NEAR_ENOUGH, min(self.max_iterations, 100))
         return estimate(model, data, starts if solved is None else solved, solver=solver)
 
     def _beats(self, data: Observations, fits: Estimate, others: Estimate) -> Tensor:
