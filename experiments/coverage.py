@@ -25,8 +25,8 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def saturation(doses: np.ndarray, midpoint: float, slope: float) -> np.ndarray:
-    return 100 * doses / (midpoint + doses)
+def uptake(doses: np.ndarray, midpoint: float, slope: float) -> np.ndarray:
+    return -100 * np.expm1(-doses / midpoint)
 
 
 STUDIES = {
@@ -39,11 +39,11 @@ STUDIES = {
             "round": {"controls": [{"dose": 0, "runs": 2}]},
         },
     ),
-    "K": (
-        saturation,
+    "tau": (
+        uptake,
         {
-            "model": {"formula": "response ~ Vm*dose/(K + dose)"},
-            "parameters": {"Vm": 100, "K": "0.01 to 50"},
+            "model": {"formula": "response ~ top*(1 - exp(-dose/tau))"},
+            "parameters": {"top": 100, "tau": "0.01 to 50"},
             "settings": {"dose": LADDER[2:]},
         },
     ),

@@ -46,12 +46,6 @@ def grouped_fit(
     return MixedFit(data, mixed_estimate(data.filled(), start, beliefs), beliefs)
 
 
-def regrouped(pooled: Fit, groups: object, random: Mapping[str, GroupSd | None]) -> Fit:
-    """A fit without groups, made again with these `random` parameters."""
-    grouped = in_groups(pooled._model, pooled._data, groups, (), random)
-    return grouped_fit(*grouped, pooled._best, random)
-
-
 def _require_groups(labels: Sequence[Hashable], random: Mapping[str, GroupSd | None]) -> None:
     for name, sd in random.items():
         if len(labels) == 1 and (sd is None or sd.kind == "start"):

@@ -62,6 +62,9 @@ class MixedFit(GroupedFit):
     @cached_property
     def model(self) -> Model:
         model, beliefs = self._model.at(self._best.theta[0]), self._beliefs
+        marks = self._model.base.unflatten(self._model.base.positive)
+        logs = [name for name in beliefs.stated if name in marks and marks[name].all()]
+        model = replace(model, positive=list(dict.fromkeys([*model.positive, *logs])))
         if (beliefs.known | beliefs.has_prior).any():
             return replace(model, random=beliefs.stated)
         return replace(model, random={name: max(sd, 1e-100) for name, sd in self.group_sd.items()})

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
-from torchal.estimation.groups.fitting import regrouped
+from torchal.estimation.groups.fitting import grouped_fit, in_groups
 from torchal.estimation.growth import with_growth
 from torchal.estimation.result import Fit
 from torchal.estimation.solve.starts import linear_parameters
@@ -14,6 +13,7 @@ from torchal.models.group_sd import GroupSd
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
 from torchal.models.quantities import entry_names
+from torchal.numerics.optimiser.curvature import Limits
 
 MOST_VARYING = 6
 
@@ -42,13 +42,17 @@ class Variation:
         A plate's gain or background would pass for a wrong shape. So where the model is rejected,
         its heights may differ too, if that is all that was wrong.
         """
-        theta = pooled._best.theta[0, : len(self._places)]
+        theta, scales = pooled._best.theta[0, : len(self._places)], self._scales(pooled)
+        model = _with_positive(pooled._model, scales)
 
-        def under(variation: Variation) -> Fit:
-            random = variation.beliefs(theta, rows, float(pooled.sd or 1))
-            return with_growth(regrouped(pooled, rounds, random) if random else pooled, stated)
+        def under(sds: Mapping[str, float | None]) -> Fit:
+            random = self._beliefs(sds, theta, model.positive, rows, float(pooled.sd or 1))
+            if not random:
+                return with_growth(pooled, stated)
+            grouped = in_groups(model, pooled._data, rounds, (), random)
+            return with_growth(grouped_fit(*grouped, pooled._best, random), stated)
 
-        fit = under(self)
+        fit = under(self._sds)
         if not fit.group_sd or len(set(rounds)) < 2 or rejection(fit) is None:
             return fit
         marks = linear_parameters(self._model, rows[None], theta).tolist()
@@ -56,16 +60,51 @@ class Variation:
         sds = {**dict.fromkeys(heights), **self._sds}
         if not len(self._sds) < len(sds) <= MOST_VARYING:
             return fit
-        wider = under(Variation(self._model, sds, self._relative))
+        wider = under(sds)
         return wider if wider.converged and rejection(wider) is None else fit
 
-    def beliefs(self, theta: Tensor, rows: Tensor, noise: float) -> dict[str, GroupSd]:
+    def found(self, fit: Fit) -> Tensor:
+        """Each entry's sd in a fit that was `fitted`, in the entry's own units, (1, P)."""
+        theta, logs = fit._best.theta[0], fit._model.positive
+        return self._laid_out(fit.group_sd) * theta.where(logs, 1.0)[: len(self._places)]
+
+    def expected(self, theta: Tensor, rows: Tensor, noise: float) -> Tensor:
+        """The same before any fit, at each of `theta`, (S, P)."""
+        model = self._model
+        logs = model.positive | (self._laid_out(dict.fromkeys(self._relative, 1.0))[0] > 0)
+        beliefs = self._beliefs(self._sds, model.start, logs, rows, noise)
+        sds = self._laid_out({name: each.sd for name, each in beliefs.items()})
+        return sds * theta.abs().where(logs, 1.0)
+
+    def _scales(self, pooled: Fit) -> list[int]:
+        """The relative entries of a curve that both the guess and the data show to be positive.
+
+        A typed formula does not say so of its K, which still shifts by factors and not by amounts.
+        """
+        model, theta = self._model, pooled._best.theta[0]
+        places = [self._places[name] for name in self._relative if name in self._sds]
+        return [
+            place
+            for place in ([] if model.is_linear else places)
+            if not model.positive[place]
+            and model.start[place] > 0
+            and theta[place] > 3 * pooled._uncertainty.errors[place]
+        ]
+
+    def _beliefs(
+        self,
+        sds: Mapping[str, float | None],
+        theta: Tensor,
+        logs: Tensor,
+        rows: Tensor,
+        noise: float,
+    ) -> dict[str, GroupSd]:
         """For a fit near `theta`, (P,). `noise` is one run's, as a multiple of the model's."""
-        model, found = self._model, {}
-        sensitivity = model.information_root(theta[None], rows[None])[0].norm(dim=0)
-        for name, stated in self._sds.items():
+        sensitivity = self._model.information_root(theta[None], rows[None])[0].norm(dim=0)
+        found = {}
+        for name, stated in sds.items():
             place = self._places[name]
-            if model.positive[place]:
+            if logs[place]:
                 usual, unit = _LOG_SD, 1.0
             elif name in self._relative:
                 usual, unit = _LOG_SD, abs(float(theta[place]))
@@ -75,12 +114,21 @@ class Variation:
                 found[name] = GroupSd(sd, "prior" if stated is None else "known")
         return found
 
-    def spread(self, theta: Tensor, sds: Mapping[str, float]) -> Tensor:
-        """Those sds in the parameters' own units, at `theta`, (S, P)."""
-        spread = torch.zeros_like(theta)
-        for name, sd in sds.items():
-            spread[:, self._places[name]] = sd
-        return spread * theta.where(self._model.positive, 1.0)
+    def _laid_out(self, values: Mapping[str, float]) -> Tensor:
+        return self._model.start.new_tensor([[values.get(name, 0.0) for name in self._places]])
+
+
+def _with_positive(model: BoundModel, places: list[int]) -> BoundModel:
+    if not places:
+        return model
+    model = model.copy()
+    positive = model.positive.clone()
+    positive[places] = True
+    model.limits = Limits(
+        model.lower.where(~positive, model.lower.clamp(min=0)), model.upper, positive
+    )
+    model.is_bounded, (model.lower, model.upper, model.positive) = True, model.limits
+    return model
 
 
 def rejection(fit: Fit) -> float | None:

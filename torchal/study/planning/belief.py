@@ -202,11 +202,8 @@ class Outlook(Analysis):
     def _spread(self, theta: Tensor) -> Tensor:
         """Each parameter's sd between rounds, (S, P)."""
         if self.estimate is not None and self.fit is not None:
-            return self.variation.spread(theta, self.fit.group_sd)
-        beliefs = self.variation.beliefs(
-            self.lab.bound.start, self.lab.candidates, self.noise or 1.0
-        )
-        return self.variation.spread(theta, {name: each.sd for name, each in beliefs.items()})
+            return self.variation.found(self.fit)
+        return self.variation.expected(theta, self.lab.candidates, self.noise or 1.0)
 
     def _margins(self, theta: Tensor, root: Tensor, count: Any, rounds: Any) -> Tensor:
         bound, scale = self._limited
