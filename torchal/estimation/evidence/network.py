@@ -18,9 +18,9 @@ from torchal.numerics.optimiser.lbfgs import Status
 from torchal.numerics.streams import Streams
 
 _ROUNDS, _BRIEF_ROUNDS = 25, 9
-_THRIFT, _CAUTION = 0.9, 1.4
+_CAUTION = 1.4
 """Laplace's approximation takes the hidden units as given, though they too were fitted to the data.
-Uncorrected, the widths come out too large and the noise too small."""
+Uncorrected, the noise comes out too small."""
 _TEMPERING, _BRIEF_TEMPERING = 0.08, 0.03
 """The members' shares follow their evidence to this power, since that is known only roughly.
 In choosing inputs, the runners-up count for more: where they disagree is where to look."""
@@ -39,7 +39,7 @@ def network_estimate(
     )
     searches = by_layer(model, data, units, normal.expand(count, -1, -1))
     if FitPlan.of(model, data).affords_evidence:
-        corrections = () if model.is_linear else (_THRIFT, _CAUTION, True)
+        corrections = () if model.is_linear else (_CAUTION, True)
         tuner = Tuner(_BRIEF_ROUNDS if brief else _ROUNDS, *corrections)
         tuned = tuner.tune(model, data, units, searches)
     else:  # the last search is the one that keeps a trained module

@@ -21,6 +21,8 @@ _START, _ANCHOR = 0.6, 0.5
 With a mean of 0, spare units would fall silent, and could not be woken when the widths grow."""
 _FIRST_NOISE = 0.012
 """As a share of y's variance. From much more, all of a rough function is put down to noise."""
+_WARINESS = 4
+"""Smoother members begin with more, by this power, since noisy data would wreck all the others."""
 _PATIENCE = 0.4
 """A rough function takes many steps to find, and until then looks like noise."""
 _FIRST_WIDTH = 10.0
@@ -91,7 +93,10 @@ def by_layer(model: BoundModel, data: Observations, units: Units, normal: Tensor
     centre, normal = own.masked_fill(drawn, 0), normal * drawn * (not model.is_linear)
     point, anchor = centre + _START * widths * normal, _ANCHOR * normal
     entries = torch.broadcast_tensors(point, widths, centre, anchor, drawn, groups, families)
-    schedule = _FIRST_NOISE / roughness, (_PATIENCE * roughness).clamp(max=0.6)
+    schedule = (
+        _FIRST_NOISE / roughness.minimum(roughness**_WARINESS),
+        (_PATIENCE * roughness).clamp(max=0.6),
+    )
     fields = *(each.flatten(0, 1) for each in entries), *(each.repeat(count) for each in schedule)
     return Search(*fields)
 

@@ -33,6 +33,8 @@ _STEPS = 4
 _FIRST_DAMPING = 10.0
 _WIDENING, _QUIETING = 2.0, 2.5
 """The most that one update changes a width, and lowers the noise's variance."""
+_MOST_WIDENING = 30.0
+"""In all. A search that has taken noise for signal would run off, and never come back."""
 _INERTIA = 0.5
 """So many parameters' worth of weight keeps a family's width as it is, and a group's in step with
 its family's. That decides the widths that the data hardly see, such as a rare category's."""
@@ -65,12 +67,10 @@ class Tuner:
     """The settings of such searches."""
 
     rounds: int
-    thrift: float = 1.0
-    """Multiplies the widths that the evidence asks for."""
     caution: float = 1.0
     """Multiplies the noise's variance."""
-    levels: bool = False
-    """Whether to begin by taming parameters that would swamp y, or that it cannot hold."""
+    tames: bool = False
+    """Whether to hold back parameters that would swamp y, or that it cannot hold."""
 
     def tune(self, model: BoundModel, data: Observations, units: Units, searches: Search) -> Tuned:
         """Run an equal number of the `searches` on each data set."""
@@ -94,8 +94,9 @@ class Tuner:
             return outputs, units.chain(jacobian)
 
         linear = linearise(search.point)
-        if self.levels:
+        if self.tames:
             search = _levelled(model, data, search, noise, linear)
+        widest = (_MOST_WIDENING * search.widths).where(search.drawn & self.tames, torch.inf)
         for round_ in range(self.rounds):
             held = under_noise(model, data, noise, linear[0])
             rows, linear = _descend(model, *held, search, damping, linear, linearise)
@@ -109,7 +110,7 @@ class Tuner:
                 spent = posterior.variances(factors).view_as(data.y).sum(1)
             measured = noise_of(model, data, linear[0], spent, noise, always_pays=True)
             if round_ + 1 < self.rounds:
-                search = self._rescaled(search, determined)
+                search = self._rescaled(search, determined, widest)
                 is_patient = (round_ < self.rounds * search.patience) | (not has_noise(model))
                 most = most.where(is_patient, _WIDENING * noise.dispersion)
                 noise = self._toward(noise, measured, least, most)
@@ -131,15 +132,15 @@ class Tuner:
             torch.full_like(damping, self.rounds * _STEPS, dtype=torch.long),
         )
 
-    def _rescaled(self, search: Search, determined: Tensor) -> Search:
+    def _rescaled(self, search: Search, determined: Tensor, widest: Tensor) -> Search:
         """Each group's width moves toward the scatter of the parameters that the data determine."""
-        scatter = (self.thrift * (search.point - search.mean) / search.widths).square()
+        scatter = ((search.point - search.mean) / search.widths).square()
         change = torch.ones_like(scatter)
         for groups in (search.families, search.groups):
             pooled, count = _pooled(scatter, groups), _pooled(determined, groups)
             change = (pooled + _INERTIA * change) / (count + _INERTIA)
         factors = change.sqrt().nan_to_num(1.0).clamp(1 / _WIDENING, _WIDENING)
-        return search._replace(widths=search.widths * factors)
+        return search._replace(widths=(search.widths * factors).minimum(widest))
 
     def _toward(self, noise: Noise, measured: Noise, least: Tensor, most: Tensor) -> Noise:
         wanted = (self.caution * measured.dispersion).fmax(noise.dispersion / _QUIETING)

@@ -48,10 +48,10 @@ class FitPlan:
     def overfits(self) -> bool:
         """Whether a network's plain fit would follow the noise.
 
-        That goes on well past one response for each parameter. A search without Fisher matrices
-        needs more still, since it never settles where the data barely hold it.
+        That goes on well past one response for each parameter, and the longer the more spare units
+        there are to chase single rows.
         """
-        return self._responses < (2 if self.affords_fisher else 10) * self._parameters
+        return self._responses < min(max(self._parameters / 10, 2), 10) * self._parameters
 
     @property
     def affords_evidence(self) -> bool:
