@@ -21,9 +21,10 @@ _ROUNDS, _BRIEF_ROUNDS = 25, 9
 _CAUTION = 1.4
 """Laplace's approximation takes the hidden units as given, though they too were fitted to the data.
 Uncorrected, the noise comes out too small."""
-_TEMPERING, _BRIEF_TEMPERING = 0.08, 0.03
-"""The members' shares follow their evidence to this power, since that is known only roughly.
-In choosing inputs, the runners-up count for more: where they disagree is where to look."""
+_TEMPERING, _BRIEF_TEMPERING = 0.8, 0.25
+"""The members' shares follow their evidence to this power over the root of the rows, which
+is how its error grows. In choosing inputs, the runners-up count for more: where they disagree is
+where to look."""
 _LEAST_SHARE = 0.02
 """Of the leader's. A member with less is left out."""
 
@@ -47,11 +48,8 @@ def network_estimate(
         tuned = tuned_on_held_out_rows(model, data, units, searches)
 
     evidence, order = tuned.evidence.view(count, members).sort(descending=True, stable=True)
-    shares = (
-        ((_BRIEF_TEMPERING if brief else _TEMPERING) * (evidence - evidence[:, :1]))
-        .exp()
-        .nan_to_num(0)
-    )
+    power = (_BRIEF_TEMPERING if brief else _TEMPERING) / data.y.shape[1] ** 0.5
+    shares = (power * (evidence - evidence[:, :1])).exp().nan_to_num(0)
     shares[:, 0] = 1
     if isinstance(model.module, Average):  # or each refit would multiply its size
         shares[:, 1:] = 0
