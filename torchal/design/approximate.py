@@ -7,7 +7,6 @@ import torch
 
 from torchal.design.continuous.cloud import cloud_support, has_many_factors
 from torchal.design.continuous.support import free_support, is_large
-from torchal.design.continuous.thinning import thin
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.design import Design
 from torchal.design.groups import Groups, group_labels
@@ -15,6 +14,7 @@ from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Grid, Region, Space
 from torchal.design.weights.allocation import Optimum, Resources, allocate
+from torchal.design.weights.thinning import thin
 from torchal.models.arrays import Array, require_positive, require_same_index
 from torchal.models.model import Model
 

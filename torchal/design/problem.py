@@ -38,7 +38,7 @@ class Cells(NamedTuple):
     costs: Tensor
     """(K,)"""
 
-    def take(self, index: Tensor) -> "Cells":
+    def take(self, index: Tensor | slice) -> "Cells":
         return Cells(self.points[index], self.factors[:, index], self.costs[index])
 
     def join(self, other: "Cells") -> "Cells":

@@ -8,8 +8,10 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from torchal.design.continuous.peaks import Bounds, peaks_by_factor
+from torchal.design.continuous.ascent import Heights, ascend
+from torchal.design.continuous.peaks import Bounds, heights_of
 from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid
@@ -25,7 +27,7 @@ _MOST_NUMBERS = 2**25
 _GROWING_ROUNDS, _MAX_ROUNDS, _PATIENCE = 6, 60, 6
 _SHORT_LIST = 8192
 _GROWING_STEPS, _SETTLING_STEPS = 6, 120
-_SEARCHES = 192
+_SEARCHES, _SWEEPS = 192, 2
 
 
 def has_many_factors(problem: Problem) -> bool:
@@ -49,7 +51,7 @@ def cloud_support(
     # A full quadratic has up to P^2 / 5 moments to match, and positive weights need room.
     most = max(min(3 * size**2 // 4, _MOST_NUMBERS // grid.factors[:, 0].numel()), 4 * size)
     cloud, start = _first_cloud(problem, grid), None
-    bounds, gaps = Bounds(problem), [tolerance]
+    bounds, gaps = Bounds(), [tolerance]
     for number in range(_MAX_ROUNDS):
         is_grown = len(cloud.points) > 0.7 * most or number >= _GROWING_ROUNDS
         steps = _SETTLING_STEPS if is_grown else _GROWING_STEPS
@@ -63,8 +65,10 @@ def cloud_support(
         if is_grown or allocation.loss - allocation.bound < tolerance:
             parents = cloud.points[choose(runs, golden(_SEARCHES, runs.device, number))]
             origins = torch.cat([new.points[:_SEARCHES], parents])
-            peaks = peaks_by_factor(problem, region, origins, sensitivity, precision / 10)
-            new = problem.cells(peaks).join(new)
+            peaks = problem.cells(
+                _peaks(heights_of(problem, sensitivity), region, origins, precision)
+            )
+            new = peaks.join(new)
             bounds.add(allocation, max(float(sensitivity(each).max()) for each in (new, grid)))
             gaps.append(bounds.gap_after(peaks))
             has_stalled = len(gaps) > _PATIENCE + 1 and gaps[-1] > 0.7 * gaps[-1 - _PATIENCE]
@@ -102,3 +106,16 @@ def _offspring(
     first, second = cloud.points[choose(allocation.runs, draws[:, :2])].unbind(1)
     cells = problem.cells(first.where(draws[:, 2:] < 0.5, second))
     return cells.take(allocation.sensitivity(cells).topk(count).indices)
+
+
+def _peaks(heights: Heights, region: Grid, origins: Tensor, precision: float) -> Tensor:
+    """Where searches end that set one factor at a time to its best landmark, and then climb."""
+    points, each = origins, torch.arange(len(origins), device=origins.device)
+    tops = heights(points[:, None], each)[:, 0]
+    for column, values in _SWEEPS * list(enumerate(region.landmarks())):
+        proposals = points[:, None].repeat(1, len(values), 1)
+        proposals[..., column] = values.to(points.device)
+        found, best = heights(proposals, each).nan_to_num(0.0).max(1)
+        points = proposals[each, best].where((found > tops)[:, None], points)
+        tops = found.maximum(tops)
+    return points if region.is_listed else ascend(heights, region, points, precision / 10)[0]

@@ -1,11 +1,14 @@
 """Turning a cloud of support points into the few that it stands for."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from torchal.design.losses import transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
+from torchal.design.weights.allocation import Allocation, allocate
 from torchal.numerics.matching import distances, first_rows, nearest_rows
 
 
@@ -41,6 +44,36 @@ def merge_neighbours(
     return group, torch.where(region.allows(means)[:, None], means, points[leaders])
 
 
+def simplest(
+    problem: Problem,
+    region: Region,
+    support: Cells,
+    allocation: Allocation,
+    tolerance: float,
+    fine: float,
+) -> tuple[Cells, Allocation]:
+    """The fewest and neatest points that are as good, within half the `tolerance`."""
+    # Badly scaled inputs, such as a cubic in calendar years, leave rounding noise in every loss.
+    reference = problem.reference
+    condition = torch.linalg.matrix_norm(reference.root.abs() @ reference.basis.abs()).max()
+    limit = allocation.loss + max(tolerance / 2, min(1e-15 * float(condition), 1e-4))
+    for reach in (0.1, 1e-2, 1e-3, 1e-4, 1e-6):
+        (heavy,) = torch.where(allocation.runs > 1e-4 * reach * allocation.runs.sum())
+        runs = allocation.runs[heavy]
+        group, means = merge_neighbours(problem, region, support.take(heavy), runs, reach)
+        merged = problem.cells(tidy(problem, region, problem.cells(means)))
+        runs = runs.new_zeros(len(means)).index_add_(0, group, runs)
+        is_singular = (problem.information(merged, runs).rank < reference.rank).any()
+        if is_singular and problem.matrix.target is not None:
+            merged = problem.cells(_aligned(problem, region, merged.points), strict=False)
+        if problem.loss(merged, runs) < math.inf:
+            trial = allocate(problem, merged, allocation.sensitivity.resources, fine, runs)
+            if trial.loss < limit:
+                (used,) = torch.where(trial.runs > 0)
+                return merged.take(used), trial._replace(runs=trial.runs[used])
+    return support, allocation
+
+
 def tidy(problem: Problem, region: Region, cells: Cells) -> Tensor:
     """The points, with a grid point in place of each that cannot be told from one."""
     grid = region.cells(cells.points.device)[0][:, 0]
@@ -67,7 +100,7 @@ def distinguishable(problem: Problem, region: Region, cells: Cells, merit: Tenso
     return order[first_rows(keys[order])].sort().values
 
 
-def align(problem: Problem, region: Region, points: Tensor) -> Tensor:
+def _aligned(problem: Problem, region: Region, points: Tensor) -> Tensor:
     """Nudge a singular design's points until their factors span the target, by Gauss-Newton.
 
     Such a design estimates the target only if its points are exactly right.

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchal.design.continuous.climb import climb, slide
+from torchal.design.continuous.ascent import ascend
 from torchal.design.continuous.merging import merge_neighbours, same_levels, tidy
+from torchal.design.continuous.projection import inward, retract
 from torchal.design.exact.exchange import COST_ROUNDING, Rules, Terms, log_volume
 from torchal.design.losses import transform
 from torchal.design.problem import Cells, Problem
@@ -82,7 +83,7 @@ def _trials(region: Region, history: list[Tensor], heights: Tensor) -> Tensor:
         leap = 0.7 * pull - torch.tensordot(blend, before.lerp(after, 0.7), 1)
         moves += [leap, leap / 2, -leap]
     offsets = torch.stack(moves, 1) * region.continuous.to(pull.device)
-    steps = slide(region, points, offsets)
+    steps = retract(region, inward(region, points)[:, None], region.move(points[:, None], offsets))
     steps = steps.where(same_levels(region, points, peaks)[:, None, None], points[:, None])
     return torch.cat([torch.stack([peaks, alone]), steps.transpose(0, 1)])
 
@@ -125,4 +126,4 @@ def _best_moves(
         barred = ((sign != signs.prod()) | (change < -2)).any(0) | (extra > spare)
         return -terms.loss(moved).masked_fill(barred, math.inf)
 
-    return climb(heights, region, cells.points, tolerance)
+    return ascend(heights, region, cells.points, tolerance)

@@ -26,7 +26,8 @@ from torchal.numerics.matching import first_rows, nearest_rows, row_ranks, same_
 from torchal.prose import listed
 
 MAX_RUNS = 100_000
-_SHORTLIST = 8192
+_SHORTLIST, _COARSE_LIST = 8192, 512
+"""Candidates to anneal on. Where settings move later, fewer leave room for more chains."""
 _POLISH_GAIN = 0.1
 """A plan that is so far behind on the grid will not catch up by leaving it."""
 
@@ -177,7 +178,8 @@ class Search:
         plans = chosen[chains.runs[chains.loss.argsort(stable=True)[:8]]]
         if len(chosen) < len(ideal):
             everything = terms.lift(self.cells.factors)
-            plans[:1] = descend(terms, everything, self.rules, plans[:1], effort).runs
+            leaders = 1 if self.region is None else 4
+            plans[:leaders] = descend(terms, everything, self.rules, plans[:leaders], effort).runs
         return list(plans)
 
     def _least_volume(self, terms: Terms, plan: Tensor) -> Tensor | None:
@@ -205,10 +207,14 @@ class Search:
     def _shortlist(self, plan: Tensor, ideal: Tensor) -> Tensor:
         """The candidates to anneal on, in order."""
         count = len(ideal) - self.rules.has_blank
-        if count <= _SHORTLIST:
+        size = _SHORTLIST if self.region is None else _COARSE_LIST
+        if count <= size:
             return torch.arange(len(ideal), device=plan.device)
         scores = self.optimum.allocation.sensitivity(self.cells)[:count]
-        leaders = scores.topk(_SHORTLIST // 2).indices, best_of_blocks(scores[None], 1024)[0]
+        leaders = (
+            scores.topk(size // 2).indices,
+            best_of_blocks(scores[None], min(size // 2, 1024))[0],
+        )
         last = plan.new_tensor([len(ideal) - 1])
         return torch.cat([*leaders, plan, torch.where(ideal > 0)[0], last]).unique()
 

@@ -1,5 +1,6 @@
 """A user's rules on rows, called and checked."""
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -13,9 +14,12 @@ Constraint: TypeAlias = Callable[[Tensor], Array]
 """Maps rows, (n, inputs), to (n,) or (n, m): True, or a value of 0 or less, where allowed."""
 
 
-def meets(constraint: Constraint, rows: Tensor) -> Tensor:
+def excess(constraint: Constraint, rows: Tensor) -> Tensor:
+    """Each row's largest value. True counts as 0, and False as infinity."""
     answer = evaluate(constraint, rows, "constraint")
-    return (answer if answer.dtype == torch.bool else answer <= 0).all(1).view(rows.shape[:-1])
+    if answer.dtype == torch.bool:
+        answer = -answer.to(rows.dtype).log()
+    return answer.to(rows.dtype).nan_to_num(math.inf, math.inf).amax(1).view(rows.shape[:-1])
 
 
 def require_no_indicator(constraint: Constraint, rows: Tensor) -> None:

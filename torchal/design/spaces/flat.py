@@ -55,11 +55,6 @@ class Flat:
     def contains(self, rows: Tensor) -> Tensor:
         return (self._excess(rows).abs() < _ROUNDING).all(-1)
 
-    def directions(self) -> Tensor:
-        axes = ((self.high - self.low) * (self.scales > 0)).diag()
-        axes = axes[axes.any(1)]
-        return torch.linalg.svd(self.normals @ axes.T).Vh[len(self.levels) :] @ axes
-
     def project(self, rows: Tensor) -> Tensor:
         """The closest rows on the flat, or ones near it if the ends allow none."""
         low, high, scales = (each.to(rows.device) for each in (self.low, self.high, self.scales))

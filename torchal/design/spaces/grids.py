@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import layouts
-from torchal.design.spaces.constraints import Constraint, evaluate, meets
+from torchal.design.spaces.constraints import Constraint, evaluate, excess
 from torchal.design.spaces.flat import Flat
 from torchal.design.spaces.regions import GRID_SIZE, Region, gauss_nodes
 from torchal.models.arrays import Array, as_names, as_tensor, require_finite, require_positive
@@ -252,7 +252,7 @@ class Box(Grid):
 
 def _both(flat: Flat, constraint: Constraint | None, rows: Tensor) -> Tensor:
     is_on = flat.contains(rows)
-    return is_on if constraint is None else is_on & meets(constraint, rows)
+    return is_on if constraint is None else excess(constraint, rows).where(is_on, math.inf)
 
 
 def _checked(name: str, factor: Factor) -> Continuous | list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchal.design.spaces.constraints import Constraint, meets, require_no_indicator
+from torchal.design.spaces.constraints import Constraint, evaluate, excess, require_no_indicator
 from torchal.design.spaces.flat import Flat
 from torchal.design.spaces.space import Space
 from torchal.errors import DesignError
@@ -72,7 +72,19 @@ class Region(Space):
         """Which of the rows, (..., inputs), meet the constraint."""
         if self.constraint is None or rows.numel() == 0:
             return rows.new_ones(rows.shape[:-1], dtype=torch.bool)
-        return meets(self.constraint, rows)
+        answer = evaluate(self.constraint, rows, "constraint")
+        return (answer if answer.dtype == torch.bool else answer <= 0).all(1).view(rows.shape[:-1])
+
+    def excess(self, rows: Tensor) -> Tensor:
+        """By how much each row breaks the constraint: infinitely, if that only says no."""
+        if self.constraint is None:
+            return rows.new_zeros(rows.shape[:-1])
+        return excess(self.constraint, rows)
+
+    @cached_property
+    def has_values(self) -> bool:
+        """Whether the constraint says how far inside or outside it a row is."""
+        return bool((self.excess(self._grid[:GRID_SIZE]) < 0).any())
 
     def sample(self, count: int) -> Tensor:
         """Those of `count` evenly spread rows that meet the constraint, on the CPU."""
@@ -102,11 +114,46 @@ class Region(Space):
             return self.flat.move(origins, offsets)
         return self.project(origins + offsets)
 
-    def directions(self) -> Tensor:
-        """A basis, (k, inputs), of the ways that a row can move, each about a range long."""
-        if self.flat is not None:
-            return self.flat.directions()
+    def settled(self, rows: Tensor) -> Tensor:
+        """Rows within the ends and on the equalities. An input at or past an end is left on it."""
+        noise = 1e-12 * (self.high - self.low)
+        rows = rows.where(rows > self.low + noise, self.low)
+        rows = rows.where(rows < self.high - noise, self.high)
+        return rows if self.flat is None else self.flat.move(rows, rows.new_zeros(()))
+
+    @cached_property
+    def axes(self) -> Tensor:
+        """(k, inputs): a move across the range of each continuous input."""
         return (self.high - self.low).diag()[self.continuous]
+
+    @cached_property
+    def ruler(self) -> Tensor:
+        """(inputs, k): it turns a move into multiples of the `axes`."""
+        return self.axes.T / self.axes.square().sum(1)
+
+    def room(self, rows: Tensor) -> Tensor:
+        """(2, n, k): how far each row is from the upper and the lower ends, along the `axes`."""
+        return torch.stack([self.high - rows, rows - self.low]) @ self.ruler
+
+    def stencil(self, rows: Tensor, radii: Tensor) -> Tensor:
+        """(n, 1 + 2k, inputs): each row, and then `radii`, (n, k), up and down the `axes`."""
+        offsets = radii[..., None] * self.axes
+        return torch.cat(
+            [rows[:, None], self.move(rows[:, None], torch.cat([offsets, -offsets], 1))], 1
+        )
+
+    def differences(self, rows: Tensor, radii: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        """Slopes and minus curvatures, (n, k), from `values` on a `stencil`, and the sides, (2, n,
+        k), that had one. On equalities, the slopes are right but for a multiple of their normals.
+        """
+        sides = (values[:, 1:] - values[:, :1]).view(len(rows), 2, len(self.axes)).transpose(0, 1)
+        is_open = sides.isfinite() & (self.room(rows) >= radii)
+        up, down = sides.where(is_open, 0.0) / radii
+        return (
+            (up - down) / is_open.sum(0).clamp(min=1),
+            -(up + down) * is_open.all(0) / radii,
+            is_open,
+        )
 
     def snap(self, rows: Tensor) -> Tensor:
         """`project`, and then each input that has levels at its closest one."""
@@ -152,17 +199,19 @@ class Region(Space):
         if len(rows) >= _WALKERS / 2:
             return rows
         if len(rows) == 0:
-            rows = self._require_rows(self._grid if fallback is None else fallback, SAMPLE_SIZE)
-        # Metropolis walks from the few rows known, with steps of every scale.
+            rows = self._grid if fallback is None else fallback
+        # Metropolis walks, with steps of every scale. With no row known, values lead them inside.
+        rows = rows if len(rows) else self.faces()
         generator, inputs = np.random.default_rng(0), len(self.low)
-        rows = rows.repeat(-(-_WALKERS // len(rows)), 1)
+        rows = self._require_rows(rows, SAMPLE_SIZE).repeat(-(-_WALKERS // len(rows)), 1)
+        excess = self.excess(rows).clamp(min=0)
         for step in range(min(100 * inputs, 2000)):
             draws = torch.from_numpy(generator.random((2, len(rows))))
             trial = self._step(rows.clone(), step % inputs, *draws)
             inside = ((trial >= self.low) & (trial <= self.high)).all(1, keepdim=True)
-            trial = trial.where(inside, rows)
-            rows = trial.where(self.allows(trial)[:, None], rows)
-        return rows[:_WALKERS].unique(dim=0)
+            found = self.excess(trial := trial.where(inside, rows)).clamp(min=0)
+            rows, excess = trial.where((found <= excess)[:, None], rows), found.minimum(excess)
+        return self._require_rows(rows[excess == 0][:_WALKERS], SAMPLE_SIZE).unique(dim=0)
 
     def _step(self, rows: Tensor, column: int, place: Tensor, scale: Tensor) -> Tensor:
         """Change one input of `rows`, as likely one way as back, given two uniform draws each."""

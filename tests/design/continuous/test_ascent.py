@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torchal as tal
-from torchal.design.continuous.boundary import follow_ridges, rim
+from torchal.design.continuous.ascent import ascend
 
 QUADRATIC = "y ~ (a + b + c + d)**2 + I(a**2) + I(b**2) + I(c**2) + I(d**2)"
 
@@ -55,12 +55,13 @@ def test_no_edge_of_a_cut_cube_beats_the_bound(normals, limits, criterion):
     assert design.sensitivity(edges(normals, limits)).max() < 1 + 1e-6
 
 
-def test_the_rim_holds_the_corners_that_a_constraint_cuts():
-    region = cut_cube([[1, 2]], [1.37])
-    found = rim(region, region.cells()[0][:, 0])
-    assert region.allows(found).all()
-    for corner in ([1, 0.185], [-0.63, 1]):
-        assert (found - tensor(corner)).norm(dim=1).min() < 1e-12
+@pytest.mark.parametrize("judge", [lambda excess: excess <= 0, lambda excess: excess])
+def test_a_search_reaches_the_corners_that_a_constraint_cuts(judge):
+    region = tal.Box([-1, -1], 1, constraint=lambda x: judge(x[:, 0] + 2 * x[:, 1] - 1.37))
+    aims = tensor([[1, 0.5], [0.1, 1]])
+    starts = tensor([[0, 0], [0.3, -0.9]])
+    found, _ = ascend(lambda rows, own: (rows * aims[own, None]).sum(2), region, starts, 1e-13)
+    torch.testing.assert_close(found, tensor([[1, 0.185], [-0.63, 1]]), rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_search_follows_the_ridge_between_two_limits(region, start, aim, peak)
         assert region.allows(rows).all()
         return -5 * (rows - tensor(aim)).square().sum(-1)
 
-    found, _ = follow_ridges(heights, region, tensor([start]), 1e-13)
+    found, _ = ascend(heights, region, tensor([start]), 1e-13)
     torch.testing.assert_close(found[0], tensor(peak), rtol=0, atol=1e-4)
 
 
@@ -110,3 +111,21 @@ def test_awkward_regions_keep_their_support_inside(region):
     assert design.efficiency > 1 - 1e-6
     assert region.allows(design.points).all()
     torch.testing.assert_close(region.snap(design.points), design.points)
+
+
+def test_values_lead_to_a_region_that_no_sample_hits():
+    centre = tensor([0.31, 0.62, 0.17, 0.83, 0.44, 0.58])
+    speck = tal.Box([0] * 6, 1, constraint=lambda x: (x - centre).norm(dim=1) - 0.02)
+    offsets = speck.uniform().nodes - centre
+    assert offsets.norm(dim=1).max() <= 0.02
+    assert offsets.square().mean() == pytest.approx(0.02**2 / 8, rel=0.05)  # r^2 / (k + 2)
+
+
+def test_the_model_is_never_asked_outside_a_convex_region():
+    def cost(x):
+        assert (x.square().sum(1) <= 1 + 1e-12).all()
+        return 2 + x[:, 0]
+
+    disc = tal.Box([-1, -1], 1, constraint=lambda x: x.square().sum(1) <= 1)
+    model = tal.Model(torch.nn.Linear(2, 1), tal.Gaussian(sd=1.0))
+    assert tal.optimal_design(model, disc, cost=cost, budget=9, tolerance=1e-6).efficiency > 0.99999
