@@ -108,7 +108,9 @@ def test_a_weighted_fit_of_a_curve_and_its_plot(agree):
     agree(job)
 
 
-def test_many_fits(agree):
+def test_many_fits(agree, monkeypatch):
+    monkeypatch.setattr("torchal.estimation.many.search._FEW", 100)
+
     def job(device):
         x = 2 * uniform(12, device=device)
         y = x / (0.5 + x) + uniform(130, 12, device=device, seed=1) / 10

@@ -25,7 +25,7 @@ from torchal.models.derivatives.function import ModuleFunction
 from torchal.models.group_sd import Random, read_random
 from torchal.models.heads import is_linear_estimator, linear_head
 from torchal.models.likelihoods import Likelihood
-from torchal.numerics.chunks import slices, tile_size
+from torchal.numerics.chunks import halving_tiles, slices, tile_size
 from torchal.numerics.linalg import gram, root_of_tiles
 
 NARROW = 64
@@ -222,7 +222,7 @@ class BoundModel(ModuleFunction):
 
         With `jacobian=False` they are sized for a forward and a backward pass alone.
         """
-        count, outputs = len(self.start), self.output_count
+        count, outputs = self.start.shape[0], self.output_count
         inputs = math.prod(self.row_shape)
         if not jacobian and replicates == 1 and self.is_linear:
             width, least = max(count, inputs, 8 * outputs), 64
@@ -233,6 +233,8 @@ class BoundModel(ModuleFunction):
             width, least = max(8 * inputs, outputs, 128), 64
         capacity = max(tile_size(self.device) // width, least)
         capacity = min(capacity, self.most_rows(jacobian=jacobian))
+        if 0 < replicates * rows <= capacity:
+            return [slice(0, replicates)], [slice(0, rows)]
         return slices(replicates, capacity // rows), slices(rows, capacity)
 
     def information_root(self, theta: Tensor, x: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -257,6 +259,7 @@ class BoundModel(ModuleFunction):
         return torch.cat([root_of_tiles(partial(tiles, group)) for group in groups])
 
 
+@halving_tiles
 def fisher(model: Model, x: Array) -> Tensor:
     """The mean expected information per row of `x`, (P, P), at the module's current parameters.
 

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -15,6 +16,7 @@ Sampler = Callable[[np.random.Generator, int], np.ndarray]
 """Draws for a given number of replicates, along the first axis."""
 
 _BLOCK = 64
+_FEW = 1024
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Streams:
         return self._join(purpose, only_kept)
 
     def normal(self, purpose: str, *shape: int) -> Tensor:
+        if self.replicates == range(1) and math.prod(shape) <= _FEW:
+            return torch.tensor(_few_normals(self.seed, purpose, shape), device=self.device)
         return torch.special.ndtri(self.uniform(purpose, *shape))
 
     def _join(
@@ -70,6 +74,13 @@ class Streams:
             block = range(first, first + _BLOCK) if replicate else range(1)
             yield block
             replicate = block.stop
+
+
+@lru_cache(64)
+def _few_normals(seed: int, purpose: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Small fits ask for the same ones again and again, and seeding costs more than drawing."""
+    uniform = Streams(seed, range(1), torch.device("cpu")).uniform(purpose, *shape)
+    return torch.special.ndtri(uniform).numpy()
 
 
 class SharedStreams(Streams):

@@ -10,10 +10,16 @@ import torch
 from torch import nn
 
 import torchal as tal
+from torchal.estimation.many import search
 
 X = np.linspace(0.5, 6, 12)
 DECAY = tal.Formula("y ~ a*exp(-k*t)", {"a": 5.0, "k": 0.5})
 MODEL = tal.Model(DECAY, tal.Gaussian())
+
+
+@pytest.fixture(autouse=True)
+def pilots_early(monkeypatch):
+    monkeypatch.setattr(search, "_FEW", 100)
 
 
 def decays(count=4, sd=0.2):
@@ -187,7 +193,15 @@ def test_sets_that_one_start_misleads_still_reach_their_optimum(strays):
     fits = tal.fit_many(peak, t, y)
     assert fits.parameters["m"].numpy() == pytest.approx(centres[:, 0], abs=0.15)
     assert (fits.parameters["s"] > 0).all()
-    assert (fits[0].starts.shape[0] == 1) == (strays == 2)
+    assert len(fits[0].starts) == 1
+
+
+def test_twin_rates_keep_the_order_that_fit_gives_them():
+    random, t = np.random.default_rng(3), np.array([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24])
+    ka, ke = np.exp(random.normal(0, 0.7, (600, 1))), random.uniform(0.05, 0.3, (600, 1))
+    y = random.normal(8 * ka * (np.exp(-ke * t) - np.exp(-ka * t)) / (ka - ke), 0.3)
+    fits = tal.fit_many(tal.Model(tal.OneCompartment(dose=4), tal.Gaussian()), t, y)
+    assert (fits.parameters["ka"] > 0.97 * fits.parameters["ke"]).all()
 
 
 @pytest.mark.parametrize(

@@ -34,19 +34,17 @@ class Doubts(NamedTuple):
 
 
 def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
-    theta, weights = fits.theta, data.scaled(torch.ones_like(data.y))
+    theta = fits.theta
     outputs, effects = torch.empty_like(data.y), torch.zeros_like(theta)
     for tile in linearised(model, data, theta):
         outputs[tile.group, tile.part] = tile.outputs
-        effects[tile.group] += tile.factors().square().sum((1, 2))
+        effects[tile.group] += torch.linalg.vector_norm(tile.factors(), dim=(1, 2)).square_()
     idle = effects * theta.square().clamp(min=1) <= 1e-20 * _information(model, data, outputs)
 
     errors = data.y - model.likelihood.mean(outputs)
-    centred = _centred(data.y, weights)
-    shares = (weights * errors.square()).sum(1) / (weights * centred.square()).sum(1)
-    left = shares.nan_to_num(torch.nan, torch.nan).nanmean(1)
+    left = unexplained_share(data, errors)
     # Each parameter explains about one response's worth of pure noise.
-    explained = data.counted.sum((1, 2)) * (1 / left - 1)
+    explained = responses(data) * (1 / left - 1)
     trivial = (left > 0.5) & (explained < 3 * theta.shape[1] + 10)
 
     misses = idle.all(1)
@@ -54,22 +52,42 @@ def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
     if len(suspects):
         own = data[suspects]
         misses[suspects] = lack_of_fit(model, own, fits.select(suspects)).p_value < _CHANCE
-        misses[suspects] |= _in_runs(own, errors[suspects] * weights[suspects].sqrt())
+        misses[suspects] |= _in_runs(own, own.scaled_factors(errors[suspects, ..., None])[..., 0])
     adrift = trivial & misses
     if adrift.any():
         gaps = torch.minimum(theta - model.lower, model.upper - theta)
         held = (gaps <= 1e-8 * (theta - model.start).abs()) & ~model.positive
-        adrift &= ~held.any(1) & ~_follows(centred, _centred(data.y - errors, weights), weights)
+        adrift &= ~held.any(1) & ~_follows(data, data.y - errors)
     return Doubts(left, trivial, idle, misses, adrift)
 
 
-def _centred(values: Tensor, weights: Tensor) -> Tensor:
-    return values - (weights * values).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+def unexplained_share(data: Observations, errors: Tensor) -> Tensor:
+    """Of y's variance, (R,), as a mean over the outputs that have any."""
+    centred = _centred(data, data.y)
+    shares = _products(data, errors, errors) / _products(data, centred, centred)
+    return shares.nan_to_num(torch.nan, torch.nan).nanmean(1)
 
 
-def _follows(y: Tensor, means: Tensor, weights: Tensor) -> Tensor:
-    """Whether the centred fit moves with centred y, as does a line forced through the origin."""
-    both, own, total = ((weights * terms).sum(1) for terms in (y * means, means**2, y**2))
+def responses(data: Observations) -> Tensor | int:
+    """How many of each data set's count."""
+    return data.y[0].numel() if data.scale is None else data.counted.sum((1, 2))
+
+
+def _centred(data: Observations, values: Tensor) -> Tensor:
+    if data.scale is None:
+        return values - values.mean(1, keepdim=True)
+    return values - data.scaled(values).sum(1, keepdim=True) / data.scale.sum(1, keepdim=True)
+
+
+def _products(data: Observations, left: Tensor, right: Tensor) -> Tensor:
+    """Weighted, and summed over the rows, (R, c)."""
+    return torch.linalg.vecdot(data.scaled(left), right, dim=1)
+
+
+def _follows(data: Observations, means: Tensor) -> Tensor:
+    """Whether the fit moves with y, as does a line forced through the origin."""
+    y, means = _centred(data, data.y), _centred(data, means)
+    both, own, total = (_products(data, *pair) for pair in ((y, means), (means, means), (y, y)))
     return ((both.square() > 0.25 * own * total) & (own > 0.01 * total)).any(1)
 
 

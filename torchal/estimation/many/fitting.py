@@ -21,6 +21,7 @@ from torchal.estimation.responses import Errors
 from torchal.estimation.result import Fit
 from torchal.models.arrays import Array, require_count
 from torchal.models.model import Model
+from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.optimiser.lbfgs import Status
 from torchal.prose import listed
 
@@ -47,7 +48,7 @@ def fit_many(
 
     A set that `fit` would refuse spoils no other, and one warning lists all that did not converge.
 
-    Among hundreds of sets, 64 get `fit`'s whole search first. If one start does as well on those,
+    Of more than 500 sets, 64 get `fit`'s whole search first. If one start does as well on those,
     the others get restarts only where their fit fails or stands out. `restarts=` gives every set
     that many. Networks, untreated controls and a noise power to find take a search for each set.
     """
@@ -78,6 +79,7 @@ def fit_many(
     return fits
 
 
+@halving_tiles
 def _fitted(sets: DataSets, search: Search) -> Fits:
     model, batches = sets.model, list(sets.batches())
     adapted = [with_controls(model, _pooled(data)) for _, data in batches]

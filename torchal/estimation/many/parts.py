@@ -21,7 +21,6 @@ from torchal.estimation.solve.noise import differs_by_output, known_noise
 from torchal.estimation.summary import Summary, laid_out
 from torchal.estimation.uncertainty.covariance import Covariance, covariance
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import identity_like
 from torchal.numerics.optimiser.lbfgs import Status
 
 
@@ -100,7 +99,7 @@ class Batched(Part):
     @cached_property
     def _uncertainty(self) -> tuple[Covariance, Tensor]:
         found = covariance(self._model, self._data, self._fits)
-        errors = found.stderr(identity_like(found.root).expand_as(found.root))
+        errors = found.of_parameters()
         runaway = on_plateau(self._model, self._data, self._fits, found, errors)
         return found, errors.masked_fill(runaway, torch.inf)
 

@@ -1,17 +1,17 @@
 """The best fit of each of many data sets, without paying for `fit`'s restarts where none helps.
 
-A few sets get the whole search. If a single start does as well on them, the others get that, and
-the whole search again only where their fit fails or stands out from the rest.
+A few sets get the whole search. If a single start does as well on them, all get that, and the
+whole search only where their fit then fails or stands out from the rest.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchal.estimation.diagnostics.doubts import responses, unexplained_share
 from torchal.estimation.diagnostics.residuals import is_exact
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
@@ -19,15 +19,19 @@ from torchal.estimation.solve.pipeline import estimate
 from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.solve.refinement import with_starting_signs
 from torchal.estimation.solve.starts import amplitudes_solved, starting_points
+from torchal.estimation.uncertainty.covariance import covariance
 from torchal.models.model import BoundModel
-from torchal.numerics.chunks import memory_budget, slices
+from torchal.numerics.chunks import memory_budget, slices, tile_size
 from torchal.numerics.optimiser.lbfgs import LBFGS, Status
 from torchal.numerics.samplers import golden
 from torchal.numerics.streams import SharedStreams
 
-_PILOT = 64
-_NEAR_ENOUGH = 1e-12
-"""This leaves an estimate about 1e-5 of its error short."""
+_FEW, _PILOT = 500, 64
+"""So few sets all get the whole search in about the time that a pilot would save."""
+_BRIEF = 100
+"""A search that needs more iterations is left to the whole one."""
+_ROUGH, _NEAR_ENOUGH = 1e-6, 1e-12
+"""Tolerances that leave an estimate about 1e-2 and 1e-5 of its error short."""
 _SLIGHT = 0.01
 """A gain in log-likelihood that moves no estimate by more than a seventh of its error."""
 _UNUSUAL = 3 * 1.48
@@ -52,67 +56,75 @@ class Search:
     max_iterations: int
 
     def __call__(self, numbers: Tensor, data: Observations) -> Iterator[Solved]:
-        for found in self._searched(numbers, data):
-            yield found._replace(fits=with_starting_signs(self.model, found.data, found.fits))
-
-    def _searched(self, numbers: Tensor, data: Observations) -> Iterator[Solved]:
-        plan = FitPlan.of(self.model, data)
-        restarts = plan.restarts if self.restarts is None else self.restarts
-
-        def whole(data: Observations) -> Estimate:
-            return self._from_restarts(data, restarts)
-
-        quick = None
+        restarts = FitPlan.of(self.model, data).restarts if self.restarts is None else self.restarts
         may_save = self.restarts is None and restarts and not self.model.is_linear
-        if may_save and len(numbers) > 2 * _PILOT:
-            chosen = (len(numbers) * golden(_PILOT, numbers.device)).long()
-            quick = self._as_good(data[chosen], whole(data[chosen]))
-        if quick is None:
-            for part in self._chunks(data, restarts + 2):
-                yield Solved(numbers[part], data[part], whole(data[part]))
-            return
-        for part in self._chunks(data, 2):
-            first = Solved(numbers[part], data[part], quick(data[part]))
-            yield first
-            (doubtful,) = torch.where(_stands_out(self.model, first.data, first.fits))
-            for few in self._chunks(first.data[doubtful], restarts + 2):
-                own, before = first.data[doubtful[few]], first.fits.select(doubtful[few])
-                again = whole(own)
-                is_kept = _converged(before) & self._beats(own, before, again)
-                (new,) = torch.where(~is_kept)
-                if len(new):
-                    yield Solved(first.numbers[doubtful[few][new]], own[new], again.select(new))
+        if may_save and len(numbers) > _FEW:
+            brief = replace(self, max_iterations=min(self.max_iterations, _BRIEF))
+            pilot = data[(len(numbers) * golden(_PILOT, numbers.device)).long()]
+            best = brief._from_restarts(pilot, restarts, _ROUGH)
+            if route := brief._as_good(pilot, best, shares_x=data.x.stride(0) == 0):
+                usual = _order(best.theta[_converged(best)]).all(0)
+                for part in self._chunks(data, 2):
+                    yield (quick := Solved(numbers[part], data[part], route(data[part])))
+                    yield from self._mended(quick, usual, restarts)
+                return
+        for part in self._chunks(data, restarts + 2):
+            yield Solved(numbers[part], data[part], self._from_restarts(data[part], restarts))
 
-    def _as_good(self, pilot: Observations, best: Estimate) -> Route | None:
-        """The cheapest route that settles nowhere worse than `best`, and seldom fails."""
-        routes: list[Route] = []
-        if (settled := _converged(best)).any():
-            routes.append(partial(self._from_one, best.theta[settled].median(0).values))
-        if FitPlan(self.model).model_starts_itself:  # which costs more than the fit does
-            routes.append(partial(self._from_restarts, restarts=0))
-        else:
-            routes.append(partial(self._from_one, self.model.start))
-        for route in routes:
+    def _mended(self, quick: Solved, usual: Tensor, restarts: int) -> Iterator[Solved]:
+        """The whole search for doubtful fits, and for those that break the `usual` order."""
+        is_reordered = (usual > _order(quick.fits.theta)).any((1, 2))
+        (doubtful,) = torch.where(_stands_out(self.model, quick.data, quick.fits) | is_reordered)
+        for part in self._chunks(quick.data[doubtful], restarts + 2):
+            sets = doubtful[part]
+            data, before = quick.data[sets], quick.fits.select(sets)
+            again = self._from_restarts(data, restarts)
+            (new,) = torch.where(~(_converged(before) & self._beats(data, before, again)))
+            if len(new):
+                yield Solved(quick.numbers[sets[new]], data[new], again.select(new))
+
+    def _as_good(self, pilot: Observations, best: Estimate, shares_x: bool) -> Route | None:
+        """The cheapest route that settles nowhere but at `best`, and seldom fails."""
+        model, settled = self.model, _converged(best)
+        errors = covariance(model, pilot, best).of_parameters()
+        # From a degenerate fit, such as one whose two rates are equal, a search may go either way.
+        is_vague = (errors > best.theta.abs()) & (errors > 10 * errors.median(0).values)
+        sound = settled & ~is_vague.any(1)
+        for route in self._routes(pilot[sound], best.select(sound), shares_x):
             fits = route(pilot)
-            is_misled = _converged(fits) & _converged(best) & self._beats(pilot, best, fits)
-            if not is_misled.any() and 4 * (_converged(best) & ~_converged(fits)).sum() <= _PILOT:
+            # An optimum as good may be another one: two rates swapped, or a phase a turn away.
+            is_elsewhere = ((fits.theta - best.theta).abs() > errors / 2).any(1)
+            is_misled = _converged(fits) & settled & (self._beats(pilot, best, fits) | is_elsewhere)
+            if not is_misled.any() and 4 * (settled & ~_converged(fits)).sum() <= _PILOT:
                 return route
         return None
 
-    def _from_restarts(self, data: Observations, restarts: int) -> Estimate:
+    def _routes(self, known: Observations, fits: Estimate, shares_x: bool) -> Iterator[Route]:
+        """From the most like of the `known` sets' fits, from their median, or from the module."""
+        if len(fits.theta) > 1 and shares_x:
+            yield lambda data: self._from_one(data, fits.theta[_most_like(known.y, data.y)])
+        if len(fits.theta):
+            yield lambda data: self._from_one(data, fits.theta.median(0).values, rescaled=True)
+        if FitPlan(self.model).model_starts_itself:  # which costs more than the fit does
+            yield lambda data: self._from_restarts(data, 0)
+        else:
+            yield lambda data: self._from_one(data, self.model.start, rescaled=True)
+
+    def _from_restarts(self, data: Observations, restarts: int, tolerance: float = 0) -> Estimate:
         """Each set has the starts that `fit` would give it."""
         model = self.model
         streams = SharedStreams(self.seed, range(len(data.y)), model.device)
         starts = starting_points(model, data, streams, restarts, "starts", thorough=True)
         solver = FitPlan.of(model, data).precise_solver(starts.shape[1], self.max_iterations)
-        return estimate(model, data, starts, solver=solver)
+        solver = replace(solver, tolerance=max(solver.tolerance, tolerance))
+        return with_starting_signs(model, data, estimate(model, data, starts, solver=solver))
 
-    def _from_one(self, theta: Tensor, data: Observations) -> Estimate:
-        model, starts = self.model.without_data_start(), theta.expand(len(data.y), 1, -1)
-        solved = amplitudes_solved(model, data, starts)
-        # One that needs longer will have the whole search anyway.
-        solver = LBFGS(_NEAR_ENOUGH, min(self.max_iterations, 100))
-        return estimate(model, data, starts if solved is None else solved, solver=solver)
+    def _from_one(self, data: Observations, theta: Tensor, *, rescaled: bool = False) -> Estimate:
+        model, starts = self.model.without_data_start(), theta.expand(len(data.y), -1)[:, None]
+        solved = amplitudes_solved(model, data, starts) if rescaled else None
+        solver = LBFGS(_NEAR_ENOUGH, self.max_iterations, damping=1e-5)
+        fits = estimate(model, data, starts if solved is None else solved, solver=solver)
+        return with_starting_signs(model, data, fits)
 
     def _beats(self, data: Observations, fits: Estimate, others: Estimate) -> Tensor:
         is_close = others.objective - fits.objective <= _SLIGHT * fits.dispersion
@@ -129,18 +141,40 @@ def _converged(fits: Estimate) -> Tensor:
     return fits.status == Status.CONVERGED
 
 
+def _order(theta: Tensor) -> Tensor:
+    """Which parameters are about as large as which, or larger, (R, P, P). Twins swap in that."""
+    return theta[:, :, None] >= (theta - 0.02 * theta.abs())[:, None]
+
+
+def _most_like(known: Tensor, y: Tensor) -> Tensor:
+    """For each set's responses, the nearest `known` ones but its own: a trial must be fair."""
+    known, y = known.flatten(1).nan_to_num(), y.flatten(1).nan_to_num()
+    centre = known.median(0).values
+    known, y = known - centre, y - centre
+    lengths = y.square().sum(1, keepdim=True)
+    distances = torch.addmm(known.square().sum(1), y, known.T, alpha=-2)
+    return distances.masked_fill_(distances <= (1e-9 - 1) * lengths, torch.inf).argmin(1)
+
+
 def _stands_out(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     """The fits, (R,), that failed, or whose residuals are unusually large or smooth."""
-    data = data.filled()
-    weights = data.scaled(torch.ones_like(data.y))
-    errors = (data.y - model.likelihood.mean(fits.outputs(model, data.x))) * weights.sqrt()
-    centre = (weights * data.y).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-    squares, total = errors.square().sum((1, 2)), (weights * (data.y - centre) ** 2).sum((1, 2))
-    first = data.x.flatten(2)[: 1 if data.x.stride(0) == 0 else None, :, :1]
-    errors = errors.take_along_dim(first.argsort(dim=1, stable=True), 1)
-    smoothness = (errors[:, 1:] * errors[:, :-1]).sum((1, 2)) / squares
-    size = fits.objective / data.counted.sum((1, 2))
-    signs = torch.stack([size.log(), (squares / total).log(), smoothness])
+    data, parts = data.filled(), []
+    for group in slices(len(data.y), tile_size(model.device) // data.y[0].numel()):
+        own, found = data[group], fits.select(group)
+        errors = own.y - model.likelihood.mean(found.outputs(model, own.x))
+        share, size = unexplained_share(own, errors), found.objective / responses(own)
+        parts.append(torch.stack([size.log(), share.log(), _smoothness(own, errors)]))
+    signs = torch.cat(parts, 1)
     signs = signs - signs.nanmedian(1, keepdim=True).values
     is_unusual = (signs > _UNUSUAL * signs.abs().nanmedian(1, keepdim=True).values).any(0)
-    return ~_converged(fits) | (is_unusual & ~is_exact(model, data, fits))
+    (unusual,) = torch.where(is_unusual)
+    is_unusual[unusual] = ~is_exact(model, data[unusual], fits.select(unusual))
+    return ~_converged(fits) | is_unusual
+
+
+def _smoothness(data: Observations, errors: Tensor) -> Tensor:
+    """The correlation, (R,), between the errors of neighbours along the first input."""
+    errors = data.scaled_factors(errors[..., None])[..., 0]
+    first = data.x.flatten(2)[: 1 if data.x.stride(0) == 0 else None, :, :1]
+    errors = errors.gather(1, first.argsort(dim=1, stable=True).expand_as(errors))
+    return (errors[:, 1:] * errors[:, :-1]).sum((1, 2)) / errors.square().sum((1, 2))

@@ -45,6 +45,10 @@ class Covariance:
             undetermined |= ~self.information.determines(gradients)
         return errors.masked_fill(undetermined, torch.inf)
 
+    def of_parameters(self) -> Tensor:
+        """Their own errors, (R, P)."""
+        return self.stderr(identity_like(self.root).expand_as(self.root))
+
     def matrix(self, errors: Tensor) -> Tensor:
         """(R, P, P), with these `errors`, (R, P), squared. Beside an infinite one it is NaN."""
         lost = errors.isinf()
