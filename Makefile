@@ -32,7 +32,7 @@ cuda:
 # The pin is for this environment only; the package itself takes any torch from 2.11.
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable .
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[fast]"
 	touch $@
 
 .venv/installed-%: .venv/installed

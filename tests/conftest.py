@@ -7,6 +7,14 @@ import torch
 from tests import standin
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Generated code is kept out of the user's cache, by child processes too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHAL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     """The folder of public data sets, which are not part of the repository."""

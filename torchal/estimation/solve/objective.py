@@ -39,8 +39,9 @@ class Objective:
     """Of `gram_root`. With 1, a direction that the data miss gets a slight curvature, not none."""
 
     def __call__(self, point: Tensor, rows: Tensor, with_root: bool) -> Evaluation:
-        owners = self._owners(rows)
-        precision = self._precision(owners, point)
+        owners, precision = self._owners(rows), self.precision
+        if precision is not None:
+            precision = precision.expand_as(point) if owners is None else precision[owners]
 
         def tile(group: slice, part: slice, data: Observations) -> Evaluation:
             ridge = precision[group] if precision is not None and part.start == 0 else None
@@ -56,22 +57,20 @@ class Objective:
 
     def squared(self, point: Tensor, rows: Tensor, with_fisher: bool) -> Trial:
         """At `point`, (P, B), with Fisher matrices that are quicker than roots, and less exact."""
-        theta = point.T
         if not with_fisher:
-            return self(theta, rows, False).trial()
-        owners = self._owners(rows)
-        sums = self._over_tiles(
-            lambda group, _, data: self._bordered(theta[group], data),
-            torch.add,
-            owners,
-            len(rows),
-            True,
-        )
+            return self(point.T, rows, False).trial()
+        return trial_of(self.bordered(point, rows), point, self.precision_of(rows))
+
+    def bordered(self, point: Tensor, rows: Tensor) -> Tensor:
+        """The data's part of that, as `trial_of` takes it."""
+        theta = point.T
+
+        def tile(group: slice, _: slice, data: Observations) -> Tensor:
+            return self._bordered(theta[group], data)
+
+        sums = self._over_tiles(tile, torch.add, self._owners(rows), len(rows), True)
         bordered = (sums[0] if len(sums) == 1 else torch.cat(sums)).permute(1, 2, 0)
-        if is_long(*point.shape):
-            bordered = bordered.contiguous()
-        precision = self._precision(owners, theta)
-        return trial_of(bordered, point, None if precision is None else precision.T)
+        return bordered.contiguous() if is_long(*point.shape) else bordered
 
     @halving_tiles
     def _over_tiles(
@@ -97,10 +96,11 @@ class Objective:
         """None if there is one data set, which broadcasts."""
         return self.owners.index_select(0, rows) if self.data.y.shape[0] > 1 else None
 
-    def _precision(self, owners: Tensor | None, theta: Tensor) -> Tensor | None:
+    def precision_of(self, rows: Tensor) -> Tensor | None:
+        """(P, B)."""
         if self.precision is None:
             return None
-        return self.precision.expand_as(theta) if owners is None else self.precision[owners]
+        return self.precision.index_select(0, self.owners.index_select(0, rows)).T
 
     def _linearised(
         self, theta: Tensor, data: Observations, with_factors: bool = True

@@ -127,6 +127,21 @@ class FitPlan:
         return math.inf if self.model.is_looped or self._derivatives > 2**16 else self._derivatives
 
     @property
+    def can_compile(self) -> bool:
+        """The step's code grows as the cube of the parameters."""
+        return self._parameters <= 24 and not self.holds_fisher
+
+    def repays_compiling(self, searches: int, repeats: int) -> bool:
+        """Whether `repeats` batches of so many `searches` would take torch longer than that.
+
+        Both are rough seconds, of which only the ratio matters.
+        """
+        iterations = 1 if self.model.is_linear else 3 * self._parameters
+        each = 2.5e-4 + searches * (4e-7 + 2.5e-9 * self._derivatives)
+        compiling = 0.08 + (4e-4 if self.model.is_bounded else 1e-4) * self._parameters**3
+        return repeats * iterations * each > compiling
+
+    @property
     def has_layers(self) -> bool:
         shapes = self.model.shapes.values()
         return not self.model.is_linear and any(len(shape) > 1 for shape in shapes)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchal.estimation.compiled.choice import generated
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
 from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
@@ -92,13 +93,14 @@ class _Problem(NamedTuple):
         passes = 1 if plan.is_wide and traits_of(self.model).is_choice else 4
         owners = torch.arange(len(starts), device=starts.device)
         objective = Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
-        stages = Stages(objective, _rounding_floor(self.likelihood, self.data))
+        floor = _rounding_floor(self.likelihood, self.data)
         with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
             if sampled_root:
                 sampling = TorchWalker.of(self._with_sampled_root(objective))
-                found = stages.run(solver, sampling, starts[:, 0], owners)
+                found = Stages(objective, floor).run(solver, sampling, starts[:, 0], owners)
             else:
-                found = stages.best(starts, solver)
+                sums = generated(objective, starts, floor, solver)
+                found = Stages(objective, floor, sums).best(starts, solver)
         return Minimum._make(field.clone() for field in found)
 
     def _with_sampled_root(self, whole: Objective) -> walker.Objective:

@@ -6,7 +6,7 @@ matrices. A winner that is too ill-conditioned for those is finished with roots.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
 from torchal.numerics.optimiser.rivals import Field
 from torchal.numerics.optimiser.walker import TorchWalker, Walker
 
+if TYPE_CHECKING:
+    from torchal.estimation.compiled.walker import Sums
+
 _ROUGH = 1e-5
 _FAILED_PIVOT = SHIFT / 10
 
@@ -28,6 +31,8 @@ class Stages:
     """With one problem for each data set."""
     floor: Tensor
     """The value, (R,), that rounding leaves at a perfect fit."""
+    sums: "Sums | None" = None
+    """The objective as generated code."""
 
     def best(self, starts: Tensor, solver: LBFGS) -> Minimum:
         """Each data set's best minimum, from its `starts`, (R, S, P)."""
@@ -78,6 +83,8 @@ class Stages:
         return self.run(solver, walker, found.point, owners, spent=found.iterations)
 
     def _walker(self, owners: Tensor) -> Walker:
+        if self.sums is not None:
+            return self.sums.walker(owners)
         return TorchWalker(replace(self.objective, owners=owners).squared, self._plan.work)
 
     @cached_property

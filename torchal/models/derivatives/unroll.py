@@ -34,8 +34,15 @@ _FILLS = {
     "ones_like",
     "zeros_like",
     "new_empty",
+    "new_full",
     "new_ones",
     "new_zeros",
+}
+_REDUCTIONS = {
+    "sum": aten.add.Tensor,
+    "any": aten.logical_or.default,
+    "all": aten.logical_and.default,
+    "amax": aten.maximum.default,
 }
 # The same operations through torch's own bindings, which take half as long to call.
 _BINDINGS: dict[Any, Callable[..., Tensor]] = {
@@ -60,7 +67,7 @@ class _Instruction(NamedTuple):
     options: tuple[tuple[str, Any], ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """Maps one array per input scalar to one per output scalar; the arrays broadcast together."""
 
@@ -111,9 +118,18 @@ def unroll(
     return recorder.program(values), recorder.program(values + slopes)
 
 
+def record(function: Callable[..., Tensor], *examples: Tensor, most: int) -> Program:
+    """As `unroll`, for the values alone, in at `most` so many instructions."""
+    recorder = _Recorder(examples, most)
+    with recorder:
+        results = function(*examples)
+    return recorder.program(recorder.shadow(results).flatten().tolist())
+
+
 class _Recorder(DispatchMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], most: int = MAX_SCALARS) -> None:
         super().__init__()
+        self.most = most
         self.values: list[Tensor] = []  # a constant's value; for other registers, their dtype
         self.constants: dict[int, float] = {}
         self.instructions: dict[int, _Instruction] = {}
@@ -134,8 +150,8 @@ class _Recorder(DispatchMode):
         shadows = [self.shadow(item) for item in args]
         result = operation(*args, **options)
         for tensor in _tensors([result]):
-            _require_small(tensor)
-        if name in _MOVES or name == "sum":  # these convert first: True + True is 2 in a sum
+            self.require_small(tensor)
+        if name in _MOVES or name in _REDUCTIONS:  # these convert first: True + True is 2 in a sum
             shadows = [self.cast(item, result.dtype) for item in shadows]
         if operation is aten.view.dtype:
             raise NotImplementedError("it reinterprets bits")
@@ -161,9 +177,10 @@ class _Recorder(DispatchMode):
     def compute(self, operation: Any, args: list[Any], options: dict[str, Any]) -> Tensor | None:
         """The registers that hold the operation's result, if it is one that can be unrolled."""
         name = operation.overloadpacket.__name__
-        if name == "sum":
-            axes = args[1] if len(args) > 1 and args[1] else range(args[0].ndim)
-            return self.total(args[0], [axis % args[0].ndim for axis in axes])
+        if name in _REDUCTIONS:
+            axes = [args[1]] if len(args) > 1 and isinstance(args[1], int) else args[1:] and args[1]
+            axes = [axis % args[0].ndim for axis in axes or range(args[0].ndim)]
+            return self.total(args[0], axes, _REDUCTIONS[name])
         if name in ("mm", "bmm", "addmm", "mv", "dot") and not options:
             left, right = args[-2:]
             if right.ndim > 1:
@@ -189,9 +206,9 @@ class _Recorder(DispatchMode):
             return item
         return self.elementwise(CAST, [item], {"dtype": dtype})
 
-    def total(self, terms: Tensor, axes: list[int]) -> Tensor:
+    def total(self, terms: Tensor, axes: list[int], join: Any = aten.add.Tensor) -> Tensor:
         terms = terms.movedim(axes, list(range(len(axes)))).flatten(0, max(len(axes) - 1, 0))
-        return reduce(lambda *pair: self.elementwise(aten.add.Tensor, pair, {}), terms.unbind())
+        return reduce(lambda *pair: self.elementwise(join, pair, {}), terms.unbind())
 
     def elementwise(self, operation: Any, args: Sequence[Any], options: dict[str, Any]) -> Tensor:
         operands = torch.broadcast_tensors(*_tensors(args))
@@ -256,9 +273,12 @@ class _Recorder(DispatchMode):
         self.shadows[id(tensor)] = (tensor, shadow)
         return shadow
 
-    @staticmethod
-    def scalars(tensor: Tensor) -> Sequence[Tensor]:
-        _require_small(tensor)
+    def require_small(self, tensor: Tensor) -> None:
+        if tensor.numel() > self.most:
+            raise NotImplementedError("it is too large")
+
+    def scalars(self, tensor: Tensor) -> Sequence[Tensor]:
+        self.require_small(tensor)
         return tensor.detach().flatten().clone().unbind()
 
     def constant(self, value: Tensor) -> int:
@@ -269,7 +289,7 @@ class _Recorder(DispatchMode):
         return self.known[key]
 
     def allocate(self, value: Tensor) -> int:
-        if len(self.instructions) > MAX_SCALARS:
+        if len(self.instructions) > self.most:
             raise NotImplementedError("it is too long")
         self.values.append(value)
         return len(self.values) - 1
@@ -290,11 +310,6 @@ class _Recorder(DispatchMode):
                 steps.append((target, call, sources, set(sources) - needed))
                 needed.update(sources)
         return Program(registers, steps[::-1], results)
-
-
-def _require_small(tensor: Tensor) -> None:
-    if tensor.numel() > MAX_SCALARS:
-        raise NotImplementedError("it is too large")
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:

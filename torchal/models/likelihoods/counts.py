@@ -20,6 +20,7 @@ from torchal.models.likelihoods.base import Likelihood, refuse
 from torchal.models.likelihoods.censoring import Tail, poisson_tail
 from torchal.models.likelihoods.links import LINKS, LinkName
 from torchal.models.likelihoods.traits import Traits
+from torchal.numerics.branches import somewhere
 
 _MOST_SUMMED = 256
 """Up to this many trials, adding up the masses is faster than a search, and stays on the device."""
@@ -69,7 +70,7 @@ class Binomial(Counts):
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         log_p, log_q = LINKS[self.link].logs(output)
-        if self.trials == 1 and not y.frac().any():  # shares come only from `trials=` and `kl`
+        if self.trials == 1 and not somewhere(y.frac()):  # shares come only from `trials=` and `kl`
             return -torch.where(y > 0.0, log_p, log_q)
         share = y / self.trials
         return self.trials * (_half_deviance(log_p, share) + _half_deviance(log_q, 1 - share))

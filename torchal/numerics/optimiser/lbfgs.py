@@ -191,7 +191,7 @@ class _Record:
 
     def __init__(self, state: State, rivals: int) -> None:
         self._whole, self._shape, self._left = len(state.value), (-1, rivals), state
-        self._earlier, self._flat = state.value, state.negligible
+        self._earlier, self._flat = state.value, state.negligible.bool()
 
     def enter(self, state: State, rows: Tensor) -> None:
         """Keep what is needed of these `rows`, before some are taken out."""

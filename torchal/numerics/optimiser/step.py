@@ -220,7 +220,7 @@ def learned(state: State, trial: Trial, rules: Rules, refreshes: Tensor | None =
     accepted = running & (gain > 1e-4)
 
     # Damping acts once it rivals the curvature along the step, so raise it in that unit.
-    easing = (gain - 0.5).pow_(3.0).mul_(-8.0).add_(1.0).clamp_(min=1 / 3)
+    easing = (gain - 0.5).pow(3.0).mul_(-8.0).add_(1.0).clamp_(min=1 / 3)
     factor = torch.where(accepted, easing, state.growth)
     growth = (state.growth + state.growth).masked_fill_(accepted | negligible, 2.0)
     if held is not None:
