@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from torchal.estimation.diagnostics.lack_of_fit import LackOfFit, lack_of_fit
+from torchal.estimation.diagnostics.lack_of_fit import LackOfFit, Tests, lack_of_fit
 from torchal.estimation.diagnostics.residuals import (
     is_exact,
     is_overdispersed,
@@ -75,8 +75,7 @@ class Fit(Inference):
 
     def lack_of_fit(self) -> LackOfFit | None:
         """A test of the model's shape, or None if the data leave no room for one."""
-        tests = lack_of_fit(self._model, self._data, self._best, self._spent_on_groups)
-        statistic, freedom, spare, p_value, pure_error = map(float, tests)
+        statistic, freedom, spare, p_value, pure_error = map(float, self._shape_tests)
         if math.isnan(p_value) or self.separated or self._is_exact:
             return None
         return LackOfFit(statistic, int(freedom), spare, p_value, bool(pure_error))
@@ -138,6 +137,10 @@ class Fit(Inference):
     @property
     def _spent_on_groups(self) -> int:
         return 0
+
+    @cached_property
+    def _shape_tests(self) -> Tests:
+        return lack_of_fit(self._model, self._data, self._best, self._spent_on_groups)
 
     @cached_property
     def _residuals(self) -> Tensor:

@@ -22,8 +22,8 @@ _PILOT_PER_PARAMETER = 2
 _HEDGE_PERIOD = 5
 _ENSEMBLE_GROWTH = 1.25
 """An ensemble is fitted afresh or not at all, so it waits for this many times the labels."""
-_NEAR_ENOUGH = 1e-7
-"""A refit only steers the next picks. This leaves it about 1% of a standard error short."""
+_NEAR_ENOUGH = 0.03
+"""A refit only steers the next picks, so it may stop this many standard errors short."""
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,11 @@ class Sequential(Strategy):
 
         Such a fit can be a step, whose picks all fall on the step and so never show it to be wrong.
         """
+        if not fits.ridge.any():
+            return picks
         count = picks.shape[1]
         slots = torch.arange(batch.labels, batch.labels + count, device=picks.device)
         random = fits.ridge.any(1)[:, None] & (slots % _HEDGE_PERIOD == 0)
-        if not random.any():
-            return picks
         return picks.index_put((random,), self._at_random(setting, batch, count)[random])
 
     def _nodes(self, setting: Setting) -> Tensor:
@@ -150,7 +150,10 @@ class Sequential(Strategy):
         elif isinstance(last, _Refit) and batch.labels < 2 * last.searched:
             start, ridge = last.theta[:, None], last.fits.ridge
             repeats = setting.budget // self.batch * setting.solver.repeats
-            solver = replace(setting.solver, tolerance=_NEAR_ENOUGH, damping=1e-6, repeats=repeats)
+            tolerance = _NEAR_ENOUGH**2 / batch.data.y[0].numel()  # of a value near half that
+            solver = replace(
+                setting.solver, tolerance=tolerance, damping=1e-6, slight=0.1, repeats=repeats
+            )
             fits = estimate(setting.model, batch.data, start, ridge=ridge, solver=solver)
             return _Refit(batch.labels, fits, last.searched)
         fits = setting.fitter(batch, wary=True, brief=True)(batch.data, setting.starts(batch))
