@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from torch import nn
 
 import torchal as tal
@@ -32,6 +34,13 @@ COLOURS = {
     "Adam": common.ORANGE,
     "GP": common.GREEN,
     "active GP": common.PURPLE,
+}
+LEGENDS = {
+    "Auto": "torchal",
+    "SpaceFilling": "Its fit, evenly spread labels",
+    "Passive": "Its fit, random labels",
+    "Adam": "Adam, evenly spread labels",
+    "GP": "Gaussian process, the same",
 }
 ALL = ("Auto", "SpaceFilling", "Adam", "GP", "active GP")
 FAMILIES = {"standard": STANDARD, "applied": APPLIED, "held-out": HELD_OUT}
@@ -98,6 +107,10 @@ def cases(part: str) -> Iterator[tuple[str, str, Callable[[int], Iterator[common
         yield "two outputs", "robot arm", partial(run, of(ROBOT_ARM))
         for name in SHAPE_TASKS:
             yield "three classes", name, partial(run, of(STANDARD[name], 0.3, classes=3))
+    if part == "curve":
+        for budget in (25, 50, 100, 200):
+            run = partial(trial, of(STANDARD["piston"]), methods=list(LEGENDS), budget=budget)
+            yield f"piston, {budget}", "A piston's cycle time, from 7 inputs", run
     if part == "real":
         for name, budget in product(("diamonds", "bikeshare"), (50, 100, 200)):
             task, methods = partial(tasks.recorded, name), list(STRATEGIES)
@@ -116,20 +129,34 @@ def summary(table: pd.DataFrame) -> Iterator[common.Row]:
         yield {"group": group, **own, **trainings, **{f"over {k}": v for k, v in ratios.items()}}
 
 
+def draw_curves(table: pd.DataFrame) -> Figure:
+    groups = table.assign(error=np.log(table["error"])).groupby("task")
+    figure = Figure(figsize=(2.6 + 2.3 * len(groups), 2.9))
+    panels = figure.subplots(1, len(groups), squeeze=False)[0]
+    for axes, (name, rows) in zip(panels, groups, strict=True):
+        curves = np.exp(rows.pivot_table("error", "budget", "method", sort=False))
+        for method, curve in curves.items():
+            width = 2.2 if method == "Auto" else 1.2
+            axes.loglog(curve, "o-", color=COLOURS[method], lw=width, label=LEGENDS[method])
+        axes.set(title=name, xlabel="Labels")
+        axes.set_xticks(curves.index, curves.index)
+        axes.xaxis.set_ticks([], minor=True)
+        plain_ticks(axes.yaxis, (1, 1.5, 2, 3, 5, 7))
+    panels[0].set_ylabel("Test rms error, in sds")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def plain_ticks(axis: Axis, multiples: Sequence[float]) -> None:
+    axis.set_major_locator(LogLocator(subs=multiples))
+    axis.set_major_formatter("{x:g}")
+    axis.set_ticks([], minor=True)
+
+
 def draw(table: pd.DataFrame, part: str) -> Figure:
+    if table["budget"].nunique() > 1:
+        return draw_curves(table)
     errors = table.assign(error=np.log(table["error"]))
-    if part == "real":
-        figure = Figure(figsize=(6.4, 2.9))
-        for axes, (name, rows) in zip(figure.subplots(1, 2), errors.groupby("task"), strict=True):
-            curves = np.exp(rows.pivot_table("error", "budget", "method", sort=False))
-            for method, curve in curves.items():
-                axes.loglog(curve, "o-", color=COLOURS[method], label=method)
-            axes.set(title=name, xlabel="Labels", ylabel="Test rms error, in sds")
-            axes.set_xticks(curves.index, curves.index)
-            axes.xaxis.set_ticks([], minor=True)
-            axes.yaxis.set_minor_formatter("{x:.2g}")
-        axes.legend()
-        return figure
     means = errors.pivot_table(
         "error", "group" if part == "shapes" else "task", "method", sort=False
     )
@@ -140,6 +167,7 @@ def draw(table: pd.DataFrame, part: str) -> Figure:
         style = {"color": COLOURS[method], "markersize": 6 if own else 4, "zorder": 2 + own}
         axes.semilogx(column, column.index, "o" if own else "d", label=method, **style)
     axes.set(xlabel=f"Test rms error after {BUDGET} labels, in standard deviations")
+    plain_ticks(axes.xaxis, (1, 2, 5))
     axes.grid(axis="y", lw=0.3)
     axes.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=5, handletextpad=0, columnspacing=1)
@@ -162,7 +190,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = [*FAMILIES, "noise-free", "shapes", "real"]
+    parts = [*FAMILIES, "noise-free", "shapes", "real", "curve"]
     parser = common.parser(__doc__, replicates=5)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     main(parser.parse_args())
