@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 
-from torchal import cli
+from torchal import cli, demo
 from torchal.study import Study
 from torchal.study.setup.model import NAMED_CURVES
 
@@ -280,8 +280,8 @@ def test_init_writes_a_controls_numbers_as_numbers_though_a_label_may_be_one(tor
 
 
 def test_demo_draws_its_picture(torchal, monkeypatch):
-    monkeypatch.setattr("torchal.demo._REPLICATES", 20)
-    monkeypatch.setattr("torchal.demo._BUDGETS", (50,))
+    brief = [problem._replace(budgets=(12,), runs=2) for problem in demo._problems()]
+    monkeypatch.setattr(demo, "_problems", lambda: brief)
     assert "passive" in torchal("demo --plot here.png")
     assert Path("here.png").exists()
 

@@ -175,6 +175,6 @@ def test_an_absent_device_is_refused_before_any_work(name, capsys):
 
 def test_the_demo_shows_active_learning_ahead(tmp_path):
     lines = [line.split() for line in demo(tmp_path / "demo.png").splitlines() if "+-" in line]
-    assert len(lines) == 4
+    assert len(lines) == 7
     assert all(float(line[4]) < 0.75 * float(line[1]) for line in lines)
     assert (tmp_path / "demo.png").stat().st_size > 10_000

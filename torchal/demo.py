@@ -1,73 +1,96 @@
-"""Active against passive learning on Kanamori's cubic: `python -m torchal.demo`."""
+"""Active against passive learning, for Kanamori's cubic and a network: `python -m torchal.demo`."""
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import scipy.stats
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 
-from torchal.design import Bins
-from torchal.learning import ALA, Passive, Strategy, Trainer, risk, simulate
+from torchal.design import Bins, Box
+from torchal.learning import ALA, Auto, Passive, Risk, Strategy, Trainer, risk, simulate
 from torchal.models import Gaussian, Model, Polynomial
 
-_SD = 0.3
-_BUDGETS = (50, 100, 200, 400)
-_REPLICATES = 2000
-_POPULATION = scipy.stats.beta(5, 4)
-_STRATEGIES: dict[str, tuple[Strategy, str]] = {
-    "passive": (Passive(), "#555555"),
-    "active (ALA)": (ALA(Bins(0, 1, count=5)), "#0072B2"),
-}
+_COLOURS = ("#555555", "#0072B2")
+
+
+class _Problem(NamedTuple):
+    title: str
+    model: Model
+    truth: Callable[[Tensor], Tensor]
+    population: Any
+    axis: str
+    """The name of the first input."""
+    active: Strategy
+    budgets: tuple[int, ...]
+    runs: int
+
+    def trainers(self, budget: int) -> list[Trainer]:
+        return [Trainer(self.model, s, self.population, budget) for s in (Passive(), self.active)]
 
 
 def demo(picture: Path = Path("demo.png")) -> str:
-    """Draw the comparison in `picture`, and return it as a table."""
-    risks = {
-        name: [risk(_trainer(strategy, budget), _truth, _REPLICATES) for budget in _BUDGETS]
-        for name, (strategy, _) in _STRATEGIES.items()
-    }
-    figure = Figure(figsize=(11, 3.5), layout="constrained")
-    left, middle, right = figure.subplots(1, 3)
-    _draw_one_run(left, middle)
-    for name, (_, colour) in _STRATEGIES.items():
-        means, errors = zip(*((each.mean, each.stderr) for each in risks[name]), strict=True)
-        right.errorbar(_BUDGETS, means, errors, color=colour, marker="o", ms=4, label=name)
-    right.set(title=f"Risk over {_REPLICATES:,} runs", xlabel="labels", ylabel="mean KL divergence")
-    right.set_ylim(bottom=0)
-    right.legend(frameon=False)
+    """Draw the comparisons in `picture`, and return them as tables."""
+    figure = Figure(figsize=(9, 6.5), layout="constrained")
+    lines = ["Risk is the mean KL divergence from the truth, with its standard error. Low is good."]
+    for problem, (left, right) in zip(_problems(), figure.subplots(2, 2), strict=True):
+        risks = [
+            [risk(trainer, problem.truth, problem.runs) for trainer in problem.trainers(budget)]
+            for budget in problem.budgets
+        ]
+        _draw(problem, risks, left, right)
+        lines += _table(problem, risks)
     figure.savefig(picture, dpi=150)
-
-    lines = [
-        f"A cubic with noise sd {_SD} and inputs from Beta(5, 4). Risk is the mean KL divergence",
-        f"from the truth over {_REPLICATES:,} runs, with its standard error; lower is better.\n",
-        f"{'labels':>6}" + "".join(f"{name:>21}" for name in risks) + f"{'reduction':>12}",
-    ]
-    for budget, passive, active in zip(_BUDGETS, *risks.values(), strict=True):
-        cells = "".join(f"{each.mean:11.5f} +- {each.stderr:.4f}" for each in (passive, active))
-        lines.append(f"{budget:6}{cells}{1 - active.mean / passive.mean:12.0%}")
     return "\n".join([*lines, f"\nThe picture is in {picture}."])
 
 
-def _truth(x: Tensor) -> Tensor:
-    return 3 * x * (2 * x - 1) * (5 * x - 4)
+def _problems() -> list[_Problem]:
+    network = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1))
+    return [
+        _Problem(
+            "Kanamori's cubic, on Beta(5, 4)",
+            Model(Polynomial(degree=3), Gaussian(sd=0.3)),
+            lambda x: 3 * x * (2 * x - 1) * (5 * x - 4),
+            scipy.stats.beta(5, 4),
+            "input",
+            ALA(Bins(0, 1, count=5)),
+            budgets=(50, 100, 200, 400),
+            runs=2000,
+        ),
+        _Problem(
+            "A network on the gas law, in SI units",
+            Model(network, Gaussian(sd=0.05)),
+            lambda x: x[:, 1] * x[:, 2] / (8.314 * x[:, 0]),
+            Box([250, 5e4, 0.002], [600, 5e5, 0.05]),
+            "kelvins",
+            Auto(),
+            budgets=(20, 40, 80),
+            runs=6,
+        ),
+    ]
 
 
-def _trainer(strategy: Strategy, budget: int) -> Trainer:
-    return Trainer(Model(Polynomial(degree=3), Gaussian(sd=_SD)), strategy, _POPULATION, budget)
+def _table(problem: _Problem, risks: list[list[Risk]]) -> Iterator[str]:
+    yield f"\n{problem.title}, over {problem.runs:,} runs"
+    yield f"{'labels':>6}{'passive':>21}{type(problem.active).__name__:>21}{'reduction':>12}"
+    for budget, (passive, active) in zip(problem.budgets, risks, strict=True):
+        cells = "".join(f"{each.mean:11.5f} +- {each.stderr:.4f}" for each in (passive, active))
+        yield f"{budget:6}{cells}{1 - active.mean / passive.mean:12.0%}"
 
 
-def _draw_one_run(inputs: Axes, errors: Axes) -> None:
-    budget, grid = _BUDGETS[-1], torch.linspace(0, 1, 200, dtype=torch.float64)
-    for name, (strategy, colour) in _STRATEGIES.items():
-        result = simulate(_trainer(strategy, budget), _truth)
-        inputs.hist(result.x[:, 0].numpy(), 10, range=(0, 1), color=colour, alpha=0.5, label=name)
-        errors.plot(grid, result.fit.predict(grid) - _truth(grid), color=colour)
-    inputs.set(title=f"Where one run's {budget} labels go", xlabel="input", ylabel="labels")
-    inputs.legend(frameon=False)
-    errors.axhline(0, color="black", lw=0.7)
-    errors.set(title="That run's error", xlabel="input", ylabel="fit minus truth")
+def _draw(problem: _Problem, risks: list[list[Risk]], inputs: Axes, curves: Axes) -> None:
+    budget = problem.budgets[-1]
+    trainers = problem.trainers(budget)
+    inputs.hist([simulate(t, problem.truth).x[:, 0].numpy() for t in trainers], color=_COLOURS)
+    for trainer, colour, *own in zip(trainers, _COLOURS, *risks, strict=True):
+        name = type(trainer.strategy).__name__
+        means, errors = [each.mean for each in own], [each.stderr for each in own]
+        curves.errorbar(problem.budgets, means, errors, color=colour, marker="o", ms=4, label=name)
+    inputs.set(title=f"Where one run's {budget} labels go", xlabel=problem.axis, ylabel="labels")
+    curves.set(title=problem.title, xlabel="labels", ylabel="risk", yscale="log")
+    curves.legend(frameon=False)
 
 
 if __name__ == "__main__":
