@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK_TESTS := $(addprefix tests/,numerics models study/sheets test_cli.py test_docs.py)
 
-.PHONY: demo test lint reference figures benchmarks cuda
+.PHONY: demo test oldest lint reference figures benchmarks cuda
 
 demo: .venv/installed
 	$(BIN)/python -m torchal.demo
 
 test: .venv/installed-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
+
+# The quick tests, on the oldest release of each dependency that setup.cfg allows.
+oldest:
+	$(PYTHON) -m venv .venv/oldest
+	sed -n 's/^ *\([a-z0-9-]*\)>=\(.*\)/\1==\2.*/p' setup.cfg > .venv/oldest/pins.txt
+	.venv/oldest/bin/python -m pip install --quiet --no-compile --constraint .venv/oldest/pins.txt --editable ".[test]"
+	OMP_NUM_THREADS=1 .venv/oldest/bin/python -m pytest $(QUICK_TESTS)
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check
