@@ -1,5 +1,7 @@
 """Designs are computed on the model's device, whatever the default is."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -22,6 +24,8 @@ def designs(model):
         tal.exact_design(model, box, tal.DOptimal("weight"), **priced),
         tal.exact_design(model, grid, tal.AOptimal(), 5, distinct=4, **robust),
         tal.exact_design(model, grid, n=6, groups=3, shared="a", effort=0.05),
+        tal.exact_design(replace(model, random={"bias": 1}), grid, n=6, groups=2, effort=0.02),
+        tal.exact_design(replace(model, likelihood=tal.Gaussian(1)), tal.Box([0, 0], 1), n=4),
         tal.optimal_design(model, tal.Box([0, 0], 1, equality=lambda x: x.sum(1) - 0.8)),
         tal.score(model, [[0, 0], [1, 0], [0, 1]], grid),
     ]

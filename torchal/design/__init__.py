@@ -3,7 +3,7 @@
 from torchal.design.approximate import OptimalDesign, optimal_design, score
 from torchal.design.criteria import AOptimal, COptimal, Criterion, DOptimal, IOptimal
 from torchal.design.design import Design
-from torchal.design.exact import ExactDesign, exact_design
+from torchal.design.exact.plans import ExactDesign, exact_design
 from torchal.design.results import ScoredDesign
 from torchal.design.spaces import Bins, Box, Continuous, Grid, Points, Simplex, Space, Stepped
 

@@ -1,6 +1,8 @@
 """Approximate optimal designs, which give each point a share of the runs, and scores for plans."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from torchal.design.groups import Groups, group_labels
 from torchal.design.problem import Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Grid, Region, Space
+from torchal.design.subjects.problem import SubjectProblem, problem_for
+from torchal.design.subjects.search import best_schedules
 from torchal.design.weights.allocation import Optimum, Resources, allocate
 from torchal.design.weights.thinning import thin
 from torchal.models.arrays import Array, require_positive, require_same_index
@@ -94,10 +98,13 @@ def score(
 
     `plan` is rows, one for each run, or a `Design` that shares out `n` runs. It is compared with
     the best design on `space` of as many runs or, given `cost`, of the same total cost. A plan that
-    cannot estimate the target has efficiency 0. `groups` labels each run's block or whole plot, as
-    in `exact_design`. The other arguments are as for `optimal_design`.
+    cannot estimate the target has efficiency 0. `groups` labels each run's block, whole plot or
+    subject, as in `exact_design`. The other arguments are as for `optimal_design`.
     """
-    problem = Problem(model, space, criterion or DOptimal(), given=given, cost=cost, over=over)
+    if groups is None and isinstance(plan, ScoredDesign) and plan.groups is not None:
+        groups, group_sd = plan.groups, group_sd or plan.group_sd
+    pose = problem_for(model, groups)
+    problem = pose(model, space, criterion or DOptimal(), given=given, cost=cost, over=over)
     bound = problem.model
     design = (plan if isinstance(plan, Design) else Design(bound.rows(plan, "plan"))).bind(bound)
     if n is None:
@@ -108,8 +115,6 @@ def score(
     spent = float(runs @ cells.costs)
     resources = Resources(spent, None) if cost is None else Resources(None, spent)
     grouping = None
-    if groups is None and isinstance(plan, ScoredDesign) and plan.groups is not None:
-        groups, group_sd = plan.groups, group_sd or plan.group_sd
     if groups is not None:
         if not torch.allclose(runs, torch.ones_like(runs)):
             raise ValueError("With groups, plan must have one row for each run; leave out n.")
@@ -117,7 +122,11 @@ def score(
         grouping = Groups.of(problem, group_labels(groups, len(runs)), group_sd)
     elif group_sd is not None:
         raise ValueError("group_sd goes with groups; pass a label for each run.")
-    optimum = find_yardstick(problem, resources, 1e-9)
+    optimum: Optimum | Callable[[], Optimum]
+    if isinstance(problem, SubjectProblem) and grouping is not None:
+        optimum = partial(best_schedules, problem, problem.candidates(), grouping.labels)
+    else:
+        optimum = find_yardstick(problem, resources, 1e-9)
     scored = ScoredDesign(problem, cells, runs, optimum, is_sized=n is not None, groups=grouping)
     scored.space = design.space
     return scored

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.problem import Problem
+from torchal.design.subjects.problem import SubjectProblem, Subjects
 from torchal.models.arrays import Array, require_count, require_positive
 
 
@@ -17,8 +18,12 @@ class Groups(NamedTuple):
     """Of the shifts, on the scale of the module's output."""
 
     @classmethod
-    def of(cls, problem: Problem, labels: Tensor, sd: float | None) -> "Groups":
+    def of(cls, problem: Problem, labels: Tensor, sd: float | None) -> "Groups | Subjects":
         """By default, a shift is as large as one run's noise."""
+        if isinstance(problem, SubjectProblem):
+            if sd is not None:
+                raise ValueError("random= says how the groups vary; leave group_sd out.")
+            return Subjects(labels.to(problem.model.device))
         if problem.model.output_count > 1 or problem.cost is not None:
             raise ValueError("groups go with one output and a number of runs, not with cost=.")
         if sd is None:

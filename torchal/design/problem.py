@@ -62,7 +62,6 @@ class Problem:
             raise TypeError(
                 f"model is a {type(model).__name__}; pass Model(module, likelihood), or fit.model."
             )
-        model.require_one_group("A design", "For blocks, add groups= to exact_design or score.")
         model = model.named_by(space, given, criterion)
         self.space = require_space(space).bind(model)
         if isinstance(space, Points):
@@ -71,7 +70,7 @@ class Problem:
         self.cost = cost
         rows = self.space.cells(model.device)[0].flatten(0, 1)
         model.columns.require_fits(rows, "The space")
-        self.model = BoundModel(model, rows)
+        self.model = self._bind(model, rows)
         self.theta = scenarios(self.model, over)
         self._require_size()
         self.given = None if given is None or _is_empty(given) else self.model.rows(given, "given")
@@ -184,6 +183,13 @@ class Problem:
         """The criterion for the information per observation, after so many new runs."""
         per_observation = losses + math.log(runs + self.given_count)
         return float(self.matrix.value(per_observation[None], self.reference.rank[None]))
+
+    def _bind(self, model: Model, rows: Tensor) -> BoundModel:
+        model.require_one_group(
+            "A design",
+            "For subjects with random=, or for blocks, add groups= to exact_design or score.",
+        )
+        return BoundModel(model, rows)
 
     def _overlooked(self, region: Region, grid: Cells) -> Tensor:
         """Rows of a much finer scan that tell more than any of the grid, as a narrow peak does."""

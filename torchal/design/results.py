@@ -16,6 +16,7 @@ from torchal.design.design import Design
 from torchal.design.groups import Groups
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid, Space
+from torchal.design.subjects.problem import Subjects
 from torchal.design.weights.allocation import Allocation, Optimum, Sensitivity
 from torchal.design.weights.problem import Frame
 from torchal.models.arrays import Array
@@ -44,23 +45,23 @@ class ScoredDesign(Design):
         *,
         sensitivity: Sensitivity | None = None,
         is_sized: bool = True,
-        groups: Groups | None = None,
+        groups: Groups | Subjects | None = None,
     ) -> None:
         super().__init__(cells.points, runs)
         self._problem, self._runs = problem, runs
         self.names = problem.model.columns.names
         self._groups = groups
         self.groups = None if groups is None else groups.labels
-        """Each run's group, numbered from 0, if the runs are in groups."""
+        """Each run's group, numbered from 0, if the runs are in blocks, whole plots or subjects."""
         self.group_sd = None if groups is None else groups.sd
         """The sd of the groups' shifts that the plan was judged with."""
-        if groups is not None:
-            cells = cells._replace(factors=groups.decorrelated(problem, cells.points))
         if sensitivity is None:
             self._cells = cells
         else:
             self._sensitivity = sensitivity
-        losses = problem.losses(problem.information(cells, runs))
+        losses = problem.losses(
+            problem.information(cells, runs) if groups is None else self._in_groups(problem.theta)
+        )
         self._loss = float(losses.mean())
         if callable(optimum):
             self._find_optimum = optimum
@@ -144,16 +145,26 @@ class ScoredDesign(Design):
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
-        return _sensitivity_of(
-            self._problem, self._cells, self._runs, self._yardstick[0].sensitivity
-        )
+        if isinstance(self._groups, Subjects):
+            raise ValueError(
+                "What a sample adds depends on its subject's others, so this plan has no "
+                "sensitivity; score a changed schedule instead."
+            )
+        problem, cells = self._problem, self._cells
+        if self._groups is not None:
+            cells = cells._replace(factors=self._groups.decorrelated(problem, cells.points))
+        return _sensitivity_of(problem, cells, self._runs, self._yardstick[0].sensitivity)
+
+    def _in_groups(self, theta: Tensor) -> Information:
+        assert self._groups is not None
+        factors = self._groups.decorrelated(self._problem, self.points.to(theta.device), theta)
+        return Information.of(factors.flatten(1, 2), self._problem.fixed_at(theta))
 
     @cached_property
     def _information(self) -> Information:
         problem, theta = self._problem, self._problem.model.start[None]
         if self._groups is not None:
-            factors = self._groups.decorrelated(problem, self.points.to(theta.device), theta)
-            return Information.of(factors.flatten(1, 2), problem.fixed_at(theta))
+            return self._in_groups(theta)
         nodes, weights = self.space.cells(theta.device)
         shares = (self._runs[:, None] * weights).flatten()
         root = problem.model.information_root(theta, nodes.flatten(0, 1)[None], shares[None])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.continuous.ascent import Heights, ascend
-from torchal.design.continuous.peaks import Bounds, heights_of
+from torchal.design.continuous.peaks import Bounds, heights_of, searched_from
 from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid
@@ -78,11 +78,8 @@ def cloud_support(
         cloud = cloud.take(kept).join(new)
         distinct = first_rows(cloud.points)
         cloud, start = cloud.take(distinct), start[distinct]
-    checked_on = (
-        f"a grid of {len(grid.points):,} points, and the peaks found by local searches from the "
-        "support and from mixtures of its points; a peak elsewhere could have been missed"
-    )
-    return Optimum(grid, cloud, bounds.best()._replace(runs=runs, loss=allocation.loss), checked_on)
+    proof = bounds.best()._replace(runs=runs, loss=allocation.loss)
+    return Optimum(grid, cloud, proof, searched_from(grid))
 
 
 def _first_cloud(problem: Problem, grid: Cells) -> Cells:

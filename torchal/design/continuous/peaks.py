@@ -44,6 +44,13 @@ class Bounds:
         return max(held, key=lambda each: each.bound)
 
 
+def searched_from(grid: Cells) -> str:
+    return (
+        f"a grid of {len(grid.points):,} points, and the peaks found by local searches from it "
+        "and from the support; a peak narrower than the grid could have been missed"
+    )
+
+
 def heights_of(problem: Problem, sensitivity: Sensitivity) -> Heights:
     def heights(proposals: Tensor, _: Tensor) -> Tensor:
         cells = problem.cells(proposals.flatten(0, 1), strict=False)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.continuous.merging import merge_neighbours, same_levels, simplest
-from torchal.design.continuous.peaks import Bounds, explore, peaks_from
+from torchal.design.continuous.peaks import Bounds, explore, peaks_from, searched_from
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Optimum, Resources, allocate
@@ -58,12 +58,8 @@ def free_support(
         start.index_add_(0, len(start) - len(new.costs) + group, runs)
     allocation = allocation._replace(runs=runs)
     support, allocation = simplest(problem, region, support, allocation, tolerance, fine)
-    checked_on = (
-        f"a grid of {len(grid.points):,} points, and the peaks found by local searches from it "
-        "and from the support; a peak narrower than the grid could have been missed"
-    )
     proof = bounds.best()._replace(runs=allocation.runs, loss=allocation.loss)
-    return Optimum(grid, support, proof, checked_on)
+    return Optimum(grid, support, proof, searched_from(grid))
 
 
 def _between(region: Region, centres: Tensor, peaks: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchal.design.continuous.cloud import has_many_factors
 from torchal.design.exact.exchange import RIDGE, Terms
 from torchal.design.exact.swaps import HOT, Swaps
 from torchal.design.problem import Problem
@@ -22,7 +23,7 @@ _COLD_SHARE = 0.08
 
 
 def exchanges_coordinates(problem: Problem) -> bool:
-    return problem.model.output_count == 1 and problem.cost is None
+    return problem.model.output_count == 1 and has_many_factors(problem)
 
 
 @torch.inference_mode()

@@ -7,10 +7,41 @@ import torch
 from torch import Tensor
 
 from torchal.design.aliasing import worst_correlation
+from torchal.design.continuous.peaks import Bounds, explore, peaks_from, searched_from
+from torchal.design.problem import Problem
+from torchal.design.spaces import Region
+from torchal.design.weights.allocation import Optimum, Resources, allocate
 from torchal.numerics.matching import first_rows
 
 _MAX_RUNS = 256
 _TRIES = 32
+
+
+def screen(problem: Problem, n: int, generator: np.random.Generator) -> Optimum | None:
+    """An orthogonal array on the inputs' ends, if the space allows it and nothing is better."""
+    space, shape = problem.space, problem.model.row_shape
+    if n % 4 or len(shape) != 1 or shape[0] < max(2, problem.theta.shape[1] - 1):
+        return None
+    grid = problem.candidates()
+    low, high = grid.points.aminmax(dim=0)
+    varies = high > low
+    if (signs := orthogonal_array(n, int(varies.sum()), generator)) is None:
+        return None
+    rows = low.repeat(n, 1)
+    rows[:, varies] = high[varies].where(signs.to(low.device) > 0, low[varies])
+    if not space.nearest(rows).equal(rows):
+        return None
+    cells, runs = problem.cells(rows, strict=False), rows.new_ones(n)
+    if (loss := problem.loss(cells, runs)) == math.inf:
+        return None
+    bounds, checked_on = Bounds(), f"all {len(grid.points):,} points"
+    bounds.add(best := allocate(problem, cells, Resources(n, None), 1e-10))
+    if bounds.gap_after(grid) < 1e-8 and isinstance(space, Region) and not space.is_listed:
+        starts = explore(problem, space, best.sensitivity, grid, rows, seed=0, effort=1)
+        bounds.gap_after(peaks_from(problem, space, best.sensitivity, starts, 1e-10)[1])
+        checked_on = searched_from(grid)
+    proof = bounds.best()._replace(runs=runs, loss=loss)
+    return Optimum(grid, cells, proof, checked_on) if loss < proof.bound + 1e-8 else None
 
 
 def orthogonal_array(n: int, factors: int, generator: np.random.Generator) -> Tensor | None:
@@ -18,7 +49,7 @@ def orthogonal_array(n: int, factors: int, generator: np.random.Generator) -> Te
 
     Of those tried, it has the least aliasing with two-factor interactions, and the fewest repeats.
     """
-    if n % 4 or not factors < n <= _MAX_RUNS or (whole := hadamard(n)) is None:
+    if n % 4 or not 2 <= factors < n <= _MAX_RUNS or (whole := hadamard(n)) is None:
         return None
     sources = [whole[:, 1:] * whole[:, :1]]
     if 2 * factors <= n and (half := hadamard(n // 2)) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torchal.design.approximate import find_yardstick, resources_of
-from torchal.design.continuous.cloud import has_many_factors
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.exact.coordinates import coordinate_exchange, exchanges_coordinates
 from torchal.design.exact.grouped import grouped_plan
+from torchal.design.exact.orthogonal import screen
 from torchal.design.exact.search import Search
 from torchal.design.exact.spacing import Spacing
 from torchal.design.groups import Groups, group_sizes
@@ -21,10 +22,13 @@ from torchal.design.identifiability import undetermined
 from torchal.design.problem import Cells, Cost, Problem
 from torchal.design.results import ScoredDesign, in_order
 from torchal.design.spaces import Bins, Box, Centres, Grid, Points, Space
-from torchal.design.weights.allocation import Optimum
+from torchal.design.subjects.problem import SubjectProblem, Subjects, problem_for
+from torchal.design.subjects.search import ScheduleSearch, best_schedules
+from torchal.design.weights.allocation import Optimum, Resources
 from torchal.errors import InestimableError, TooFewRunsError
 from torchal.models.arrays import Array, require_count, require_positive
 from torchal.models.model import Model
+from torchal.numerics.information import Information
 from torchal.numerics.matching import nearest_rows
 from torchal.prose import listed
 
@@ -66,7 +70,8 @@ def exact_design(
 
     `groups` is a number of blocks or whole plots, or their sizes. Each shifts its runs' outputs at
     random, with sd `group_sd`: by default, that of one run's noise. The `shared` factors, by name
-    or place, keep one setting within a group.
+    or place, keep one setting within a group. If the model has `random` parameters, the groups are
+    subjects, who differ by those alone, and `spacing` holds within each.
 
     The plan estimates every parameter if any plan can. Its `efficiency` is against the
     approximate optimum.
@@ -76,11 +81,13 @@ def exact_design(
         raise ValueError("shared and group_sd go with groups; pass the number of groups.")
     if spacing is not None and (distinct or budget is not None):
         raise ValueError("spacing goes with n, and not with a budget or distinct; leave those out.")
-    repeats = repeats and spacing is None
-    if sizes is not None and (distinct or not repeats):
+    kind = problem_for(model, groups)
+    if sizes is not None and (distinct or not repeats or (spacing and kind is Problem)):
         raise ValueError(
-            "groups do not go with distinct, spacing or repeats=False; leave those out."
+            "groups do not go with distinct or repeats=False, nor with spacing unless they are "
+            "subjects, as with random=; leave those out."
         )
+    repeats = repeats and spacing is None
     n = n if sizes is None else sum(sizes)
     if n is None and budget is None:
         raise ValueError("The plan has no size; pass n= runs, or cost= and budget=.")
@@ -88,16 +95,23 @@ def exact_design(
     distinct = 0 if distinct is None else require_count(distinct, "distinct")
     generator = np.random.default_rng(require_count(seed, "seed", minimum=0))
     effort = require_positive(effort, "effort")
-    pose = partial(Problem, model, criterion=criterion or DOptimal(), given=given, over=over)
+    pose = partial(kind, model, criterion=criterion or DOptimal(), given=given, over=over)
     problem = pose(Centres(space) if isinstance(space, Bins) else space, cost=cost)
     resources = resources_of(problem, n, budget)
-    is_free = sizes is None and repeats and not distinct and exchanges_coordinates(problem)
-    if n and is_free and isinstance(problem.space, Grid) and has_many_factors(problem):
-        problem.candidates()
-        rows = coordinate_exchange(problem, problem.space, n, generator, effort)
-        cells = problem.cells(rows[in_order(rows)])
-        if problem.loss(cells, torch.ones_like(cells.costs)) < math.inf:
-            return _plan(problem, cells, partial(find_yardstick, problem, resources, 1e-7))
+    apart = None if spacing is None else _spacing(problem, spacing)
+    if sizes is not None:
+        return _in_groups(problem, sizes, group_sd, shared, apart, generator, effort)
+    if n and repeats and not distinct and cost is None:
+        with suppress(InestimableError):  # the general search has a remedy, or says so again
+            if array := screen(problem, n, generator):
+                return _plan(problem, array.support.take(in_order(array.support.points)), array)
+        if isinstance(problem.space, Grid) and exchanges_coordinates(problem):
+            problem.candidates()
+            rows = coordinate_exchange(problem, problem.space, n, generator, effort)
+            cells = problem.cells(rows[in_order(rows)])
+            plan = _plan(problem, cells, partial(find_yardstick, problem, resources, 1e-7))
+            if math.isfinite(plan.value):
+                return plan
     try:
         optimum = find_yardstick(problem, resources, 1e-7)
     except InestimableError:
@@ -106,47 +120,47 @@ def exact_design(
         # Too few centres for the model, but the bins hold other inputs too.
         problem = pose(Box(space.low, space.high), cost=None if cost is None else problem.costs)
         optimum = find_yardstick(problem, resources, 1e-7)
-    if sizes is not None:
-        grouping = Groups.of(
-            problem, torch.repeat_interleave(torch.tensor(sizes, device="cpu")), group_sd
-        )
-        return _in_groups(problem, optimum, grouping, shared, generator, effort)
-    apart = None if spacing is None else _spacing(problem, spacing)
     search = Search(problem, optimum, resources, repeats, distinct, generator, effort, apart)
     cells, runs = search.best_plan()
     runs = runs[in_order(cells.points[runs])]
-    plan = _plan(problem, cells.take(runs), optimum)
-    if isinstance(problem.space, Points):
-        plan.indices = search.origins[runs]
-    return plan
+    indices = search.origins[runs] if isinstance(problem.space, Points) else None
+    return _plan(problem, cells.take(runs), optimum, indices=indices)
 
 
 def _in_groups(
     problem: Problem,
-    optimum: Optimum,
-    groups: Groups,
+    sizes: list[int],
+    group_sd: float | None,
     shared: Sequence[str | int] | str,
+    spacing: Spacing | None,
     generator: np.random.Generator,
     effort: float,
 ) -> ExactDesign:
-    grid = optimum.grid.points
-    is_shared = torch.zeros_like(grid[0].flatten(), dtype=torch.bool)
+    groups = Groups.of(
+        problem, torch.repeat_interleave(torch.tensor(sizes, device="cpu")), group_sd
+    )
+    is_shared = problem.theta.new_zeros(math.prod(problem.model.row_shape), dtype=torch.bool)
     for factor in [shared] if isinstance(shared, str) else shared:
         is_shared[_column(problem, factor, "shared")] = True
-    rows = grouped_plan(problem, optimum, groups, is_shared, generator, effort)
-    cells = problem.cells(rows[in_order(torch.column_stack([groups.labels, rows.flatten(1)]))])
-    information = problem.information(cells, torch.ones_like(cells.costs))
-    if problem.losses(information).isinf().any():
+    optimum: Optimum | Callable[[], Optimum]
+    if isinstance(groups, Groups):
+        optimum = find_yardstick(problem, Resources(sum(sizes), None), 1e-7)
+        rows = grouped_plan(problem, optimum, groups, is_shared, generator, effort)
+    else:
+        assert isinstance(problem, SubjectProblem)
+        optimum = partial(best_schedules, problem, grid := problem.candidates(), groups.labels)
+        rows = ScheduleSearch(problem, grid, generator, effort, is_shared, spacing).plan(sizes)
+    keys = rows.flatten(1) if spacing is None else spacing.values(rows)
+    rows = rows[in_order(torch.column_stack([groups.labels, keys]))]
+    factors = groups.decorrelated(problem, rows).flatten(1, 2)
+    if problem.losses(information := Information.of(factors, problem.fixed)).isinf().any():
         raise TooFewRunsError(
             f"Too few runs or groups for {problem.criterion!r}: the best plan leaves "
             f"{listed(undetermined(problem.model, information, problem.reference))} undetermined. "
             "Add runs, or groups if those belong to shared factors.",
             max(int((problem.reference.rank - information.rank).max()), 1),
         )
-    plan = _plan(problem, cells, optimum, groups)
-    if isinstance(problem.space, Points):
-        plan.indices = nearest_rows(cells.points, grid)
-    return plan
+    return _plan(problem, problem.cells(rows), optimum, groups)
 
 
 def _spacing(problem: Problem, spacing: float | Mapping[str | int, float]) -> Spacing:
@@ -172,8 +186,11 @@ def _plan(
     problem: Problem,
     cells: Cells,
     optimum: Optimum | Callable[[], Optimum],
-    groups: Groups | None = None,
+    groups: Groups | Subjects | None = None,
+    indices: Tensor | None = None,
 ) -> ExactDesign:
     plan = ExactDesign(problem, cells, torch.ones_like(cells.costs), optimum, groups=groups)
-    plan.n = len(cells.points)
+    plan.n, plan.indices = len(cells.points), indices
+    if indices is None and isinstance(problem.space, Points):
+        plan.indices = nearest_rows(cells.points, problem.space.x.to(cells.points.device))
     return plan

@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 from torchal.design.continuous.merging import distinguishable
 from torchal.design.exact.annealing import anneal, chain_count, descend
 from torchal.design.exact.exchange import COST_ROUNDING, RIDGE, Chains, Rules, Terms, log_volume
-from torchal.design.exact.orthogonal import orthogonal_array
 from torchal.design.exact.polish import polish
 from torchal.design.exact.spacing import Spacing, crowded
 from torchal.design.exact.starts import backbone, roundings
@@ -52,15 +51,13 @@ class Search:
         moves = isinstance(space, Region) and not space.is_listed and repeats and not distinct
         self.region = space if isinstance(space, Region) and moves else None
         cells = cells.join(optimum.support) if moves else cells
-        self.origins = torch.arange(len(cells.points), device=cells.costs.device)
-        if spacing is not None and isinstance(space, Region) and not space.is_listed:
+        if spacing is not None:
             given = [] if problem.given is None else [problem.given]
-            anchors = torch.cat([optimum.support.points, cells.points[[0, -1]], *given])
-            cells = cells.join(
-                problem.cells(spacing.neighbours(space, anchors, int(resources.n or 1)))
-            )
-            self.origins = torch.arange(len(cells.points), device=cells.costs.device)
-        elif isinstance(space, Region) and not moves and 0 < space.continuous.sum() <= 2:
+            anchors = torch.cat([optimum.support.points, *given])
+            rows = spacing.widened(space, cells.points, anchors, int(resources.n or 1))
+            cells = cells if rows is cells.points else problem.cells(rows)
+        self.origins = torch.arange(len(cells.points), device=cells.costs.device)
+        if isinstance(space, Region) and not (moves or spacing) and 0 < len(space.axes) <= 2:
             merit = optimum.allocation.sensitivity(cells)
             self.origins = distinguishable(problem, space, cells, merit)
             cells = cells.take(self.origins)
@@ -87,8 +84,6 @@ class Search:
     def best_plan(self) -> tuple[Cells, Tensor]:
         """Cells, and the index of each run among them."""
         problem = self.problem
-        if (screen := self._screen()) is not None:
-            return screen
         if self.spacing is None:
             plan, kept = backbone(problem, self.cells.factors, self.rules, self.slots)
         else:
@@ -123,32 +118,6 @@ class Search:
         ]
         cells, counts = min(finished, key=lambda each: problem.loss(*each))
         return cells, torch.repeat_interleave(counts.long())
-
-    def _screen(self) -> tuple[Cells, Tensor] | None:
-        """An orthogonal array on the inputs' ends, if it is allowed and as good as the optimum."""
-        problem, rules, points = self.problem, self.rules, self.cells.points
-        if points.ndim != 2 or rules.budget is not None or not rules.repeats or rules.missing > 0:
-            return None
-        low, high = points.aminmax(dim=0)
-        varies = high > low
-        if problem.reference.rank.max() > varies.sum() + 1 or varies.sum() < 2:
-            return None
-        signs = orthogonal_array(self.slots, int(varies.sum()), self.generator)
-        if signs is None:
-            return None
-        rows = low.repeat(self.slots, 1)
-        rows[:, varies] = high[varies].where(signs.to(low.device) > 0, low[varies])
-        if self.region is None:
-            cells, runs = self.cells, same_rows(rows, points)
-            is_allowed = (runs >= 0).all()
-        else:
-            cells, runs = (
-                problem.cells(rows, strict=False),
-                torch.arange(len(rows), device=low.device),
-            )
-            is_allowed = ((self.region.snap(rows) == rows).all(1) & self.region.allows(rows)).all()
-        loss = problem.loss(cells.take(runs), rows.new_ones(len(rows))) if is_allowed else math.inf
-        return (cells, runs) if loss < self.optimum.allocation.loss + 1e-9 else None
 
     def _perfect(self) -> list[Tensor]:
         """The approximate optimum itself, if its runs are whole and the rules allow them."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.design.spaces import Region
+from torchal.design.spaces import Region, Space
 from torchal.errors import DesignError
 from torchal.numerics.matching import first_rows
 
@@ -18,13 +18,18 @@ class Spacing(NamedTuple):
     column: int
     least: float
 
-    def neighbours(self, region: Region, anchors: Tensor, n: int) -> Tensor:
-        """Rows at half gaps from the `anchors`, where runs that would be repeats line up."""
+    def widened(self, space: Space, grid: Tensor, anchors: Tensor, n: int) -> Tensor:
+        """The `grid`, and a region's rows at half gaps from its ends and from the `anchors`, where
+        runs that would be repeats line up.
+        """
+        if not isinstance(space, Region) or space.is_listed:
+            return grid
+        anchors = torch.cat([anchors, grid[[0, -1]]])
         reach = min(2 * n, 1 + _MOST_NEIGHBOURS // (2 * len(anchors)))
         rows = anchors[:, None].repeat(1, 2 * reach + 1, 1)
         rows[..., self.column] += self.least / 2 * rows.new_tensor(range(-reach, reach + 1))
-        rows = region.snap(rows.flatten(0, 1))
-        rows = rows[region.allows(rows)]
+        rows = space.snap(rows.flatten(0, 1))
+        rows = torch.cat([grid, rows[space.allows(rows)]])
         return rows[first_rows(rows)]
 
     def values(self, rows: Tensor) -> Tensor:

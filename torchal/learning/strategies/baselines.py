@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.design import Design
-from torchal.design.exact import ExactDesign
+from torchal.design.exact.plans import ExactDesign
 from torchal.learning.strategy import Batch, Plan, Setting, Strategy
 from torchal.models.arrays import require_row_shape
 from torchal.numerics.matching import new_rows

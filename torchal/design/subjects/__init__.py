@@ -1,0 +1,1 @@
+"""Sampling schedules for subjects whose parameters vary."""
