@@ -55,7 +55,7 @@ def _table(problem: Problem, optimum: Optimum, shared: Tensor) -> tuple[Tensor, 
     space, rows = problem.space, optimum.grid.points
     is_region = isinstance(space, Region) and not space.is_listed
     # Ends and middles make most of a polynomial's plan, and a grid would crowd them out.
-    if is_region and isinstance(space, Grid) and len(shared) > 1:
+    if is_region and isinstance(space, Grid) and len(shared) > 1 and problem.model.is_linear:
         landmarks = space.landmarks()
         if math.prod(map(len, landmarks)) <= _SHARED_SETTINGS * _OWN_SETTINGS:
             rows = space.project(product(landmarks)).to(rows.device)

@@ -124,7 +124,14 @@ class Grid(Region):
 
         factors = {names[i]: recoded.get(names[i], self.factors[names[i]]) for i in order}
         rules = {key: partial(in_own_terms, rule) for key, rule in self._rules.items() if rule}
-        return Grid(factors, **rules)
+        grid = Grid(factors, **rules)
+        return grid.sampled() if self._is_sampled else grid
+
+    def sampled(self) -> "Grid":
+        # The same space, searched from a sample of its combinations however few they are.
+        grid = Grid(self.factors, **self._rules)
+        grid._is_sampled, grid.is_listed = True, False
+        return grid
 
     def snap(self, rows: Tensor) -> Tensor:
         rows = rows.clone()

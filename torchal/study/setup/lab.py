@@ -12,8 +12,6 @@ from torch import Tensor
 from torchal.design import Continuous, Grid, Points
 from torchal.models.columns import level_codes
 from torchal.models.model import BoundModel
-from torchal.models.modules.formula import Expression
-from torchal.models.modules.parser import names, parse
 from torchal.study.config.schema import FILE, Config
 from torchal.study.config.syntax import Span
 from torchal.study.setup.checks import (
@@ -27,10 +25,13 @@ from torchal.study.setup.checks import (
 from torchal.study.setup.mixtures import blends
 from torchal.study.setup.model import build_model
 from torchal.study.setup.own_code import UserModule
+from torchal.study.setup.rule import Rule
 from torchal.study.sheets.table import Table
 from torchal.study.storage.record import Result, Settings, describe
 
 _MAX_ROUNDED_TOGETHER = 10
+_MAX_LISTED = 20_000
+"""More combinations of levels are searched, since each is judged at many parameter values."""
 
 
 class Lab:
@@ -113,22 +114,29 @@ class Lab:
     def _space(self, held: Settings, avoided: Collection[Settings]) -> Grid | Points:
         banned = self.rows(list(avoided)).cpu()
 
-        def constraint(rows: Tensor) -> Tensor:
-            allowed = self._allows(rows)
-            for row in banned:
-                allowed &= (rows != row).any(1)
-            return allowed
-
         factors: dict[str, Any] = {
             n: [held[n]] if n in held else self.config.settings[n] for n in self.inputs
         }
-        if mixture := self.config.round.mixture:
+        mixture = self.config.round.mixture
+        spans = {} if mixture else {n: f for n, f in factors.items() if isinstance(f, Span)}
+        limits, equality = self._allowed.on_ranges(spans) if self._allowed else (None, None)
+
+        def constraint(rows: Tensor) -> Tensor:
+            is_open = rows.new_ones(len(rows), 1, dtype=torch.bool)
+            for row in banned:
+                is_open &= (rows != row).any(1, keepdim=True)
+            found = is_open if limits is None else limits(rows)
+            return found.where(is_open, math.inf) if found.is_floating_point() else found & is_open
+
+        if mixture:
             rows = self.rows(blends(mixture, factors)).cpu()
-            return Points(rows[constraint(rows)], name="The mixture")
-        is_free = self._allowed is None and not avoided
-        ranges = {n: Continuous(f.low, f.high) for n, f in factors.items() if isinstance(f, Span)}
-        grid = Grid(factors | ranges, constraint=None if is_free else constraint)
-        return grid.bind(self.model)
+            return Points(rows[constraint(rows).all(1)], name="The mixture")
+        factors |= {name: Continuous(span.low, span.high) for name, span in spans.items()}
+        grid = Grid(
+            factors, constraint=constraint if limits or avoided else None, equality=equality
+        )
+        is_long = grid.is_listed and len(grid.cells()[0]) > _MAX_LISTED
+        return (grid.sampled() if is_long else grid).bind(self.model)
 
     def rows(self, settings: Sequence[Settings]) -> Tensor:
         if not settings:
@@ -167,42 +175,43 @@ class Lab:
         """The closest row of short numbers that is still allowed."""
         if self.config.round.mixture:
             return row
-        choices = [
-            _short_neighbours(value, factor) if isinstance(factor, Span) else [value]
-            for value, factor in zip(row, map(self.config.settings.get, self.inputs), strict=True)
-        ]
-        if self._allowed is None:
-            return [each[0] for each in choices]
-        choices[_MAX_ROUNDED_TOGETHER:] = [each[:1] for each in choices[_MAX_ROUNDED_TOGETHER:]]
-        rows = torch.tensor(list(product(*choices)), dtype=torch.float64, device="cpu")
-        return next(iter(rows[self._allows(rows)].tolist()), row)
+        # Steps of one size for all the settings can also meet an equality.
+        for is_fine in (True, False):
+            choices = [
+                _short_neighbours(value, factor, is_fine) if isinstance(factor, Span) else [value]
+                for value, factor in zip(
+                    row, map(self.config.settings.get, self.inputs), strict=True
+                )
+            ]
+            if self._allowed is None:
+                return [each[0] for each in choices]
+            choices[_MAX_ROUNDED_TOGETHER:] = [each[:1] for each in choices[_MAX_ROUNDED_TOGETHER:]]
+            rows = torch.tensor(list(product(*choices)), dtype=torch.float64, device="cpu")
+            if allowed := rows[self._allowed.allows(rows)][:1].tolist():
+                return allowed[0]
+        return row
 
-    def _rule(self, text: str | None) -> Expression | None:
+    def _rule(self, text: str | None) -> Rule | None:
         if text is None:
             return None
-        steps = parse(text)
-        if unknown := [n for n in names(steps) if n not in self.inputs or n in self._labels]:
+        rule = Rule(text, self.inputs)
+        if unknown := [n for n in rule.names if n not in self.inputs or n in self._labels]:
             raise ValueError(
                 f"{FILE}: [round] allowed uses {unknown[0]!r}, which is not a numeric setting."
             )
-        return Expression(steps, self.inputs)
-
-    def _allows(self, rows: Tensor) -> Tensor:
-        if self._allowed is None:
-            return rows.new_ones(len(rows), dtype=torch.bool)
-        columns: Mapping[str, Tensor] = dict(zip(self.inputs, rows.unbind(1), strict=True))
-        return self._allowed(columns) > 0
+        return rule
 
 
-def _short_neighbours(value: float, factor: Span) -> list[float]:
+def _short_neighbours(value: float, factor: Span, is_fine: bool) -> list[float]:
     """The short numbers on either side of `value`, the closer first."""
     step = (factor.high - factor.low) / 200
     # A range that stays on one side of 0 may hold doses of very different sizes.
-    if factor.low * factor.high >= 0 and abs(value) > 1e-9 * step:
+    if is_fine and factor.low * factor.high >= 0 and abs(value) > 1e-9 * step:
         step = min(step, abs(value) / 100)
     if value in (factor.low, factor.high):
         return [value]
     decimals = -math.floor(math.log10(step))
     nearest = round(value, decimals)
-    other = round(nearest + math.copysign(10.0**-decimals, value - nearest), decimals)
-    return [min(max(each, factor.low), factor.high) + 0.0 for each in (nearest, other)]
+    toward = math.copysign(10.0**-decimals, value - nearest)
+    found = (round(nearest + k * toward, decimals) for k in ((0, 1) if is_fine else (0, 1, -1)))
+    return [min(max(each, factor.low), factor.high) + 0.0 for each in found]
