@@ -71,7 +71,8 @@ class Session:
     ) -> dict[str, Any]:
         began, log = time.monotonic(), self.folder / f"{name}.log"
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        settings = {"PYTHONPATH": paths} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        settings = {"PYTHONPATH": paths, "TORCHAL_COMPILE": "never"}  # the yardstick is plain torch
+        settings |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
         with log.open("w") as file:
             try:
                 code = subprocess.call(

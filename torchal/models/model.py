@@ -31,6 +31,8 @@ from torchal.numerics.linalg import gram, root_of_tiles
 NARROW = 64
 """With so few derivatives a row, a gradient is hardly cheaper than a Jacobian."""
 
+_LONG = 2048
+
 
 @dataclass(frozen=True)
 class Model:
@@ -231,7 +233,10 @@ class BoundModel(ModuleFunction):
             width, least = count * outputs, -(-4 * count // outputs)
         else:
             width, least = max(8 * inputs, outputs, 128), 64
-        capacity = max(tile_size(self.device) // width, least)
+        size = tile_size(self.device)
+        if jacobian and outputs == 1:  # each column costs operations of its own, so keep it long
+            least = max(least, min(4 * size // width, _LONG))
+        capacity = max(size // width, least)
         capacity = min(capacity, self.most_rows(jacobian=jacobian))
         if 0 < replicates * rows <= capacity:
             return [slice(0, replicates)], [slice(0, rows)]

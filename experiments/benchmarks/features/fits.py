@@ -104,7 +104,8 @@ def softmax(rows: int, random: Random) -> Jobs:
 
     def by_torchal() -> float:
         fit = tal.fit(model, x, y)
-        return float(fit.derive(lambda p: p["weight"][1, 0] - p["weight"][0, 0]).stderr)
+        contrast = fit.derive(lambda p: p["weight"][1, 0] - p["weight"][0, 0], method="wald")
+        return float(contrast.stderr)
 
     def by_statsmodels() -> float:
         from statsmodels.api import MNLogit

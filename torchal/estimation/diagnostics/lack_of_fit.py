@@ -131,7 +131,9 @@ def _smooth_departures(
     count, width = theta.shape
     inputs = data.x.flatten(2)
     wanted = min(2 * inputs.shape[2] + 1, 12)
-    waves = _Waves.over(inputs, outputs, 2 * wanted + min(width, 40) + 8)
+    # Any functions of the inputs make a valid test, so where they cost time they may be rough.
+    dtype = torch.float32 if FitPlan.of(model, data).has_many_rows else torch.float64
+    waves = _Waves.over(inputs, outputs, 2 * wanted + min(width, 40) + 8, dtype)
     mixtures = _mixtures(model, data, outputs)
     columns = width + waves.frequencies.shape[1] * mixtures.shape[2]
     gram, score = theta.new_zeros(count, columns, columns), theta.new_zeros(count, columns)
@@ -187,7 +189,7 @@ class _Waves(NamedTuple):
     phases: Tensor
 
     @classmethod
-    def over(cls, inputs: Tensor, outputs: Tensor, count: int) -> "_Waves":
+    def over(cls, inputs: Tensor, outputs: Tensor, count: int, dtype: torch.dtype) -> "_Waves":
         spread, centre = torch.std_mean(
             _coordinates(inputs, outputs), 1, correction=0, keepdim=True
         )
@@ -195,14 +197,16 @@ class _Waves(NamedTuple):
         scale[..., : inputs.shape[2]] /= inputs.shape[2] ** 0.5
         streams = Streams(0, range(1), inputs.device)
         frequencies = streams.normal("frequencies", scale.shape[2], count)[0]
-        return cls(centre, scale, frequencies, 2 * torch.pi * streams.uniform("phases", count))
+        phases = 2 * torch.pi * streams.uniform("phases", count)
+        return cls(centre, scale, frequencies.to(dtype), phases.to(dtype))
 
     def at(self, group: slice, inputs: Tensor, outputs: Tensor) -> Tensor:
         standard = (_coordinates(inputs, outputs) - self.centre[group]) * self.scale[group]
         # Squashing keeps a skewed input's far tail from taking all the shapes. This is asinh,
         # which torch computes several times as slowly.
         squashed = (standard.abs() + (standard.square() + 1).sqrt()).log().copysign(standard)
-        return (squashed @ self.frequencies).add_(self.phases).cos_()
+        angles = squashed.to(self.phases) @ self.frequencies
+        return angles.add_(self.phases).cos_().to(inputs)
 
 
 def _coordinates(inputs: Tensor, outputs: Tensor) -> Tensor:

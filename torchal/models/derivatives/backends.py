@@ -7,6 +7,7 @@ Jacobians (R, n, c, P).
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import grad, jacrev, vmap
@@ -246,5 +247,13 @@ def _for_each(theta: Tensor, x: Inputs) -> Any:
 def _run(program: Program, theta: Tensor, x: Tensor) -> Tensor:
     """A program's results, (R, results, n)."""
     shape = theta.shape[0], x.shape[1]
-    results = program.at(theta, x)
-    return torch.stack([r if r.shape == shape else r.expand(shape) for r in results], dim=1)
+    arrays = dict(zip(program.results, program.at(theta, x), strict=True))
+    # Among several outputs, most derivatives are 0 or repeat another: gather those in one go.
+    repeats = 2 * len(arrays) + 16 < len(program.results)
+    results = arrays.values() if repeats else map(arrays.__getitem__, program.results)
+    stacked = torch.stack([r if r.shape == shape else r.expand(shape) for r in results], dim=1)
+    if not repeats:
+        return stacked
+    places = dict(zip(arrays, range(len(arrays)), strict=True))
+    index = torch.from_numpy(np.array([places[register] for register in program.results]))
+    return stacked.index_select(1, index.to(stacked.device))
