@@ -8,11 +8,12 @@ from itertools import compress
 from typing import Any
 
 from torchal.estimation import Fit
+from torchal.estimation.uncertainty.forecast import Need
 from torchal.prose import counted, listed
 from torchal.study.config.schema import Config
 from torchal.study.config.syntax import Aim
 from torchal.study.output.fit import finite, fit_json, interval_texts, summary
-from torchal.study.planning.belief import Need, Outlook
+from torchal.study.planning.belief import Outlook
 from torchal.study.planning.goal import Progress
 from torchal.study.sheets.numerals import brief
 from torchal.study.storage.record import MAX_RUNS, Record

@@ -12,9 +12,9 @@ from torchal.estimation import Fit
 from torchal.estimation.fitting import quiet_fit
 from torchal.estimation.groups.rounds import rejection
 from torchal.estimation.growth import with_growth
+from torchal.estimation.inactivity import is_inactive
 from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.uncertainty.levels import critical_value
-from torchal.models import Formula, Model
 from torchal.models.modules.curves import Curve
 from torchal.study.planning.goal import Goal, Progress
 from torchal.study.planning.rounds import variation_of
@@ -23,9 +23,6 @@ from torchal.study.setup.limits import Detection
 from torchal.study.setup.model import with_noise_to_find
 from torchal.study.sheets.cells import Limit
 from torchal.study.storage.record import Run
-
-_NO_BETTER = 5
-"""A curve of four parameters beats a flat line's AIC by this much in 1% of flat data sets."""
 
 
 class Analysis:
@@ -43,7 +40,7 @@ class Analysis:
     def pooled(self) -> Fit | None:
         """The fit that takes all rounds as one. None until there is a number for each parameter."""
         enough = len(self.done) > len(self._limits) if self.lab.bound.has_prior else self.spare >= 0
-        return self._fit(self.lab.model) if enough else None
+        return self._fit() if enough else None
 
     @cached_property
     def fit(self) -> Fit | None:
@@ -53,7 +50,7 @@ class Analysis:
         # As in a quasi-likelihood fit, with Student's t for a scatter that is itself estimated.
         reach, plain = (critical_value(self.goal.confidence, n) for n in (self.spare, math.inf))
         weights = [(plain / reach / self.excess) ** 2] * len(self.done)
-        return self._in_rounds(self._fit(self.lab.model, weights=weights, errors="model"))
+        return self._in_rounds(self._fit(weights=weights, errors="model"))
 
     @cached_property
     def excess(self) -> float | None:
@@ -102,21 +99,9 @@ class Analysis:
             return False
         if len(lab.inputs) > 1 or not self.needs_guesses or fit.x.max() < lab.candidates.max():
             return False
-        with torch.device("cpu"):
-            level = Formula("level + 0*x", {"level": 1.0})
-        flat = self._fit(Model(level, lab.model.likelihood))
-        if fit.y.std() > 0 and not flat.aic < fit.aic + _NO_BETTER:
-            return False
         ends = torch.stack([lab.candidates.amin(0), lab.candidates.amax(0)])
-        untreated, treated = lab.bound.likelihood.mean(lab.bound.call(lab.bound.start, ends))[:, 0]
-        mean, noise = fit.y.mean(), fit.y.std()
-        if self.unguessed:
-            return bool(fit.x.min() == 0 and 4 * noise < mean.abs())
-        # A flat line also suits noise that drowns the effect, and doses that all have the full one.
-        gaps = (mean - untreated).abs(), (mean - treated).abs()
-        return bool(
-            4 * noise < (treated - untreated).abs() and (gaps[0] < gaps[1] or fit.x.min() == 0)
-        )
+        guessed = lab.bound.likelihood.mean(lab.bound.call(lab.bound.start, ends))[:, 0]
+        return is_inactive(fit, None if self.unguessed else guessed)
 
     @cached_property
     def needs_guesses(self) -> bool:
@@ -154,12 +139,12 @@ class Analysis:
         rounds, rows = [run.occasion for run in self.done], pooled.x
         return self.variation.fitted(pooled, rounds, rows[self.lab.is_treated(rows)], stated)
 
-    def _fit(self, model: Model, **options: Any) -> Fit:
+    def _fit(self, **options: Any) -> Fit:
         config, planned = self.lab.config, self.lab.config.likelihood.trials
         readings = [self._limits.get(run.id, (0, run.value)) for run in self.done]
         y, sides = self.detection.censored([x for _, x in readings], [side for side, _ in readings])
         return quiet_fit(
-            model,
+            self.lab.model,
             self.lab.rows([run.settings for run in self.done]),
             y,
             censored=sides if sides.any() else None,

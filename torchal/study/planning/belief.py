@@ -5,19 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import cast
 
-import scipy.special
 import torch
 from torch import Tensor
 
 from torchal.design import optimal_design
 from torchal.design.scenarios import scenarios
-from torchal.estimation.uncertainty.levels import critical_value
+from torchal.estimation.uncertainty.forecast import Forecast, Need, Runs
 from torchal.models import Gaussian, Model
 from torchal.models.model import BoundModel
 from torchal.models.modules.curves import Curve
-from torchal.numerics.information import Information
 from torchal.study.config.syntax import Span
 from torchal.study.planning.analysis import Analysis
 from torchal.study.planning.goal import Goal, in_plain_words
@@ -30,15 +28,6 @@ _DEPTH = 1e-3
 """How far below its top a range that begins at 0 is taken to reach."""
 _SETTLED_FREEDOM = 3
 """With fewer degrees of freedom, the user's own guess at the noise is the better one."""
-
-
-class Need(NamedTuple):
-    """What would meet the goal at the estimates, beyond the pending runs."""
-
-    runs: float
-    """Infinite if the study's limit would not do."""
-    rounds: int | None = None
-    """How many rounds of the usual size those are, if one round of any size would not do."""
 
 
 class Outlook(Analysis):
@@ -103,9 +92,8 @@ class Outlook(Analysis):
         )
         shares = torch.cat([self._shares(), rows.new_ones(len(rows))])
         root = self._root(theta, torch.cat([self.counted, rows]), shares)
-        return self._margins(
-            theta, root, len(shares), len(self._sizes) + 1 if by_rounds else math.inf
-        )
+        rounds = len(self._sizes) + 1 if by_rounds else math.inf
+        return self._forecast(theta).margins(Runs(root, len(shares), rounds))
 
     def shortfall(self, n: int) -> float:
         """The noise's worst margin over its limit after `n` spread runs; infinite if unknown."""
@@ -121,31 +109,19 @@ class Outlook(Analysis):
         if not (self.goal.is_set and self.is_determined) or self.noise is None:
             return None
         assert self.estimate is not None
-        theta, count, rounds = self.estimate[None], len(self.counted), len(self._sizes)
-        known = self._root(theta, self.counted, self._shares())
-        now, limits = self._margins(theta, known, count, rounds), self.goal.limits
+        theta, count = self.estimate[None], len(self.counted)
+        known = Runs(self._root(theta, self.counted, self._shares()), count, len(self._sizes))
+        forecast, limits = self._forecast(theta), self.goal.limits
+        now = forecast.margins(known)
         if not self.pending:  # a forecast is symmetric, and the interval that is judged need not be
             judged = now.new_tensor([each.margin for each in self.progress])
             limits = limits * (now / judged).nan_to_num(1.0).clamp(0.5, 1)
         if (shortfall := float((now / limits).max())) <= 1:
             return Need(0 if self.pending else 1)
         rough = min(max(count * (shortfall**2 - 1) / 2, 1.0), MAX_RUNS)
-        counts = torch.logspace(0, math.log10(MAX_RUNS), 2000, dtype=theta.dtype, device="cpu")
-        counts = counts.round().unique().to(theta.device)
-        added = counts.sqrt()[:, None, None] * self._typical_run(rough)
-        roots = torch.cat([known.expand(len(counts), -1, -1), added], 1)
-        size = (
-            self.lab.config.round.size
-            if not self._counted[-1].round
-            else [*self._sizes.values()][-1]
-        )
-        more = counts / size
-        met = (self._margins(theta, roots, count + counts, rounds + more) <= limits).all(1)
-        if not met.any():
-            return Need(math.inf)
-        first = int(met.nonzero()[0])
-        one_would_do = (self._margins(theta, roots[-1:], MAX_RUNS, rounds + 1) <= limits).all()
-        return Need(int(counts[first]), None if one_would_do else math.ceil(more[first]))
+        is_booked = self._counted[-1].round
+        size = [*self._sizes.values()][-1] if is_booked else self.lab.config.round.size
+        return forecast.need(known, self._typical_run(rough), size, limits, MAX_RUNS)
 
     @in_plain_words()
     def _typical_run(self, runs: float) -> Tensor:
@@ -199,23 +175,12 @@ class Outlook(Analysis):
     def _root(self, theta: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
         return self._limited[0].information_root(theta, rows[None], shares[None])
 
-    def _spread(self, theta: Tensor) -> Tensor:
-        """Each parameter's sd between rounds, (S, P)."""
+    def _forecast(self, theta: Tensor) -> Forecast:
         if self.estimate is not None and self.fit is not None:
-            return self.variation.found(self.fit)
-        return self.variation.expected(theta, self.lab.candidates, self.noise or 1.0)
-
-    def _margins(self, theta: Tensor, root: Tensor, count: Any, rounds: Any) -> Tensor:
+            spread = self.variation.found(self.fit)
+        else:
+            spread = self.variation.expected(theta, self.lab.candidates, self.noise or 1.0)
         bound, scale = self._limited
-        prior = scale * bound.prior_precision.sqrt().diag()
-        information = Information.of(root, prior.nan_to_num(0.0).expand(len(root), -1, -1))
-        freedom = (count - information.rank).cpu().numpy()
-        if not self.lab.bound.likelihood.estimates_dispersion and self.excess is None:
-            freedom = freedom + math.inf
-        reach = root.new_tensor(scipy.special.stdtrit(freedom, (1 + self.goal.confidence) / 2))
-        within, between = self.goal.errors(theta, information, self._spread(theta))
-        between = between * torch.as_tensor(rounds, device=root.device).view(-1, 1) ** -0.5
-        normal = critical_value(self.goal.confidence, math.inf)
-        return (
-            (scale * reach[:, None] * within).hypot(normal * between).nan_to_num(math.inf, math.inf)
-        )
+        is_known = not self.lab.bound.likelihood.estimates_dispersion and self.excess is None
+        gradients = self.goal.gradients(theta)
+        return Forecast(bound, gradients, spread, scale, is_known, self.goal.confidence)

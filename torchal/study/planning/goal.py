@@ -23,7 +23,7 @@ from torchal.models.derivatives.snapshot import gradient, recording
 from torchal.models.modules.formula import Expression
 from torchal.models.modules.parser import names, parse
 from torchal.models.quantities import entry_names, quantity_jacobian
-from torchal.numerics.information import Information, compress
+from torchal.numerics.information import compress
 from torchal.numerics.quadrature import Quadrature, equally_weighted
 from torchal.prose import counted, listed
 from torchal.study.config.schema import FILE
@@ -103,22 +103,11 @@ class Goal:
         pairs = zip(self.aims, self._targets, strict=True)
         return [self._progress(fit, aim, target, method) for aim, target in pairs]
 
-    def errors(
-        self, theta: Tensor, information: Information, spread: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Standard errors, (S, aims), on each aim's own scale. `theta` is (S or 1, P).
-
-        The first are from the noise, and the second from a `spread` of the parameters themselves.
-        """
+    def gradients(self, theta: Tensor) -> Tensor:
+        """For a `Forecast` at `theta`, (S, P), on each aim's own scale."""
         if self._predicts:
-            rows = torch.cat([self._prediction_rows(each) for each in theta.split(1)])
-        else:
-            rows = quantity_jacobian(self._lab.bound, self._scaled, theta)[1]
-        parts = information.variances(rows), (rows * spread[:, None]).square().sum(2)
-        noise, own = (part.sum(-1, keepdim=True) if self._predicts else part for part in parts)
-        return noise.sqrt().nan_to_num(math.inf, math.inf), own.sqrt().nan_to_num(
-            math.inf, math.inf
-        )
+            return torch.stack([self._prediction_rows(each) for each in theta.split(1)])
+        return quantity_jacobian(self._lab.bound, self._scaled, theta)[1][:, :, None]
 
     def _progress(
         self, fit: Fit, aim: Aim, target: Callable[[Tensor], Tensor], method: Method

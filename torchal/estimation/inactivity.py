@@ -1,0 +1,38 @@
+"""Whether a treatment does nothing, which its curve's own parameters cannot say."""
+
+import torch
+from torch import Tensor
+
+from torchal.estimation.result import Fit
+from torchal.estimation.solve.pipeline import estimate
+from torchal.models.model import BoundModel, Model
+from torchal.models.modules.formula import Formula
+
+_NO_BETTER = 5
+"""A curve of four parameters beats a flat line's AIC by this much in 1% of flat data sets."""
+_CLEAR = 4
+"""In sds of the noise: an effect that could not have been missed."""
+
+
+def is_inactive(fit: Fit, expected: Tensor | None) -> bool:
+    """Whether the responses to a curve's one input stay at the untreated level.
+
+    `expected` holds the responses without treatment and with the most, if there is a guess at them.
+    """
+    mean, noise = fit.y.mean(), fit.y.std()
+    if noise > 0 and not _flat(fit).aic < fit.aic + _NO_BETTER:
+        return False
+    has_control = fit.x.min() == 0
+    if expected is None:
+        return bool(has_control and _CLEAR * noise < mean.abs())
+    # A flat line also suits noise that drowns the effect, and doses that all have the full one.
+    untreated, treated = expected
+    is_untreated = has_control or (mean - untreated).abs() < (mean - treated).abs()
+    return bool(is_untreated and _CLEAR * noise < (treated - untreated).abs())
+
+
+def _flat(fit: Fit) -> Fit:
+    with torch.device(fit.x.device):
+        level = Formula("level + 0*x", {"level": 1.0})
+    model = BoundModel(Model(level, fit._model.likelihood), fit.x)
+    return Fit(model, fit._data, estimate(model, fit._data, model.start[None, None]))
