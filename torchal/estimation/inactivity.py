@@ -19,16 +19,16 @@ def is_inactive(fit: Fit, expected: Tensor | None) -> bool:
 
     `expected` holds the responses without treatment and with the most, if there is a guess at them.
     """
-    mean, noise = fit.y.mean(), fit.y.std()
-    if noise > 0 and not _flat(fit).aic < fit.aic + _NO_BETTER:
-        return False
-    has_control = fit.x.min() == 0
-    if expected is None:
-        return bool(has_control and _CLEAR * noise < mean.abs())
+    mean, noise, has_control = fit.y.mean(), fit.y.std(), fit.x.min() == 0
     # A flat line also suits noise that drowns the effect, and doses that all have the full one.
-    untreated, treated = expected
-    is_untreated = has_control or (mean - untreated).abs() < (mean - treated).abs()
-    return bool(is_untreated and _CLEAR * noise < (treated - untreated).abs())
+    if expected is None:
+        is_untreated, effect = has_control, mean
+    else:
+        gaps = (mean - expected).abs()
+        is_untreated, effect = has_control or gaps[0] < gaps[1], expected[1] - expected[0]
+    if not (is_untreated and _CLEAR * noise < effect.abs()):
+        return False
+    return not noise > 0 or _flat(fit).aic < fit.aic + _NO_BETTER
 
 
 def _flat(fit: Fit) -> Fit:

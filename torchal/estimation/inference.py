@@ -75,14 +75,16 @@ class Inference(Fitted):
     ) -> Interval:
         """A separate parameter in one group over that in another, such as a relative potency."""
         above, below = f"{name}[{group}]", f"{name}[{reference}]"
-        positive = bool(
-            (
-                self.derive(above, method="wald").estimate
-                * self.derive(below, method="wald").estimate
-                > 0
-            ).all()
-        )
-        return self.derive(lambda p: p[above] / p[below], level, log=positive)
+        top, bottom = (self.derive(each, level, method="wald") for each in (above, below))
+
+        def quotient(parameters: dict[str, Tensor]) -> Tensor:
+            return parameters[above] / parameters[below]
+
+        if ((bottom.low < 0) & (bottom.high > 0)).all():  # by Fieller, no ratio is then too large
+            found = self.derive(quotient, level, method="wald")
+            return found._replace(low=found.low - torch.inf, high=found.high + torch.inf)
+        same_sign = (top.low >= 0) & (bottom.low >= 0) | (top.high < 0) & (bottom.high < 0)
+        return self.derive(quotient, level, log=bool((same_sign & (top.estimate != 0)).all()))
 
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
         """Plausible parameters, each (count, ...), inside the bounds: log-normal where positive.

@@ -138,6 +138,11 @@ def noise_of(
         squares, counts, weights = (sums.sum(1, True) for sums in (squares, counts, weights))
     freedom = counts - spent
     variances = torch.where(freedom > 1e-4, squares / weights * counts / freedom, torch.nan)
+    if scaled:  # the last estimate, if there is one, is the better start
+        last = (used.dispersion[:, None] * used.spread)[:, : variances.shape[1]]
+        variances = last.where(
+            used.freedom.isfinite()[:, None] & (last > 0) & (variances > 0), variances
+        )
     if data.censored is not None:
         censored = (counted & ~data.measured).sum(1).sum_to_size(counts.shape)
         share = counts / (weights * freedom) if always_pays else 1 / weights
@@ -177,7 +182,7 @@ def _likeliest_scale(
         gap = (share * (seen / variances + unseen)).log().nan_to_num(0, 0, 0)
         step = gap * (step / (before - gap)).nan_to_num(1, 1, 1).clamp(1, 10)
         variances, before = variances * step.exp(), gap
-        if not (step.abs() > 1e-9).any():
+        if not (step.abs() > 1e-8).any():
             break
     return variances
 
