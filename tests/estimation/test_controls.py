@@ -44,3 +44,9 @@ def test_selenium_agrees_with_drc(lab):
     fit = tal.fit(quantal(), table.conc.to_numpy(), table.dead, trials=table.total)
     assert float(fit.parameters["LD50"]) == pytest.approx(262.84, abs=0.05)
     assert "Abbott" in fit.summary()
+
+
+def test_a_formula_that_is_linear_in_its_parameters_takes_controls_too():
+    module, dead = tal.Formula("dead ~ a + b*log(dose)", {"a": 0, "b": 1}), [2, 4, 7, 13, 19]
+    line = tal.fit(tal.Model(module, tal.Binomial()), DOSE, dead, trials=20)
+    assert line.aic == pytest.approx(tal.fit(quantal(), DOSE, dead, trials=20).aic)

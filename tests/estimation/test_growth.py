@@ -56,3 +56,9 @@ def test_one_wild_reading_is_still_an_outlier():
     y[-1] = 0
     assert fit_rates(y).outliers() == [59]
     assert "clearly grows" not in fit_rates(y).summary()
+
+
+def test_a_few_rows_choose_no_noise():
+    x = 2.0 ** np.arange(6)
+    model = tal.Model(tal.Formula("y ~ a*x^b", {"a": 1, "b": 1}), tal.Gaussian(power="choose"))
+    assert tal.fit(model, x, x**3 * (1 + NOISE[:6] / 10)).model.likelihood == tal.Gaussian()

@@ -54,3 +54,13 @@ def test_calls_that_know_no_groups_refuse_them(call, setting):
     model = tal.Model(tal.MichaelisMenten(), tal.Gaussian(), **{setting: ["K"]})
     with pytest.raises(ValueError, match=rf"{setting}=\['K'\], which is for fit"):
         call(model, tal.Box(0, 5))
+
+
+def test_a_ratio_of_uncertain_sign_has_fiellers_limits():
+    model = tal.Model(tal.Formula("y ~ a*x", {"a": 1}), tal.Gaussian(1), separate=["a"])
+    fit = tal.fit(model, [1, 1], [0.5, 10], groups=["faint", "clear"])
+    roots = np.roots([100 - 1.96**2, -10, 0.25 - 1.96**2])
+    assert list(map(float, fit.ratio("a", "faint", "clear")[2:])) == pytest.approx(
+        sorted(roots), rel=1e-3
+    )
+    assert list(map(float, fit.ratio("a", "clear", "faint")[2:])) == [-np.inf, np.inf]

@@ -217,6 +217,22 @@ def test_plates_that_differ_in_gain_do_not_reject_the_model(tmp_path):
     assert status.fit.group_sd["E0"] == pytest.approx(15, rel=0.35)
 
 
+def test_a_formulas_scale_shifts_by_factors(tmp_path):
+    x = np.geomspace(0.1, 10, 8)
+    status = Study.create(
+        tmp_path / "enzyme",
+        model={"formula": "y ~ Vm*x/(K + x)"},
+        likelihood={"sd": 0.01, "sd_is_known": True},
+        parameters={"Vm": 100, "K": 1},
+        settings={"x": x},
+        round={"sd": 0.3},
+        goal={"aim": "K within 1.3-fold"},
+        data={"x": x, "y": 100 * x / (2 + x)},
+    ).status()
+    limits = status.progress[0].low, status.progress[0].high
+    assert limits == pytest.approx(2 * np.exp([-1.96 * 0.3, 1.96 * 0.3]), rel=1e-3)
+
+
 def test_counts_that_were_too_many_are_fitted(tmp_path):
     status = Study.create(
         tmp_path / "plates",
