@@ -11,15 +11,21 @@ import torch
 from scipy.stats import sem
 from sklearn.cluster import KMeans
 
-import torchal as tal
 from experiments import common
-from experiments.learning_curves import by_method, collect, draw, summarise
+from experiments.learning_curves import (
+    add_rerun,
+    by_method,
+    collect,
+    draw,
+    earlier_runs,
+    first_batch,
+    summarise,
+)
 from experiments.pools.heads import BATCH, HeadTask, banking
 
 
 def first_batches(task: HeadTask, seeds: range) -> Iterator[common.Row]:
     """The test error after one batch that was chosen with no labels."""
-    untrained = tal.Model(torch.nn.Linear(task.x.shape[1], 77), tal.Categorical())
     errors: dict[str, list[float]] = {}
     for seed in seeds:
         order = torch.from_numpy(np.random.default_rng(seed).permutation(len(task.x)))
@@ -28,7 +34,7 @@ def first_batches(task: HeadTask, seeds: range) -> Iterator[common.Row]:
         batches = {
             "random": torch.arange(BATCH),
             "k-means": torch.from_numpy(distances.argmin(0)),
-            "torchal": tal.cover(untrained, task.x[pool], BATCH, seed=seed),
+            "torchal": first_batch(task, pool, seed),
         }
         for method, picks in batches.items():
             errors.setdefault(method, []).append(task.error(task.train(pool[picks], seed), test))
@@ -37,13 +43,15 @@ def first_batches(task: HeadTask, seeds: range) -> Iterator[common.Row]:
 
 
 def main() -> None:
-    arguments = common.parser(__doc__, replicates=8).parse_args()
+    add_rerun(options := common.parser(__doc__, replicates=8))
+    arguments = options.parse_args()
     seeds, tasks = range(arguments.seed, arguments.seed + arguments.replicates), banking()
     starts = [row for task in tasks[:2] for row in first_batches(task, seeds)]
     common.print_table(starts)
     common.save(arguments.output, "banking_first_batch", starts)
 
-    records = [collect(task, seeds, []) for task in tasks]
+    earlier = earlier_runs(arguments, "banking")
+    records = [collect(task, seeds, earlier) for task in tasks]
     common.save(arguments.output, "banking_runs", [row for each in records for row in each])
     results = [by_method(each) for each in records]
     table = [r for task, c in zip(tasks, results, strict=True) for r in summarise(task.name, c)]

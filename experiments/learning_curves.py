@@ -7,6 +7,7 @@ longer, to find how many labels they need to catch up.
 To try your own table, whose last column is the label: --csv FILE --kind regression --batch 100.
 """
 
+import argparse
 import csv
 import math
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 from scipy.stats import sem
+from torch import Tensor
 from tqdm import tqdm
 
 import torchal as tal
@@ -27,6 +29,8 @@ from experiments.pools.pickers import PEERS, PICKERS
 from experiments.pools.tasks import ERRORS, PUBLIC, Kind, Task, from_table, public
 
 ROUNDS = 4
+WHOLE_LOOP = "torchal from cover"
+"""As in a Trainer, its first batch is not the random one that the other methods share."""
 _POOL, _TEST = 8000, 8000
 _CATCHING_UP = (7, 10, 15)
 """The further sizes, in batches, at which random picks are scored."""
@@ -35,11 +39,20 @@ Curves = dict[str, dict[int, list[float]]]
 """Method -> labels -> each seed's test error."""
 
 
+def first_batch(task: Task, pool: Tensor, seed: int) -> Tensor:
+    """`cover`'s places in a pool of table rows, for which the module does not matter."""
+    untrained = tal.Model(torch.nn.Linear(task.x.shape[1], 2), task.likelihood)
+    return tal.cover(untrained, task.x[pool], task.batch, seed=seed)
+
+
 def curve(task: Task, method: str, seed: int) -> Iterator[tuple[int, float]]:
     """The number of labels and the test error, round by round."""
     order = torch.from_numpy(np.random.default_rng(seed).permutation(len(task.x)))
     test, rest = order.tensor_split([min(len(order) // 3, _TEST)])
     rest = task.thin(rest)
+    if method == WHOLE_LOOP:
+        first = rest[first_batch(task, rest, seed)]
+        rest, method = torch.cat([first, rest[~torch.isin(rest, first)]]), "torchal"
     labelled, pool = rest[: task.batch], rest[task.batch :][:_POOL]
     batches = [*range(2, ROUNDS + 2), *(_CATCHING_UP if method == "random" else [])]
     network = task.train(labelled, seed)
@@ -58,7 +71,7 @@ def curve(task: Task, method: str, seed: int) -> Iterator[tuple[int, float]]:
 def methods_for(task: Task) -> list[str]:
     if isinstance(task, HeadTask):
         lcmd = [name for name in PEERS if name.endswith("LCMD")]
-        return ["random", "margin", "BADGE", "TypiClust", *lcmd, "torchal"]
+        return ["random", "margin", "BADGE", "TypiClust", *lcmd, "torchal", WHOLE_LOOP]
     rivals = {"regression": PEERS, "counts": [], "classes": ["margin"]}
     return ["random", *rivals[task.kind], "torchal"]
 
@@ -121,8 +134,9 @@ def draw(tasks: Sequence[Task], results: list[Curves]) -> Figure:
         common.SKY,
         "#E69F00",
         "#CC79A7",
+        "#7A2E00",
     )
-    colours = dict(zip(PICKERS, palette, strict=True))
+    colours = dict(zip([*PICKERS, WHOLE_LOOP], palette, strict=True))
     for place, (task, curves) in enumerate(zip(tasks, results, strict=True), start=1):
         axes = figure.add_subplot(rows, columns, place)
         for method, errors in curves.items():
@@ -137,8 +151,25 @@ def draw(tasks: Sequence[Task], results: list[Curves]) -> Figure:
         axes.set_xticks([task.batch * count for count in (1, 2, 3, 5, 10, 15)])
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.legend()
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(handles=list(lines.values()), loc="outside lower center", ncols=2 + 2 * columns)
     return figure
+
+
+def add_rerun(options: argparse.ArgumentParser) -> None:
+    options.add_argument(
+        "--rerun",
+        nargs="*",
+        choices=[*PICKERS, WHOLE_LOOP],
+        help="run only these methods, and take the other curves from the last run's file",
+    )
+
+
+def earlier_runs(arguments: argparse.Namespace, name: str) -> list[dict[str, Any]]:
+    if arguments.rerun is None:
+        return []
+    with (arguments.output / f"{name}_runs.csv").open(newline="") as file:
+        return [row for row in csv.DictReader(file) if row["method"] not in arguments.rerun]
 
 
 def main() -> None:
@@ -148,12 +179,7 @@ def main() -> None:
     options.add_argument("--kind", choices=get_args(Kind), default="regression")
     options.add_argument("--batch", type=int, default=128, help="labels a round, for --csv")
     options.add_argument("--factors", nargs="+", default=[], help="numeric columns that are labels")
-    options.add_argument(
-        "--rerun",
-        nargs="*",
-        choices=list(PICKERS),
-        help="run only these methods, and take the other curves from the last run's file",
-    )
+    add_rerun(options)
     arguments = options.parse_args()
     if arguments.csv is None:
         name, tasks = "learning_curves", [public(name) for name in arguments.tasks]
@@ -166,10 +192,7 @@ def main() -> None:
         if not 2 <= task.batch <= (most := min(2 * len(task.x) // 3, _POOL) // (ROUNDS + 1)):
             options.error(f"--batch must be from 2 to {most} for {len(task.x)} complete rows.")
 
-    earlier = []
-    if arguments.rerun is not None:
-        with (arguments.output / f"{name}_runs.csv").open(newline="") as file:
-            earlier = [row for row in csv.DictReader(file) if row["method"] not in arguments.rerun]
+    earlier = earlier_runs(arguments, name)
     seeds = range(arguments.seed, arguments.seed + arguments.replicates)
     records = [collect(task.to(arguments.device), seeds, earlier) for task in tasks]
     common.save(arguments.output, f"{name}_runs", [row for each in records for row in each])

@@ -115,4 +115,4 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main(common.parser(__doc__, replicates=4).parse_args())
+    main(common.parser(__doc__, replicates=8).parse_args())

@@ -43,7 +43,11 @@ def transformer_rows(count: int) -> Iterator[common.Row]:
 
     plain, lora = classifier(77), peft.LoraConfig(task_type="SEQ_CLS", r=8, init_lora_weights=False)
     with torch.inference_mode():
+        plain(**next(iter(pool)))  # a first call is not timed
         forward = cpu_seconds(lambda: [plain(**batch).logits for batch in pool])
+        by_length = sorted(items, key=lambda item: len(item["input_ids"]))
+        batches = (collate(by_length[first : first + 32]) for first in range(0, count, 32))
+        unpadded = cpu_seconds(lambda: [plain(**batch).logits for batch in batches])
     cases = {
         "a head of 2 classes": (classifier(2), ["classifier"]),
         "a head of 77 classes": (plain, ["classifier"]),
@@ -53,7 +57,8 @@ def transformer_rows(count: int) -> Iterator[common.Row]:
         model, start = tal.Model(module, tal.Categorical()), time.process_time()
         way = tal.select(model, pool, _PICKS, parameters=names).derivatives.way
         seconds = time.process_time() - start
-        yield {"case": case, "rows": count, "way": way, "forward passes": seconds / forward}
+        passes = {"forward passes": seconds / forward, "if sorted by length": seconds / unpadded}
+        yield {"case": case, "rows": count, "way": way, **passes}
 
 
 def peer_rows() -> Iterator[common.Row]:
@@ -63,6 +68,9 @@ def peer_rows() -> Iterator[common.Row]:
         for method in ["torchal", *PEERS]:
             PICKERS[method](model, pool[:64], given, 2, 0)  # imports and first calls are not timed
             row[method] = cpu_seconds(partial(PICKERS[method], model, pool, given, _PICKS, 0))
+        if case.network == "convolutional":  # the peer leaves the convolutions out
+            job = partial(tal.select, model, pool, _PICKS, given=given, parameters=["5"])
+            row["torchal, linear layer alone"] = cpu_seconds(job)
         yield row
 
 

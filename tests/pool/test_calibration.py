@@ -7,6 +7,7 @@ from torch import nn
 import torchal as tal
 from tests.pool.networks import normal, perceptron
 from torchal.pool import select
+from torchal.pool.calibration import calibration
 
 
 def clusters(counts):
@@ -24,13 +25,40 @@ def scaled(head, factor):
     return head
 
 
-@pytest.mark.parametrize("factor", [0.03, 100])
+@pytest.mark.parametrize("factor", [1e-4, 100])
 def test_how_unsure_or_overconfident_a_head_is_changes_no_pick(factor):
     x, _, head = clusters([20] * 30)
     first, second = (tal.Model(scaled(head, f), tal.Categorical()) for f in (factor, 2 * factor))
     picked = select(first, x, 20, width=128)
-    assert picked.indices.equal(select(second, x, 20, width=128).indices)
-    assert 0.6 < (picked.sharpness * first.module(x)).softmax(1).amax(1).mean() < 0.92
+    other = select(second, x, 20, width=128)
+    assert picked.indices.equal(other.indices)
+    assert picked.sharpness == pytest.approx(2 * other.sharpness, rel=0.02)
+
+
+def test_an_unsure_heads_favourite_is_not_sharpened_into_its_only_answer():
+    x, classes, head = clusters([20] * 30)
+    logits = 0.01 * head(x).detach().double() + 0.5 * (torch.arange(30) == 0)
+    assert (logits.argmax(1) == 0).float().mean() > 0.9
+    corrected = calibration(logits, labels=60)(logits)
+    assert (corrected.argmax(1) == classes).float().mean() > 0.7
+    assert corrected.softmax(1).amax(1).mean() == pytest.approx(0.7, abs=1e-4)
+
+
+def test_a_sure_classifier_is_trusted_once_it_has_many_labels():
+    x, _, head = clusters([20] * 30)
+    logits = head(x).detach().double()
+    logits *= calibration(100 * logits, labels=450).sharpness * 100
+    assert logits.softmax(1).amax(1).mean() == pytest.approx(0.95, abs=1e-4)
+    assert calibration(logits, labels=60).sharpness < 1
+    assert calibration(logits, labels=3000).sharpness == 1
+
+
+def test_two_classes_have_one_exact_contrast():
+    x, _, head = clusters([30, 30])
+    model = tal.Model(head, tal.Categorical())
+    one, both = select(model, x, 8), select(model, x, 8, rank=2)
+    assert (one.rank, one.method) == (1, "exact")
+    assert one.indices.equal(both.indices)
 
 
 def test_an_unsure_head_does_not_get_the_rows_that_it_already_knows():

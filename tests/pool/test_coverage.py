@@ -28,6 +28,13 @@ def test_images_are_compared_by_the_modules_features():
     assert len(GROUPS[cover(model, POOL.view(-1, 2, 2, 2), 14)].unique()) == 12
 
 
+def test_a_module_with_no_linear_layer_is_judged_by_its_outputs():
+    model = tal.Model(
+        nn.Sequential(nn.Embedding.from_pretrained(POOL, freeze=False)), tal.Gaussian()
+    )
+    assert len(GROUPS[cover(model, torch.arange(len(POOL)), 12)].unique()) == 12
+
+
 @pytest.mark.parametrize("pool", [POOL[:50], torch.ones(50, 8)])
 def test_a_batch_larger_than_a_round_repeats_no_row(pool, monkeypatch):
     monkeypatch.setattr(coverage, "_SAMPLE", 20)

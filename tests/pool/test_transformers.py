@@ -126,6 +126,8 @@ def test_padded_tokens_have_no_classes():
         torch.testing.assert_close(picks(module, pool).gains, expected.gains, rtol=1e-3, atol=0)
 
 
-def test_a_first_batch_is_chosen_by_what_the_head_sees():
+def test_a_first_batch_depends_on_neither_padding_nor_untrained_layers():
     model = tal.Model(network("bert"), tal.Categorical())
-    assert cover(model, ENCODED, 4).equal(cover(model, FORMS["collator"](), 4))
+    first = cover(model, ENCODED, 4)
+    torch.nn.init.zeros_(model.module.bert.pooler.dense.weight)
+    assert cover(model, FORMS["collator"](), 4).equal(first)

@@ -38,8 +38,8 @@ def cover(
     """The indices, (n,), of a first batch to label: rows that between them are near all the others.
 
     It needs no labels and no trained head. A table of numbers is compared in its standardised
-    columns, and anything else in the features that the module's last linear layer takes, or
-    failing that in its outputs. The arguments are those of `select`.
+    columns, texts in a transformer's mean token, and anything else in the features that the last
+    linear layer takes, or failing that in the outputs. The arguments are those of `select`.
     """
     require_model(model, "cover")
     n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
@@ -105,8 +105,7 @@ def _features(model: Model, pool: Rows) -> Callable[[Rows], Tensor]:
     def of_chunk(rows: Inputs) -> Tensor:
         with _LastLayer() as last:
             outputs = run(rows)
-        is_by_row = last.argument is not None and len(last.argument) == len(rows)
-        return _pooled(last.argument if is_by_row else outputs, rows)
+        return _pooled(last.features(rows, outputs), rows)
 
     def of_rows(rows: Rows) -> Tensor:
         rows = rows.by_length()
@@ -121,18 +120,34 @@ class _LastLayer(TorchFunctionMode):
     """Keeps the argument of the last linear layer or convolution, with its channels last."""
 
     argument: Tensor | None = None
+    normalised: Tensor | None = None
+    """The last result of a layer normalisation on a sequence."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear:
             self.argument = args[0]
         elif func in CONVOLUTIONS:
             self.argument = args[0].movedim(1, -1)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is functional.layer_norm and result.ndim == 3:
+            self.normalised = result
+        return result
+
+    def features(self, rows: Inputs, outputs: Tensor) -> Tensor:
+        # A text encoder's new head reads one token through untrained layers. All of them say more.
+        if self.normalised is not None:
+            tokens = self.normalised.shape[:2]
+            is_text = all(part.shape[:2] == tokens for part in tensors_in(rows))
+            if is_text and padding_mask(rows, tokens) is not None:
+                return self.normalised
+        if self.argument is not None and len(self.argument) == len(rows):
+            return self.argument
+        return outputs
 
 
-def _pooled(features: Any, rows: Inputs) -> Tensor:
+def _pooled(features: Tensor, rows: Inputs) -> Tensor:
     """(n, d): the mean over any positions that are not padding."""
-    values: Tensor = features.double().reshape(len(rows), -1, features.shape[-1])
+    values = features.double().reshape(len(rows), -1, features.shape[-1])
     mask = padding_mask(rows, features.shape[:-1])
     if mask is None:
         return values.mean(1)

@@ -62,20 +62,26 @@ class Factors(ABC):
             cost = outputs**2 * width if responses.is_choice else max(width, outputs**2)
             is_small = pool.count * outputs * cost <= _SMALL
             rank = (
-                outputs
+                responses.full_rank
                 if is_small and not is_sketched
                 else _default_rank(responses, pool.count * width)
             )
             rank = _RANK if responses.has_positions else rank
         self.width, self.rank = width, rank if responses.has_positions else min(rank, outputs)
         self.is_sketched, self.is_curve = is_sketched, False
-        self.is_exact = not (is_sketched or responses.has_positions) and self.rank == outputs
+        self.is_exact = not (is_sketched or responses.has_positions) and (
+            self.rank >= responses.full_rank
+        )
         is_precise = not is_sketched and pool.count * self.rank * width <= _SMALL
         self.device, self.dtype = model.device, torch.float64 if is_precise else torch.float32
         self.responses = responses
         self.classes: list[Tensor] = []
         """The predicted classes of the rows that were last read, a chunk at a time."""
         self._chunker = Chunker(pool, self.device, self._chunk_rows, self._prepare)
+
+    def survey(self, model: Model, pool: Rows, labelled: int, calibrate: bool) -> None:
+        """Learn what a sample of the pool shows of a network. A curve is taken as it is."""
+        return
 
     def of(self, rows: Rows) -> Iterator[Tensor]:
         """The factors, a chunk at a time."""
@@ -99,10 +105,11 @@ class Factors(ABC):
     def root(self, chunks: Iterable[Tensor], *, rough: bool = False) -> Tensor:
         """U, (1, width, width), in float64, with U'U the sum of F'F.
 
-        A `rough` one is never inverted, so a sketch's products may stay in float32.
+        A `rough` one is never inverted, so a network's is taken from F'F, a sketch's in float32.
         """
         total = torch.zeros(self.width, self.width, dtype=torch.float64, device=self.device)
-        if self.dtype == torch.float64:  # forming F'F would lose half of their digits
+        # Forming F'F would lose half of the factors' digits.
+        if self.dtype == torch.float64 and (self.is_curve or not rough):
             roots = (gram_root(chunk.flatten(0, 1)[None]) for chunk in chunks)
             return reduce(join_roots, roots, total[None])
         # Blocks below the diagonal are copied, not computed.
@@ -141,6 +148,8 @@ class FromJacobians(Factors):
         self.bound = BoundModel(model, as_tensor(pool.probe, pool.name, model.device))
         self._functions = {self.bound.row_shape: self.bound}
         responses = Responses(model.likelihood, self.bound.output_count, None, seed)
+        # Only then does a shift of the logits cancel exactly, which a curve's whitening needs.
+        responses.full_rank = responses.channels
         super().__init__(model, pool, responses, len(self.bound.start), rank)
         self.derivatives = self.bound.derivatives
         self.is_curve = not _has_matrices(model) or (self.width <= _FEW and self.bound.is_linear)
@@ -173,9 +182,7 @@ class FromGradients(Factors):
     A small network runs in float64, and any other in its own dtype.
     """
 
-    def __init__(
-        self, model: Model, pool: Rows, width: int, rank: int | None, seed: int, calibrate: bool
-    ) -> None:
+    def __init__(self, model: Model, pool: Rows, width: int, rank: int | None, seed: int) -> None:
         count = sum(value.numel() for value in _unknowns(model))
         is_small = count <= width and _size(model) <= LARGE
         rows = pool.probe.to(model.device)
@@ -193,6 +200,8 @@ class FromGradients(Factors):
         responses = Responses(model.likelihood, channels, positions, seed)
         super().__init__(model, pool, responses, min(width, count), rank, is_sketched=count > width)
 
+    def survey(self, model: Model, pool: Rows, labelled: int, calibrate: bool) -> None:
+        network, responses = self._network, self.responses
         sample = pool.spread(min(max(pool.count // 20, _SURVEY[0]), _SURVEY[1]))
         chunks, outputs = [], []
         for _, (chunk, output) in self._chunker.map(lambda r: (r, network.survey(r)), sample):
@@ -201,7 +210,7 @@ class FromGradients(Factors):
         if model.stated_prior_sd is None:  # which would be about the weights as they are
             network.standardise()
         if calibrate and responses.is_classifier:
-            responses.calibrate(outputs, chunks)
+            responses.calibrate(outputs, chunks, labelled)
 
     def _chunk_rows(self, rows: Inputs) -> int:
         # A row's numbers are spread over the layers, so no one array is much larger than a tile.
@@ -236,7 +245,6 @@ def choose_factors(
     rank: int | None,
     seed: int,
     *,
-    calibrate: bool,
     by_parameter: bool,
 ) -> Factors:
     """The factors of the model's unfrozen parameters.
@@ -258,7 +266,7 @@ def choose_factors(
             factors = FromJacobians(model, pool, rank, seed)
             if by_parameter or factors.is_curve or factors.bound.is_looped:
                 return factors
-    return FromGradients(model, pool, width, rank, seed, calibrate)
+    return FromGradients(model, pool, width, rank, seed)
 
 
 def _unknowns(model: Model) -> list[Tensor]:

@@ -75,7 +75,8 @@ class Reader:
         if self.is_table(parts):
             table = parts if self.columns.names else {key: parts[key] for key in keys}
             return self.columns.rows(table, self.name)
-        if len(keys) == 1 and not self.has_forward and keys[0] not in self.keywords:
+        later_keywords = self.keywords - {self.places[0]}
+        if len(keys) == 1 and not self.has_forward and keys[0] not in later_keywords:
             return self.in_order([parts[keys[0]]])
         return self._batch({key: parts[key] for key in keys}, by_name=True)
 

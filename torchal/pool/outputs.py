@@ -8,7 +8,7 @@ from torchal.models.derivatives.batch import Batch, Inputs, row_shapes
 from torchal.models.derivatives.probe import Probe
 from torchal.models.derivatives.snapshot import gradient
 from torchal.models.likelihoods import Likelihood
-from torchal.pool.calibration import sharpness
+from torchal.pool.calibration import Calibration, calibration
 
 _ITERATIONS = 2
 _MASKS = ("decoder_attention_mask", "attention_mask", "pixel_mask")
@@ -64,17 +64,21 @@ class Responses:
         self.channels, self.is_choice = channels, traits.is_choice
         self.is_classifier = traits.is_choice or (traits.trials == 1 and channels == 1)
         self.has_positions = positions is not None
-        self.sharpness = 1.0
+        self.full_rank = channels - traits.is_choice
+        """That of one position's information: a shift of all the logits changes nothing."""
+        self.calibration = Calibration()
 
-    def calibrate(self, outputs: list[Tensor], chunks: list[Inputs]) -> None:
+    def calibrate(self, outputs: list[Tensor], chunks: list[Inputs], labelled: int) -> None:
         logits = [values[mask] for values, mask in map(self._read, outputs, chunks)]
         joined = torch.cat(logits)
-        self.sharpness = sharpness(self._as_choice(joined[:: -(-joined.numel() // 2**22) or 1]))
+        labels = labelled * len(joined) // sum(map(len, chunks))
+        sample = self._as_choice(joined[:: -(-joined.numel() // 2**22) or 1])
+        self.calibration = calibration(sample, labels)
 
     def weights(self, outputs: Tensor, rows: Inputs, rank: int) -> tuple[Tensor, Tensor]:
         """The combinations, (n, rank, ...), and each row's predicted class, (n,)."""
         values, mask = self._read(outputs, rows)
-        values = self.sharpness * values.double().where(mask[..., None], 0)
+        values = self.calibration(values.double()).where(mask[..., None], 0)
         each = (
             rank if self._positions is None else min(1 if self.is_choice else rank, self.channels)
         )

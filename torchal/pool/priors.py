@@ -44,7 +44,7 @@ def _in_own_units(factors: Factors, stored: Tensor) -> Tensor:
     """
     second, fourth = stored.new_zeros(2, factors.width, dtype=torch.float64)
     for tile in factors.tiles(stored):
-        squares = tile.flatten(0, 1).double().square()
+        squares = tile.double().square().sum(1)
         second += squares.sum(0)
         fourth += squares.square_().sum(0)
     scales = fourth / second

@@ -21,7 +21,7 @@ from torchal.models.model import Model
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import join_roots
 from torchal.numerics.quadrature import Quadrature, equally_weighted
-from torchal.pool.calibration import class_weights
+from torchal.pool.calibration import target_weights
 from torchal.pool.chunking import require_model, undisturbed
 from torchal.pool.factors import Factors, FromJacobians, choose_factors
 from torchal.pool.memory import require_memory
@@ -79,7 +79,7 @@ def select(
     Datasets or DataLoaders.
 
     A network's logits are scaled until it is fairly sure of the pool, and without a `target` its
-    predicted classes count alike in L. `calibrate=False` takes both as they are.
+    predicted classes count more alike in L. `calibrate=False` takes both as they are.
 
     `exclude` lists rows of the pool that must not be picked, as indices or a mask. `criterion` may
     be `DOptimal()`, or for a small model any other. `parameters` names the parameters or submodules
@@ -104,9 +104,8 @@ def select(
         earlier = read_rows([] if given is None else given, "given", model).by_length()
         population = None if target is None else read_population(target, "target", model)
         is_plain = isinstance(criterion, IOptimal) or criterion == DOptimal()
-        factors = choose_factors(
-            model, candidates, width, rank, seed, calibrate=calibrate, by_parameter=not is_plain
-        )
+        factors = choose_factors(model, candidates, width, rank, seed, by_parameter=not is_plain)
+        factors.survey(model, candidates, earlier.count, calibrate)
         goal = None if isinstance(criterion, IOptimal) else _goal(criterion, factors, candidates)
         require_memory(candidates.count, factors)
 
@@ -151,7 +150,7 @@ def select(
         factors.rank,
         prior.square().sum(0).cpu(),
         factors.derivatives,
-        factors.responses.sharpness,
+        factors.responses.calibration.sharpness,
     )
 
 
@@ -217,7 +216,8 @@ def _pool_goal(factors: Factors, stored: Tensor, balance: bool) -> TraceCriterio
     """The trace over the pool, in which a classifier's predicted classes may count alike."""
     weights = torch.ones(len(stored), dtype=stored.dtype, device=stored.device)
     if balance and factors.responses.is_classifier and not factors.is_curve:
-        weights = class_weights(torch.cat(factors.classes)).to(weights)
+        traces = torch.linalg.vector_norm(stored, dim=(1, 2)).double().square()
+        weights = target_weights(torch.cat(factors.classes), traces).to(weights)
     tiles = zip(factors.tiles(stored), factors.tiles(weights.sqrt()[:, None, None]), strict=True)
     root = factors.root((tile * scale for tile, scale in tiles), rough=True)
     return TraceCriterion(root / len(stored) ** 0.5)

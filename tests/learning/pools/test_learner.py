@@ -87,6 +87,13 @@ def test_a_skipped_row_costs_nothing_and_is_not_asked_again(blobs, blank, test):
     assert test is None or len(result.test.indices) == pytest.approx(18, abs=1)
 
 
+def test_none_skips_a_row_of_several_outputs(blobs):
+    trainer = blobs.trainer()
+    first, second = trainer.ask(state := trainer.start())[:2].tolist()
+    state = trainer.tell(state, [first, second], [None, [0.2, 0.3, 0.5]])
+    assert (state.skipped.tolist(), state.indices.tolist()) == ([first], [second])
+
+
 def test_a_run_ends_when_skips_use_up_the_pool(blobs):
     trainer = blobs.trainer(budget=30, rows=blobs.x[:40], test=0.2)
     result = trainer.run(lambda indices: blobs.y[indices].where(indices < 25, math.nan))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,9 @@ class Answers:
             maps = {index: each for index, each in read.items() if each is not None}
             is_blank = indices.new_tensor([index not in maps for index in read], dtype=torch.bool)
             return self.maps.first_labels([*maps.values()]), is_blank, maps
+        if isinstance(y, list):  # where None may stand beside rows of several numbers
+            shape = next((np.shape(label) for label in y if label is not None), ())
+            y = [np.full(shape, np.nan) if label is None else label for label in y]
         values = as_tensor(y, "y", indices.device)
         self._arranged(values, len(indices))
         is_blank = values.isnan() if values.ndim == 1 else values.isnan().all(1)
