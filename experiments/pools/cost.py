@@ -1,4 +1,4 @@
-"""What picking costs: in forward passes of a real transformer, and beside bmdal_reg at 64 picks.
+"""What picking costs: in forward passes of a real transformer, and beside bmdal_reg.
 
 Times are CPU seconds on one thread. It needs transformers and peft, and downloads MiniLM.
 """
@@ -61,15 +61,15 @@ def transformer_rows(count: int) -> Iterator[common.Row]:
         yield {"case": case, "rows": count, "way": way, **passes}
 
 
-def peer_rows() -> Iterator[common.Row]:
+def peer_rows(picks: int) -> Iterator[common.Row]:
     for case in (case for case in CASES if case.rows == 20_000):
         model, pool, given = case.build(0, "cpu")
-        row: dict[str, Any] = {"case": case.network, "rows": case.rows}
+        row: dict[str, Any] = {"case": case.network, "rows": case.rows, "picks": picks}
         for method in ["torchal", *PEERS]:
             PICKERS[method](model, pool[:64], given, 2, 0)  # imports and first calls are not timed
-            row[method] = cpu_seconds(partial(PICKERS[method], model, pool, given, _PICKS, 0))
+            row[method] = cpu_seconds(partial(PICKERS[method], model, pool, given, picks, 0))
         if case.network == "convolutional":  # the peer leaves the convolutions out
-            job = partial(tal.select, model, pool, _PICKS, given=given, parameters=["5"])
+            job = partial(tal.select, model, pool, picks, given=given, parameters=["5"])
             row["torchal, linear layer alone"] = cpu_seconds(job)
         yield row
 
@@ -79,7 +79,8 @@ def main() -> None:
     options.add_argument("--rows", type=int, default=2000, help="of the transformer's pool")
     arguments = options.parse_args()
     use_one_thread()
-    for name, rows in ("transformer", transformer_rows(arguments.rows)), ("peers", peer_rows()):
+    peers = (row for picks in (_PICKS, 256) for row in peer_rows(picks))
+    for name, rows in ("transformer", transformer_rows(arguments.rows)), ("peers", peers):
         common.print_table(table := list(rows))
         common.save(arguments.output, f"pool_cost_{name}", table)
 

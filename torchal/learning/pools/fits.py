@@ -36,7 +36,7 @@ class Fits:
         self.pool, self._train, self._restarts = pool, train, restarts
         self._solver = solver
         self.population = population_of(pool) if train is None else None
-        self.maps = pool.positions and Maps(pool, pool.positions)
+        self.maps = Maps(pool, pool.positions) if pool.positions else None
         self._latest: _Latest | None = None
 
     def are_enough(self, state: PoolState) -> bool:
