@@ -8,10 +8,15 @@ from torch.utils._pytree import tree_leaves
 
 import torchal as tal
 from experiments.paper.problems import UNIT_BINS, cubic, cubic_model
+from torchal.estimation.observations import Observations
+from torchal.estimation.solve.search import search
+from torchal.models.model import BoundModel
+from torchal.numerics.optimiser.lbfgs import LBFGS
 
 WAITING = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave"),
     *("_unique2", "unique_dim", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd"),
+    *("item", "is_nonzero", "allclose", "linalg_svd", "linalg_eigh"),  # as inference mode has them
 }
 
 
@@ -26,8 +31,9 @@ class RoundTrips(TorchDispatchMode):
         masked = name in ("index", "index_put_", "index_put") and any(
             index is not None and index.dtype == torch.bool for index in args[1]
         )
+        is_search = name == "where" and len(args) == 1
         if any(place.type != "cpu" for place in places):
-            self.count += len(places) > 1 or masked or name in WAITING
+            self.count += len(places) > 1 or masked or name in WAITING or is_search
         return result
 
 
@@ -85,3 +91,14 @@ def test_a_round_trip_for_each_row_would_be_seen(read, device):
         return [read(row) for row in rows(count).to(device)]
 
     assert added_by_a_thousand_more(job, device) >= 1000
+
+
+def test_a_search_reads_the_device_only_every_few_steps(device):
+    x = torch.linspace(0, 4, 20, dtype=torch.float64, device=device).expand(3, -1)[..., None]
+    module = tal.Formula("a*exp(-k*x) + c", {"a": -3, "k": 0.05, "c": 4}).to(device)
+    model = BoundModel(tal.Model(module, tal.Gaussian(1), positive=["k"]), x[0])
+    data = Observations(x, 2 * x + (5 * x).sin())  # a line, which the curve only ever nears
+    solver, starts = LBFGS(max_iterations=50), model.start.expand(3, 1, -1)
+    with RoundTrips() as trips:
+        found = search(model, model.likelihood, data, starts, None, solver)
+    assert trips.count < found.iterations.min() / 4

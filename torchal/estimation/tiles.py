@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from torchal.estimation.compiled.choice import generated
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve.objective import Objective
 from torchal.models.model import BoundModel
-from torchal.numerics.linalg import gram_root, join_roots
+from torchal.numerics.chunks import halving_tiles
+from torchal.numerics.linalg import cholesky, gram_root, join_roots
 
 
 class Tile(NamedTuple):
@@ -42,14 +46,64 @@ def linearised(model: BoundModel, data: Observations, theta: Tensor) -> Iterator
             yield Tile(group, part, piece, *model.jacobian(theta[group], piece.x), model)
 
 
+@halving_tiles
 def information_root(model: BoundModel, data: Observations, theta: Tensor) -> Tensor:
     """U, (R, P, P), where U'U is the data's weighted information, without the prior."""
+    information = generated_information(model, data, theta)
+    return _root(model, data, theta, information)
+
+
+def outputs_and_root(model: BoundModel, data: Observations, theta: Tensor) -> tuple[Tensor, Tensor]:
+    """`fitted_outputs` and `information_root`."""
+    if (information := generated_information(model, data, theta)) is not None:
+        return fitted_outputs(model, data.x, theta), _root(model, data, theta, information)
+    outputs, roots = torch.empty_like(data.y), new_roots(theta)
+    for tile in linearised(model, data, theta):
+        outputs[tile.group, tile.part] = tile.outputs
+        tile.absorb(roots, tile.factors())
+    return outputs, roots
+
+
+def outputs_and_effects(
+    model: BoundModel, data: Observations, theta: Tensor, rivals: int
+) -> tuple[Tensor, Tensor]:
+    """`fitted_outputs`, and the information's diagonal, after a search from so many starts."""
+    if (information := generated_information(model, data, theta, rivals)) is not None:
+        return fitted_outputs(model, data.x, theta), information.diagonal(0, 1, 2)
+    outputs, effects = torch.empty_like(data.y), torch.zeros_like(theta)
+    for tile in linearised(model, data, theta):
+        outputs[tile.group, tile.part] = tile.outputs
+        effects[tile.group] += torch.linalg.vector_norm(tile.factors(), dim=(1, 2)).square_()
+    return outputs, effects
+
+
+def generated_information(
+    model: BoundModel, data: Observations, theta: Tensor, rivals: int = 1
+) -> Tensor | None:
+    """(R, P, P), if there are so many data sets that their search had generated code."""
+    if theta.shape[0] == 1 or theta.shape[0] != data.y.shape[0] or theta.requires_grad:
+        return None
+    owners = torch.arange(len(theta), device=theta.device)
+    code = generated(Objective(model, data, owners, None), theta[:, None], rivals)
+    return code and code.bordered(theta.T, owners)[:-1, :-1].permute(2, 0, 1)
+
+
+def _root(
+    model: BoundModel, data: Observations, theta: Tensor, information: Tensor | None = None
+) -> Tensor:
+    """From the `information`, wherever that has kept the digits."""
+    if information is not None:
+        lower, rough = cholesky(information)
+        if not len(rough):
+            return lower.mT
+        return lower.mT.index_copy(0, rough, _root(model, data[rough], theta[rough]))
     if data.censored is None:
         return model.information_root(theta, data.x, data.scale)
     scale = data.informing(model.likelihood, fitted_outputs(model, data.x, theta))
     return model.information_root(theta, data.x, scale)
 
 
+@halving_tiles
 def fitted_outputs(model: BoundModel, x: Tensor, theta: Tensor) -> Tensor:
     """(R, n, c)."""
     outputs = theta.new_empty(*x.shape[:2], model.output_count)

@@ -10,7 +10,7 @@ import torch
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_MOST_HALVINGS = 10
+_MOST_HALVINGS = 6
 _HALVINGS: ContextVar[list[int] | None] = ContextVar("halvings", default=None)
 """How often the outermost `halving_tiles` call has run out of memory."""
 
@@ -24,11 +24,11 @@ def slices(total: int, size: int) -> list[slice]:
 def memory_budget(device: torch.device) -> int:
     """How many float64 numbers a long computation may keep alive."""
     if device.type == "cpu":
-        return 2**26 >> _halvings()
+        return halved(2**26)
     backend = torch.get_device_module(device)
     free, _ = backend.mem_get_info(device)
     cached = backend.memory_reserved(device) - backend.memory_allocated(device)
-    return (free + cached) // 8 // 3 >> _halvings()
+    return halved((free + cached) // 8 // 3)
 
 
 def tile_size(device: torch.device) -> int:
@@ -37,7 +37,7 @@ def tile_size(device: torch.device) -> int:
     A CPU is fastest on tiles that stay in its cache, a GPU on tiles that dwarf a kernel launch.
     glibc also gives larger tiles back to the system, and the next one must fault them in again.
     """
-    return 2**17 >> _halvings() if device.type == "cpu" else memory_budget(device) // 16
+    return halved(2**17) if device.type == "cpu" else memory_budget(device) // 16
 
 
 def halving_tiles(job: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -49,13 +49,14 @@ def halving_tiles(job: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
     @wraps(job)
     def retried(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         halvings = _HALVINGS.get() or [0]
-        token = _HALVINGS.set(halvings)
+        token, (before,) = _HALVINGS.set(halvings), halvings
         try:
             while True:
                 try:
                     return job(*args, **kwargs)
                 except (MemoryError, RuntimeError) as error:
                     if halvings[0] >= _MOST_HALVINGS or not is_out_of_memory(error):
+                        halvings[0] = before  # a job around this one may have more to halve
                         raise
                 halvings[0] += 1
         finally:
@@ -70,5 +71,6 @@ def is_out_of_memory(error: Exception) -> bool:
     return is_typed or "DefaultCPUAllocator" in str(error) or "std::bad_alloc" in str(error)
 
 
-def _halvings() -> int:
-    return (_HALVINGS.get() or [0])[0]
+def halved(size: int) -> int:
+    """Once for each time that the job in hand has run out of memory."""
+    return size >> (_HALVINGS.get() or [0])[0]

@@ -30,6 +30,11 @@ def identity_like(matrices: Tensor) -> Tensor:
     return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
 
 
+def is_long(width: int, count: int) -> bool:
+    """Whether so many matrices are better worked on entry by entry than one at a time."""
+    return width <= 16 and count >= 128
+
+
 def gram(factors: Tensor) -> Tensor:
     """F'F, (B, P, P), for F, (B, m, P). A large one is computed above its diagonal alone."""
     count, rows, width = factors.shape
@@ -52,7 +57,7 @@ def gram_root(
     some column has less than `min_pivot` of its squared length outside the earlier columns' span.
     """
     matrix = gram(factors)
-    lower, rough = _cholesky(matrix, ridge, min_pivot)
+    lower, rough = cholesky(matrix, ridge, min_pivot)
     if not rough.numel():
         return lower.mT
     matrix = matrix[rough]
@@ -75,7 +80,7 @@ def gram_root(
 
 def solve_gram(factors: Tensor, ridge: Tensor, vector: Tensor, min_pivot: float) -> Tensor:
     """(F'F + diag(ridge))^-1 `vector`, (B, P), with no move in a direction that it cannot see."""
-    lower, rough = _cholesky(gram(factors), ridge, min_pivot)
+    lower, rough = cholesky(gram(factors), ridge, min_pivot)
     solution = torch.cholesky_solve(vector.unsqueeze(2), lower).squeeze(2)
     if rough.numel():
         basis = whiten(gram_root(factors[rough], ridge[rough], min_pivot=min_pivot))[0]
@@ -83,7 +88,9 @@ def solve_gram(factors: Tensor, ridge: Tensor, vector: Tensor, min_pivot: float)
     return solution
 
 
-def _cholesky(matrix: Tensor, ridge: Tensor | None, min_pivot: float) -> tuple[Tensor, Tensor]:
+def cholesky(
+    matrix: Tensor, ridge: Tensor | None = None, min_pivot: float = _MIN_PIVOT
+) -> tuple[Tensor, Tensor]:
     """Add the ridge in place. Give the lower factors, and the numbers of those that lost digits."""
     squared_lengths = matrix.diagonal(0, 1, 2)
     if ridge is not None:
@@ -120,7 +127,7 @@ def root_of_tiles(tiles: Callable[[], Iterator[Tensor]]) -> Tensor:
     growth = (totals / lengths.square()).masked_fill(empty, 0).amax(1)
     blind = (seen <= RANK_TOLERANCE**2 * growth) & ~(empty & (totals > 0)).any(1)
     dual = null * blind[:, None, None] * lengths.masked_fill(empty, 1).square()[..., None]
-    lower, rough = _cholesky(total + growth[:, None, None] * dual @ dual.mT, None, _MIN_PIVOT)
+    lower, rough = cholesky(total + growth[:, None, None] * dual @ dual.mT)
     if rough.numel():
         return reduce(join_roots, map(gram_root, tiles()))
     return gram_root((lower.mT - lower.mT @ null @ dual.mT) * (totals > 0)[:, None])
@@ -133,24 +140,49 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(values), torch.cat(vectors)
 
 
+def svd(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The thin kind. CUDA loops over matrices wider than 32, so those go to the host."""
+    is_looped = not matrices.is_cpu and len(matrices) > 1 and 32 < max(matrices.shape[1:]) <= 256
+    parts = torch.linalg.svd(matrices.cpu() if is_looped else matrices, full_matrices=False)
+    left, values, right = (part.to(matrices.device) for part in parts)
+    return left, values, right
+
+
 def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> tuple[Tensor, Tensor]:
     """`Information`'s basis and null space of U'U, given `gram_root`'s U, in any units.
 
     The null columns are orthonormal once each coordinate is multiplied by the length of its column
     of U (by 1 for an empty column).
     """
-    lengths = torch.linalg.vector_norm(root, dim=-2, keepdim=True)
+    by_entry = root.ndim == 3 and is_long(root.shape[1], root.shape[0])
+    if by_entry:
+        root = root.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    lengths = root.square().sum(-2, keepdim=True).sqrt_()
     lengths = torch.where(lengths > 0.0, lengths, 1.0)
     scaled = root / lengths
-    basis = torch.linalg.solve_triangular(scaled, identity_like(root), upper=True)
-    null = torch.zeros_like(basis)
+    if by_entry:
+        basis = _inverse_by_entry(scaled.permute(1, 2, 0)).permute(2, 0, 1)
+    else:
+        basis = torch.linalg.solve_triangular(scaled, identity_like(root), upper=True)
+    null = torch.zeros_like(basis, memory_format=torch.contiguous_format)
     # The inverse's norm bounds the smallest singular value, so few matrices need an SVD.
     regular = basis.square().sum((-2, -1)) < tolerance**-2
     if not regular.all():
         (doubtful,) = torch.where(~regular & scaled.sum((-2, -1)).isfinite())
-        _, singular_values, directions = torch.linalg.svd(scaled[doubtful])
+        _, singular_values, directions = svd(scaled[doubtful])
         seen = singular_values > tolerance
         inverses = torch.where(seen, 1 / singular_values, 0.0)
         basis = basis.index_copy(0, doubtful, directions.mT * inverses[:, None, :])
         null = null.index_copy(0, doubtful, directions.mT * ~seen[:, None, :])
-    return basis / lengths.mT, null / lengths.mT
+        null /= lengths.mT
+    basis = basis / lengths.mT
+    return basis.contiguous() if by_entry else basis, null
+
+
+def _inverse_by_entry(upper: Tensor) -> Tensor:
+    """Of triangular matrices, (P, P, B)."""
+    rows = identity_like(upper[..., 0]).unsqueeze(2).repeat(1, 1, upper.shape[2])
+    for last in reversed(range(len(rows))):
+        rows[last, last:] /= upper[last, last]
+        rows[:last, last:] -= upper[:last, last, None] * rows[last, last:]
+    return rows

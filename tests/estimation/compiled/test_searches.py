@@ -10,6 +10,7 @@ import torchal as tal
 from torchal.estimation.compiled import choice, kernels, walker
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.pipeline import estimate
+from torchal.estimation.tiles import information_root
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import Status
 
@@ -109,7 +110,16 @@ def test_generated_code_takes_the_steps_that_torch_takes(fitted, name):
     assert (found.status == Status.CONVERGED).all()
     torch.testing.assert_close(found.objective, expected.objective, rtol=1e-10, atol=0)
     torch.testing.assert_close(found.theta, expected.theta, rtol=1e-5, atol=1e-8)
+    torch.testing.assert_close(found.dispersion, expected.dispersion)
     assert (found.iterations == expected.iterations).double().mean() > 0.9
+
+
+def test_information_roots_keep_their_digits(fitted):
+    model, data, starts = JOBS["weights"]()
+    data.x[3] = 2 + 1e-3 * data.x[3]
+    roots = [fitted(c, information_root, model, data, starts[:, 0])[0] for c in ("always", "never")]
+    assert not torch.equal(*roots)
+    torch.testing.assert_close(*roots, rtol=1e-9, atol=1e-13)
 
 
 def test_a_nan_fails_alone_and_threads_change_no_bit(fitted, monkeypatch):

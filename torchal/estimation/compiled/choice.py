@@ -2,6 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -12,45 +15,64 @@ from torch import Tensor
 from torchal.estimation.solve.objective import Objective
 from torchal.estimation.solve.plan import FitPlan
 from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
-from torchal.numerics.optimiser.lbfgs import LBFGS
+from torchal.numerics.optimiser.walker import Walker
 
 if TYPE_CHECKING:
-    from torchal.estimation.compiled.walker import Sums
+    from torchal.estimation.compiled.walker import Generated
 
 _LOG = logging.getLogger("torchal")
 _CHOICES = ("auto", "always", "never")
 _CHECKED = 16
+_REPEATS = ContextVar("repeats", default=1)
 
 
-def generated(objective: Objective, starts: Tensor, floor: Tensor, solver: LBFGS) -> "Sums | None":
-    """The objective as generated code, if a search from these `starts`, (R, S, P), should use it.
+@contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """The fits inside are one of about so many like them, which share the cost of compiling."""
+    token = _REPEATS.set(_REPEATS.get() * times)
+    try:
+        yield
+    finally:
+        _REPEATS.reset(token)
 
-    The choice rests on the job's size, and never on what is cached, so a rerun repeats every bit.
+
+def walkers(objective: Objective, starts: Tensor) -> Callable[[Tensor], Walker]:
+    """Makes the quickest walker, on Gram matrices, for problems with the given owners.
+
+    `objective` has a problem for each data set, and `starts` are (R, S, P).
+    """
+    if code := generated(objective, starts, starts.shape[1]):
+        return code.walker
+    return objective.walker
+
+
+def generated(objective: Objective, starts: Tensor, rivals: int) -> "Generated | None":
+    """The objective as generated code, checked at `starts`, (R, S, P), if the job repays that.
+
+    The job is a search of each data set from `rivals` starts. The choice rests on the job's size
+    alone, and never on what is cached, so that a second call repeats every bit of the first.
     """
     if (choice := os.environ.get("TORCHAL_COMPILE") or "auto") not in _CHOICES:
         raise ValueError(f"TORCHAL_COMPILE={choice!r} is not valid; use one of {_CHOICES}.")
     plan = FitPlan.of(objective.model, objective.data)
-    if choice == "never" or not (starts.is_cpu and solver.preconditioned and plan.can_compile):
+    if choice == "auto" and not plan.repays_compiling(starts.shape[0] * rivals, _REPEATS.get()):
         return None
-    if choice == "auto" and not plan.repays_compiling(
-        starts.shape[0] * starts.shape[1], solver.repeats
-    ):
+    if choice == "never" or not (starts.is_cpu and plan.can_compile):
         return None
     if not _is_installed() or (program := objective.model.program(objective.data.x)) is None:
         return None
-    from torchal.estimation.compiled.walker import Sums
+    from torchal.estimation.compiled.walker import Generated
 
     try:
-        sums = Sums.of(objective, program)
-        sums.walker(objective.owners)
+        code = Generated.of(objective, program)
     except Exception as error:  # a user's likelihood may do anything that torch can run
         raise_if_out_of_memory(error)
         _LOG.info("No code was generated: %s", error)
         return None
-    if not _agrees(sums, starts, floor):
+    if not _agrees(code, starts):
         _LOG.info("Generated code was not used: it disagrees with torch.")
         return None
-    return sums
+    return code
 
 
 @cache
@@ -58,14 +80,15 @@ def _is_installed() -> bool:
     return os.name == "posix" and all(map(find_spec, ("llvmlite", "platformdirs")))
 
 
-def _agrees(sums: "Sums", starts: Tensor, floor: Tensor) -> bool:
+def _agrees(code: "Generated", starts: Tensor) -> bool:
     """Whether torch finds the same sums at some of the starts."""
     count, rivals, _ = starts.shape
     chosen = torch.arange(0, count * rivals, -(-count * rivals // _CHECKED) | 1, device="cpu")
     point, owners = starts.flatten(0, 1)[chosen].T, chosen // rivals
-    ours, theirs = sums.bordered(point, owners), sums.objective.bordered(point, owners)
+    ours, theirs = code.bordered(point, owners), code.objective.bordered(point, owners)
     sizes = theirs.diagonal().T.abs()
-    sizes[-1] += 1e18 * floor[owners]  # or at a perfect fit, rounding would be compared
+    # At a perfect fit the value is all rounding, in proportion to what the parameters contribute.
+    sizes[-1] += 1e-10 * (sizes[:-1] * point.square()).sum(0)
     close = (ours - theirs).abs() <= 1e-7 * sizes.sqrt() * sizes.sqrt().unsqueeze(1) + 1e-200
     undefined = ~(ours.sum((0, 1)).isfinite() | theirs.sum((0, 1)).isfinite())
     return bool((close.flatten(0, 1).all(0) | undefined).all())

@@ -77,7 +77,7 @@ def places(size: int) -> list[int]:
 
 
 def flat_step(shapes: Layout, table: Tensor, sums: Tensor, numbers: Tensor) -> Tensor:
-    """`step`, on a `table` of states, (K, B), the data's `sums` at their targets, and flat rules."""
+    """`step`, given a `table` of states, the data's `sums` at their targets, and flat rules."""
     fields = views(shapes, table)
     fields |= {name: fields[name] != 0 for name in _MASKS if name in fields}
     size, entries, box = len(fields["point"]) + 1, sums.unbind(), None

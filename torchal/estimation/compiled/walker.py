@@ -22,23 +22,27 @@ _WORK_OF_A_THREAD = 2**20
 
 
 @dataclass(frozen=True)
-class Sums:
-    """The generated form of one objective's data, model and likelihood."""
+class Generated:
+    """One objective, and the optimiser's step, as machine code."""
 
-    kernel: Kernel
+    sums: Kernel
+    step: Kernel
     objective: Objective
     columns: list[Tensor]
     """Kept alive for the addresses in `data`."""
     data: Tensor
 
     @staticmethod
-    def of(objective: Objective, program: Program) -> "Sums":
+    def of(objective: Objective, program: Program) -> "Generated":
         fields = recording.data_fields(objective.data).values()
         parts = [field.flatten(2) if field.ndim > 2 else field[..., None] for field in fields]
         columns = [_in_rows(column) for part in parts for column in part.unbind(2)]
         places = [number for column in columns for number in (column.data_ptr(), column.stride(0))]
         data = torch.tensor([objective.data.y.shape[1], *places], device="cpu")
-        return Sums(_sums_kernel(objective, program, len(columns)), objective, columns, data)
+        step = step_kernel(len(objective.model.start), objective.model.is_bounded)
+        return Generated(
+            _sums_kernel(objective, program, len(columns)), step, objective, columns, data
+        )
 
     def walker(self, owners: Tensor) -> "CompiledWalker":
         return CompiledWalker(self, owners)
@@ -54,24 +58,23 @@ class Sums:
     def run(self, loop: Kernel, owners: Tensor, evaluations: int, *arguments: int) -> None:
         work = evaluations * self.objective.data.y[0].numel() * len(self.objective.model.start)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_OF_A_THREAD))
-        shared = len(owners), self.kernel.address, self.data.data_ptr(), owners.data_ptr()
+        shared = len(owners), self.sums.address, self.data.data_ptr(), owners.data_ptr()
         loop.run(threads, *shared, *arguments)
 
 
 class CompiledWalker:
     """Its states are views of one table, which it changes in place."""
 
-    def __init__(self, sums: Sums, owners: Tensor) -> None:
-        self._sums, self._owners, self._objective = sums, owners, sums.objective
-        model = sums.objective.model
+    def __init__(self, code: Generated, owners: Tensor) -> None:
+        self._code, self._owners, self._objective = code, owners, code.objective
+        model = code.objective.model
         self._layout = len(model.start), model.is_bounded
-        self._step = step_kernel(*self._layout)
         self._rows: Tensor | None = None
 
     def evaluate(self, point: Tensor, rows: Tensor, with_fisher: bool) -> Trial:
         owners = self._owners.index_select(0, rows)
         return trial_of(
-            self._sums.bordered(point, owners), point, self._objective.precision_of(owners)
+            self._code.bordered(point, owners), point, self._objective.precision_of(owners)
         )
 
     def walk(
@@ -86,9 +89,9 @@ class CompiledWalker:
             elif field is not view:
                 view.copy_(field)
         flat, size = recording.flat_rules(rules), self._layout[0] + 1
-        addresses = self._step.address, flat.data_ptr(), self._table.data_ptr()
+        addresses = self._code.step.address, flat.data_ptr(), self._table.data_ptr()
         counts = len(self._table), size * (size + 1) // 2, len(iterations)
-        self._sums.run(_loops()[1], self._padded, len(rows) * len(iterations), *addresses, *counts)
+        self._code.run(_loops()[1], self._padded, len(rows) * len(iterations), *addresses, *counts)
         # The driver compares values from one lap to the next.
         fields = self._views | {"value": self._views["value"].clone()}
         return recording.state_of(fields), len(iterations)

@@ -9,7 +9,7 @@ from torchal.estimation.diagnostics.lack_of_fit import lack_of_fit
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.tiles import linearised
+from torchal.estimation.tiles import outputs_and_effects
 from torchal.models.model import BoundModel
 from torchal.numerics.streams import Streams
 
@@ -35,10 +35,7 @@ class Doubts(NamedTuple):
 
 def doubts(model: BoundModel, data: Observations, fits: Estimate) -> Doubts:
     theta = fits.theta
-    outputs, effects = torch.empty_like(data.y), torch.zeros_like(theta)
-    for tile in linearised(model, data, theta):
-        outputs[tile.group, tile.part] = tile.outputs
-        effects[tile.group] += torch.linalg.vector_norm(tile.factors(), dim=(1, 2)).square_()
+    outputs, effects = outputs_and_effects(model, data, theta, fits.starts.shape[1])
     idle = effects * theta.square().clamp(min=1) <= 1e-20 * _information(model, data, outputs)
 
     errors = data.y - model.likelihood.mean(outputs)

@@ -15,6 +15,7 @@ from torchal.estimation.solve.starts import starting_points
 from torchal.estimation.tiles import information_root
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
+from torchal.numerics.linalg import svd
 from torchal.numerics.optimiser.lbfgs import Status
 from torchal.numerics.streams import SharedStreams, Streams
 
@@ -81,7 +82,7 @@ def _too_far(model: BoundModel, column: int, low: float, high: float, offset: fl
 def _strengths(model: BoundModel, data: Observations, theta: Tensor) -> Tensor:
     """The singular values, (R, P), of the information's root, whatever the parameters' units."""
     root = information_root(model, data, theta)
-    return torch.linalg.svdvals((root / root.norm(dim=1, keepdim=True)).nan_to_num(0, 0, 0))
+    return svd((root / root.norm(dim=1, keepdim=True)).nan_to_num(0, 0, 0))[1]
 
 
 def _absorbs_shifts(model: BoundModel, x: Tensor, theta: Tensor, column: int) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
-from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
+from torchal.estimation.tiles import fitted_outputs, information_root, linearised, outputs_and_root
 from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
@@ -200,10 +200,7 @@ def _outputs_and_parameters(
         sampled = Information.from_root(information_root(model, sample_rows(model, data), theta))
         if not sampled.null.any():  # what a sample determines, all the rows do
             return fitted_outputs(model, data.x, theta), theta.new_full((1, 1), theta.shape[1])
-    outputs, roots = torch.empty_like(data.y), new_roots(theta)
-    for tile in linearised(model, data, theta):
-        outputs[tile.group, tile.part] = tile.outputs
-        tile.absorb(roots, tile.factors())
+    outputs, roots = outputs_and_root(model, data, theta)
     basis = Information.from_root(roots if prior is None else gram_root(roots, prior)).basis
     if not apart:
         spent = (roots @ basis).square().sum((1, 2))[:, None]

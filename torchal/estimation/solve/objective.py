@@ -1,7 +1,7 @@
 """The negative log-posterior of many data sets, as the optimiser sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
 
@@ -15,11 +15,11 @@ from torchal.models.derivatives.unroll import Program
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.chunks import halving_tiles
-from torchal.numerics.linalg import gram, gram_root
+from torchal.numerics.linalg import gram, gram_root, is_long
 from torchal.numerics.optimiser.curvature import dot
-from torchal.numerics.optimiser.fisher import PRECONDITIONER_PIVOT, Gram, is_long
+from torchal.numerics.optimiser.fisher import PRECONDITIONER_PIVOT, Gram
 from torchal.numerics.optimiser.step import Trial
-from torchal.numerics.optimiser.walker import Evaluation
+from torchal.numerics.optimiser.walker import Evaluation, TorchWalker
 
 _Sum = TypeVar("_Sum")
 
@@ -54,6 +54,11 @@ class Objective:
             pull = precision * point
             value, gradient = value + 0.5 * torch.linalg.vecdot(pull, point), gradient + pull
         return Evaluation(value, gradient, root)
+
+    def walker(self, owners: Tensor) -> TorchWalker:
+        """One that searches with Gram matrices, for problems with these `owners`."""
+        work = FitPlan.of(self.model, self.data).work
+        return TorchWalker(replace(self, owners=owners).squared, work)
 
     def squared(self, point: Tensor, rows: Tensor, with_fisher: bool) -> Trial:
         """At `point`, (P, B), with Fisher matrices that are quicker than roots, and less exact."""

@@ -27,6 +27,7 @@ from torchal.estimation.solve.starts import unsaturated, with_data_start
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
+from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
 
 _GLANCE = 20
@@ -35,6 +36,7 @@ _REWEIGHTING_ROUNDS = 100
 _ROUNDS_WITHOUT_CONVERGENCE = 2
 
 
+@halving_tiles
 def estimate(
     model: BoundModel,
     data: Observations,

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.estimation.compiled.choice import generated
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
+from torchal.estimation.solve.plan import FitPlan, traits_of
 from torchal.estimation.solve.stages import Stages
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
@@ -33,7 +32,7 @@ def search(
     whole = _Problem(model, likelihood, data, prior)
     plain = not (solver.preconditioned and FitPlan(model).affords_fisher)
     direct = plain or is_quadratic(model, likelihood, data)
-    if direct or not FitPlan.of(model, data).has_many_rows:
+    if direct or whole.sampled_share == 1:
         return whole.solve(starts, solver)
 
     # The starts compete on a sample of the rows, and only the winner sees them all.
@@ -74,11 +73,12 @@ class _Problem(NamedTuple):
 
     @property
     def sampled_share(self) -> float:
-        return FitPlan(self.model).sample_size / self.data.y.shape[1]
+        return FitPlan.of(self.model, self.data).racing_rows / self.data.y.shape[1]
 
     def sampled(self) -> "_Problem":
         prior = None if self.prior is None else self.prior * self.sampled_share
-        return self._replace(data=sample_rows(self.model, self.data), prior=prior)
+        plan = FitPlan.of(self.model, self.data)
+        return self._replace(data=self.data[:, plan.sample_numbers(plan.racing_rows)], prior=prior)
 
     def solve(self, starts: Tensor, solver: LBFGS, sampled_root: bool = False) -> Minimum:
         plan = FitPlan.of(self.model, self.data)
@@ -93,14 +93,13 @@ class _Problem(NamedTuple):
         passes = 1 if plan.is_wide and traits_of(self.model).is_choice else 4
         owners = torch.arange(len(starts), device=starts.device)
         objective = Objective(self.model, self.data, owners, self.prior, self.likelihood, passes)
-        floor = _rounding_floor(self.likelihood, self.data)
+        stages = Stages(objective, _rounding_floor(self.likelihood, self.data))
         with torch.inference_mode():  # small fits spend their time in dispatch, and this cuts it
             if sampled_root:
                 sampling = TorchWalker.of(self._with_sampled_root(objective))
-                found = Stages(objective, floor).run(solver, sampling, starts[:, 0], owners)
+                found = stages.run(solver, sampling, starts[:, 0], owners)
             else:
-                sums = generated(objective, starts, floor, solver)
-                found = Stages(objective, floor, sums).best(starts, solver)
+                found = stages.best(starts, solver)
         return Minimum._make(field.clone() for field in found)
 
     def _with_sampled_root(self, whole: Objective) -> walker.Objective:

@@ -4,22 +4,21 @@ The starts race to a rough tolerance, and only each data set's winner is polishe
 matrices. A winner that is too ill-conditioned for those is finished with roots.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchal.estimation.compiled.choice import walkers
 from torchal.estimation.solve.objective import Objective
 from torchal.estimation.solve.plan import FitPlan
 from torchal.numerics.optimiser.fisher import PRECONDITIONER_PIVOT, SHIFT
 from torchal.numerics.optimiser.lbfgs import LBFGS, Minimum, Status
 from torchal.numerics.optimiser.rivals import Field
 from torchal.numerics.optimiser.walker import TorchWalker, Walker
-
-if TYPE_CHECKING:
-    from torchal.estimation.compiled.walker import Sums
 
 _ROUGH = 1e-5
 _FAILED_PIVOT = SHIFT / 10
@@ -31,24 +30,23 @@ class Stages:
     """With one problem for each data set."""
     floor: Tensor
     """The value, (R,), that rounding leaves at a perfect fit."""
-    sums: "Sums | None" = None
-    """The objective as generated code."""
 
     def best(self, starts: Tensor, solver: LBFGS) -> Minimum:
         """Each data set's best minimum, from its `starts`, (R, S, P)."""
         if not solver.preconditioned:
-            return self._winners(starts, solver)
+            return self._winners(starts, solver, self.objective.walker)
+        walker = walkers(self.objective, starts)
         quick = solver if self._plan.holds_fisher else replace(solver, history=0)
         # With a single pass, a root is no better than its Gram matrix.
         least = PRECONDITIONER_PIVOT if self.objective.passes > 1 else _FAILED_PIVOT
         polishing, everyone = replace(quick, least_pivot=least), self.objective.owners
         if starts.shape[1] == 1:
-            found = self._winners(starts, polishing)
+            found = self._winners(starts, polishing, walker)
         else:
             rough = max(solver.tolerance, min(10 * solver.tolerance**0.5, _ROUGH))
             racing = replace(quick, tolerance=rough, slight=0.1, least_pivot=_FAILED_PIVOT)
-            found = self._winners(starts, racing)
-            found = self._resumed(found, polishing, self._walker(everyone), everyone)
+            found = self._winners(starts, racing, walker)
+            found = self._resumed(found, polishing, walker(everyone), everyone)
         (left,) = torch.where(found.status == Status.ILL_CONDITIONED)
         if not len(left):
             return found
@@ -63,15 +61,17 @@ class Stages:
         box = model.limits if model.is_bounded else None
         return solver.run(walker, start, box=box, floor=self.floor[owners], **options)
 
-    def _winners(self, starts: Tensor, solver: LBFGS) -> Minimum:
+    def _winners(
+        self, starts: Tensor, solver: LBFGS, walker: Callable[[Tensor], Walker]
+    ) -> Minimum:
         count, rivals, _ = starts.shape
         owners = self.objective.owners[:, None].expand(-1, rivals).flatten()
         sizes = self._plan.sizes(rivals) if solver.damping else None
         sizes = None if sizes is None else sizes.repeat(count, 1)
         if self._plan.has_layers and rivals == 1:  # a lone start can least afford a wild step
             solver = replace(solver, damping=100 * solver.damping)
-        walker, start = self._walker(owners), starts.flatten(0, 1)
-        found = self.run(solver, walker, start, owners, rivals=rivals, sizes=sizes)
+        start = starts.flatten(0, 1)
+        found = self.run(solver, walker(owners), start, owners, rivals=rivals, sizes=sizes)
         if rivals == 1:
             return found
         field = Field(found.value.view(-1, rivals), found.status.view(-1, rivals))
@@ -81,11 +81,6 @@ class Stages:
         """An earlier stage ends with an undamped step, so the next begins with one."""
         solver = replace(solver, damping=0)
         return self.run(solver, walker, found.point, owners, spent=found.iterations)
-
-    def _walker(self, owners: Tensor) -> Walker:
-        if self.sums is not None:
-            return self.sums.walker(owners)
-        return TorchWalker(replace(self.objective, owners=owners).squared, self._plan.work)
 
     @cached_property
     def _plan(self) -> FitPlan:

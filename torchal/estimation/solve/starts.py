@@ -6,12 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchal.estimation.compiled.choice import walkers
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
 from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.likelihoods import Gaussian
 from torchal.models.model import BoundModel
+from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.optimiser.curvature import Curvature
 from torchal.numerics.streams import Streams
 
@@ -115,6 +117,7 @@ def _on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) -
     return starts
 
 
+@halving_tiles
 def amplitudes_solved(
     model: BoundModel, data: Observations, starts: Tensor, probe: Tensor | None = None
 ) -> Tensor | None:
@@ -130,10 +133,10 @@ def amplitudes_solved(
         return None
     points = starts.flatten(0, 1)
     rows = torch.arange(len(points), device=starts.device)
-    objective = Objective(
-        model, as_least_squares(model, data), rows // starts.shape[1], None, Gaussian(1.0)
-    )
-    _, gradient, fisher = objective.squared(points.T, rows, True)
+    sets = rows[: len(starts)]
+    objective = Objective(model, as_least_squares(model, data), sets, None, Gaussian(1.0))
+    walker = walkers(objective, starts)(rows // starts.shape[1])
+    _, gradient, fisher = walker.evaluate(points.T, rows, True)
     assert fisher is not None
     curvature = Curvature(fisher, fisher.diagonal(), 1e-10 * fisher.diagonal())
     solved = points - curvature.descent(gradient, linear[:, None]).drop.T

@@ -14,7 +14,7 @@ from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models.derivatives.backends import transposed_product
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
-from torchal.numerics.linalg import gram_root, identity_like
+from torchal.numerics.linalg import gram_root, identity_like, svd
 from torchal.numerics.optimiser.lbfgs import Status
 
 _LEAST_NOISE = torch.finfo(torch.float64).eps / 4
@@ -160,5 +160,5 @@ def _unobserved(observed: Tensor, stated: Tensor) -> Tensor:
     likelihood's word then has to do, since the error would otherwise be 0.
     """
     basis = Information.from_root(stated).basis
-    _, ratios, directions = torch.linalg.svd((observed @ basis).nan_to_num(0, 0, 0))
+    _, ratios, directions = svd((observed @ basis).nan_to_num(0, 0, 0))
     return (directions * (ratios < 1e-5)[..., None]) @ (stated @ basis).mT @ stated

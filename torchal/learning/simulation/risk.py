@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from torchal.estimation.compiled.choice import repeated
 from torchal.learning.loop import Loop, recorded
 from torchal.learning.run.result import Result
 from torchal.learning.run.state import State
@@ -19,8 +20,10 @@ from torchal.learning.simulation.oracles import Loss, NoiseAveraged, Truth, Worl
 from torchal.learning.strategy import Batch, Setting, Strategy
 from torchal.learning.trainer import Trainer
 from torchal.models.arrays import Array, Device, as_device, require_count
+from torchal.models.derivatives.copies import float64_copy
 from torchal.models.likelihoods import Likelihood
-from torchal.numerics.chunks import memory_budget, slices
+from torchal.models.model import Model
+from torchal.numerics.chunks import halved, halving_tiles, memory_budget, slices
 
 _CPU_CHUNK = 2500
 """Enough replicates to hide Python's overhead. More only fall out of the cache."""
@@ -151,9 +154,12 @@ def simulate(
 class _Job:
     """Plain data, from which any thread or process can build its own loop and world."""
 
-    build_trainer: Callable[[], Trainer]
+    model: Model
+    build_trainer: Callable[[Model], Trainer]
     build_world: Callable[[Setting], World]
     seed: int
+    device: torch.device | str
+    """Only what runs the replicates need have it."""
 
     @staticmethod
     def of(
@@ -161,13 +167,12 @@ class _Job:
     ) -> "_Job":
         _require_fixed_budget(trainer)
         bound = trainer.loop.setting.model
-        place = bound.device if device is None else as_device(device)
         model = bound.at(bound.start)
-        model.module.to(place)
-        settings = trainer.strategy, trainer.population, trainer.budget
-        options = {"restarts": trainer.restarts, "preconditioned": trainer.preconditioned}
-        rebuild = partial(Trainer, model, *settings, **options)
-        return _Job(rebuild, world, require_count(seed, "seed", minimum=0))
+        model.module.cpu()
+        names = "strategy", "population", "budget", "restarts", "preconditioned"
+        rebuild = partial(Trainer, **{name: getattr(trainer, name) for name in names})
+        seed = require_count(seed, "seed", minimum=0)
+        return _Job(model, rebuild, world, seed, bound.device if device is None else device)
 
     def run(
         self,
@@ -177,12 +182,18 @@ class _Job:
         progress: bool | None,
     ) -> Risk:
         numbers = range(require_count(replicates, "replicates"))
-        loop = self.build_trainer().loop
+        is_elsewhere = executor is not None and str(self.device) != "cpu"
+        loop = replace(self, device="cpu").loop() if is_elsewhere else self.loop()
         world = self.build_world(loop.setting)
+        if chunk_size is None and executor is not None and is_elsewhere:
+            chunk_size = executor.submit(self.chunk_size).result()
         size = _chunk_size(loop) if chunk_size is None else require_count(chunk_size, "chunk_size")
         chunks = [numbers[part] for part in slices(len(numbers), size)]
-        here = partial(_score, loop, world, self.seed)
-        pending = map(here, chunks) if executor is None else executor.map(self.task, chunks)
+        pending: Iterator[_Outcome]
+        if executor is None:
+            pending = map(partial(_score, loop, world, self.seed, len(chunks)), chunks)
+        else:
+            pending = executor.map(partial(self.task, len(chunks)), chunks)
 
         outcomes = []
         hidden = None if progress is None else not progress
@@ -190,13 +201,20 @@ class _Job:
             for chunk, outcome in zip(chunks, pending, strict=True):
                 outcomes.append(outcome)
                 bar.update(len(chunk))
-        losses, failed = map(torch.from_numpy, map(np.concatenate, zip(*outcomes, strict=True)))
+        losses, failed = map(torch.from_numpy, _joined(outcomes))
         _report_missing(losses)
         return Risk(losses, failed, world.least_loss)
 
-    def task(self, replicates: range) -> _Outcome:
-        loop = self.build_trainer().loop
-        return _score(loop, self.build_world(loop.setting), self.seed, replicates)
+    def loop(self) -> Loop:
+        module, _ = float64_copy(self.model.module, as_device(self.device))
+        return self.build_trainer(replace(self.model, module=module)).loop
+
+    def chunk_size(self) -> int:
+        return _chunk_size(self.loop())
+
+    def task(self, chunks: int, replicates: range) -> _Outcome:
+        loop = self.loop()
+        return _score(loop, self.build_world(loop.setting), self.seed, chunks, replicates)
 
 
 def _require_fixed_budget(trainer: Trainer) -> None:
@@ -222,14 +240,24 @@ def play(loop: Loop, world: World, seed: int, replicates: range) -> Batch:
     return batch
 
 
-def _score(loop: Loop, world: World, seed: int, replicates: range) -> _Outcome:
-    """Each replicate's loss, and whether it failed."""
-    batch = play(loop, world, seed, replicates)
-    losses, failed = world.score(loop.strategy, batch)
-    failed |= ~losses.isfinite()
-    for look in batch.looks:
-        failed |= look.failed
-    return losses.detach().cpu().numpy(), failed.cpu().numpy()
+@halving_tiles
+def _score(loop: Loop, world: World, seed: int, chunks: int, replicates: range) -> _Outcome:
+    """Each replicate's loss, and whether it failed, in one of so many `chunks`."""
+    outcomes = []
+    for part in slices(len(replicates), halved(len(replicates))):
+        with repeated(chunks):
+            batch = play(loop, world, seed, replicates[part])
+            losses, failed = world.score(loop.strategy, batch)
+        failed |= ~losses.isfinite()
+        for look in batch.looks:
+            failed |= look.failed
+        outcomes.append((losses.detach().cpu().numpy(), failed.cpu().numpy()))
+    return _joined(outcomes)
+
+
+def _joined(outcomes: list[_Outcome]) -> _Outcome:
+    losses, failed = map(np.concatenate, zip(*outcomes, strict=True))
+    return losses, failed
 
 
 def _chunk_size(loop: Loop) -> int:

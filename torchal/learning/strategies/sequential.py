@@ -10,6 +10,7 @@ from torchal.design.greedy.picks import greedy
 from torchal.design.identifiability import require_centred_if_linear
 from torchal.design.losses import MatrixCriterion
 from torchal.design.spaces import Space, require_space
+from torchal.estimation.compiled.choice import repeated
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.pipeline import estimate
 from torchal.learning.strategy import Batch, Look, Plan, Setting, Strategy
@@ -82,7 +83,8 @@ class Sequential(Strategy):
             drawn = self._at_random(setting, batch, min(count, pilot - batch.labels))
             rest = self._picks(setting, torch.cat([batch.data.x, drawn], 1), count - drawn.shape[1])
             return Plan(torch.cat([drawn, rest], 1))
-        look = self._refit(setting, batch)
+        with repeated(setting.budget // self.batch):
+            look = self._refit(setting, batch)
         fits = (look or batch.looks[-1]).fits
         picks = self._picks(setting, batch.data.x, count, fits)
         return Plan(self._hedged(setting, batch, picks, fits) if self.repeats else picks, look)
@@ -149,11 +151,8 @@ class Sequential(Strategy):
                 return None
         elif isinstance(last, _Refit) and batch.labels < 2 * last.searched:
             start, ridge = last.theta[:, None], last.fits.ridge
-            repeats = setting.budget // self.batch * setting.solver.repeats
             tolerance = _NEAR_ENOUGH**2 / batch.data.y[0].numel()  # of a value near half that
-            solver = replace(
-                setting.solver, tolerance=tolerance, damping=1e-6, slight=0.1, repeats=repeats
-            )
+            solver = replace(setting.solver, tolerance=tolerance, damping=1e-6, slight=0.1)
             fits = estimate(setting.model, batch.data, start, ridge=ridge, solver=solver)
             return _Refit(batch.labels, fits, last.searched)
         fits = setting.fitter(batch, wary=True, brief=True)(batch.data, setting.starts(batch))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchal.numerics.branches import is_branchless
-from torchal.numerics.linalg import gram, solve_gram
+from torchal.numerics.linalg import gram, is_long, solve_gram
 
 PRECONDITIONER_PIVOT = 1e-11
 """`gram_root`'s `min_pivot` where a few digits will do, as the iterations mend the rest."""
@@ -73,11 +73,6 @@ class Gram(NamedTuple):
         solution = torch.cholesky_solve(vector.T.unsqueeze(2), lower).squeeze(2)
         roots = lower.diagonal(0, 1, 2).T
         return solution.T, roots * roots * failed.logical_not()
-
-
-def is_long(width: int, count: int) -> bool:
-    """Whether so many matrices are better worked on entry by entry than one at a time."""
-    return width <= 16 and count >= 128
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

@@ -90,8 +90,6 @@ class LBFGS:
     """A rival is dropped if, at its pace, it needs more iterations than this to get close."""
     quorum: Quorum | None = None
     """Without one, each rival that has hope runs to its end."""
-    repeats: int = 1
-    """About how many such searches the caller will make, which share the cost of compiling."""
 
     def minimize(
         self, objective: Objective, start: Tensor, *, box: Limits | None = None
