@@ -33,7 +33,7 @@ def inhibition(dose: Any, top: Any, bottom: Any, half: Any, slope: Any) -> Any:
 def plate(compounds: int, random: Random) -> np.ndarray:
     """Potencies over three decades."""
     ranges = (90, 110), (-5, 10), (-2, 1), (0.7, 1.5)
-    top, bottom, potency, slope = (random.uniform(*ends, (compounds, 1)) for ends in ranges)
+    top, bottom, potency, slope = (random.uniform(a, b, (compounds, 1)) for a, b in ranges)
     return random.normal(inhibition(DOSES, top, bottom, 10**potency, slope), 5)
 
 
@@ -53,7 +53,7 @@ def each_alone(model: tal.Model, curve: Any, start: list[float], x: Any, y: np.n
 def many_curves(count: int, random: Random) -> Jobs:
     """Four parameters and 48 points."""
     x, ranges = np.linspace(0, 10, 48), [(0, 2), (8, 12), (4, 6), (0.8, 1.6)]
-    y = random.normal(sigmoid(x, *(random.uniform(*ends, (count, 1)) for ends in ranges)), 0.4)
+    y = random.normal(sigmoid(x, *(random.uniform(a, b, (count, 1)) for a, b in ranges)), 0.4)
     curve = tal.Formula("low + (high - low)/(1 + exp(rate*(mid - x)))", SIGMOID_START)
     return each_alone(tal.Model(curve, tal.Gaussian()), sigmoid, [*SIGMOID_START.values()], x, y)
 

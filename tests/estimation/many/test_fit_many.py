@@ -56,6 +56,8 @@ def test_estimates_and_errors_are_scipys():
     assert fits[-1].summary() == alone.summary()
     torch.testing.assert_close(fits.predict([1, 2])[-1], alone.predict([1, 2]))
     assert pd.DataFrame(fits.table())["k stderr"][199] == pytest.approx(alone.stderr["k"])
+    with pytest.raises(TypeError, match="one Fit at a time"):
+        fits[fits.converged]
     assert pickle.loads(pickle.dumps(fits))[3].parameters == fits[3].parameters
 
 
@@ -75,6 +77,7 @@ def layouts():
         "frames": (frames, [frame["y"] for frame in frames]),
         "dicts": (by_label, dict(zip("ABCD", ys, strict=True))),
         "gaps": (X, gaps),
+        "one row of x": (X[None], gaps),
         "masked": ({"t": X}, np.ma.masked_array(y, np.isnan(gaps))),
         "a wide frame": (X, pd.DataFrame(gaps, index=[*"ABCD"])),
         "a dict of columns": (X, dict(pd.DataFrame(gaps.T, columns=[*"ABCD"]))),
@@ -209,6 +212,7 @@ def test_twin_rates_keep_the_order_that_fit_gives_them():
     [
         (X, decays()[0], {}, "For one data set, use fit"),
         (X, decays().T, {}, r"pass y\.T"),
+        (X, decays().reshape(2, 2, 12), {}, r"y\.reshape\(-1, 12\)"),
         (X, [X, X[:5]], {}, r"y\[1\] has shape \(5,\), but there are 12 rows"),
         (X, decays() * np.nan, {}, "No data set has a reading"),
         (X * np.nan, decays(), {}, "x holds nan"),

@@ -104,13 +104,16 @@ def _inputs_of_block(
         return (model := model.named_by(x)), _rows(model, x, "x")
     # A frame shaped as y holds one input for each response, unless the model names its columns.
     shape, names = np.shape(_on_host(x)), model.columns.names or ()
-    if shape[:2] == (count, length) and not (len(shape) == 2 and len(names) > 1):
+    is_each = shape[:2] == (count, length) and not (len(shape) == 2 and len(names) > 1)
+    if is_each or (shape[:2] == (1, length) and length > 1):
         require_same_index({"x": x, "y": y})
-        cells = x if isinstance(x, Tensor) else np.asarray(x)
-        return model, _rows(model, cells.reshape(count * length, *shape[2:]), "x")
+        cells = (x if isinstance(x, Tensor) else np.asarray(x)).reshape(-1, *shape[2:])
+        return model, _rows(model, cells, "x") if is_each else model.rows(cells)
     model = model.named_by(x)
     if len(rows := model.rows(x)) != length:
         turned = " If y has a column for each data set, pass y.T." * (len(rows) == count)
+        if np.shape(_on_host(y))[2:] == (len(rows),):
+            turned = f" If y is an image of curves, pass y.reshape(-1, {len(rows)})."
         raise ValueError(
             f"y has {count} data sets of {length} responses, but x has shape {tuple(rows.shape)}; "
             f"give {length} rows of inputs to share, or that many for each data set.{turned}"

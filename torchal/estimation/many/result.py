@@ -85,6 +85,11 @@ class Fits:
         return len(self.labels)
 
     def __getitem__(self, key: SupportsIndex | Hashable) -> Fit:
+        if isinstance(key, slice | list) or getattr(key, "ndim", 0):
+            raise TypeError(
+                "Fits give one Fit at a time; to take several, index an array such as "
+                "fits.parameters[name], or use fits.table()."
+            )
         if isinstance(key, SupportsIndex):
             number = operator.index(key)
             if not -len(self) <= number < len(self):
@@ -92,7 +97,7 @@ class Fits:
                     f"There are {counted(len(self), 'data set')}, so none is number {number}. For "
                     f"a label that is a number, use fits[fits.labels.index({number})]."
                 )
-        elif isinstance(key, slice) or (number := self._numbers.get(key, -1)) < 0:
+        elif (number := self._numbers.get(key, -1)) < 0:
             raise KeyError(f"No data set is labelled {key!r}; the labels begin {self.labels[:5]}.")
         home, place = self._homes[number].tolist()
         return self._parts[home].fit(place)
