@@ -74,7 +74,7 @@ class Analysis:
     @cached_property
     def rejection(self) -> float | None:
         """The p-value of the test of the model's shape, if the data clearly reject it."""
-        return self.fit and rejection(self.fit)
+        return None if self.fit is None else rejection(self.fit)
 
     @property
     def is_determined(self) -> bool:
