@@ -85,7 +85,7 @@ class Fits:
         return len(self.labels)
 
     def __getitem__(self, key: SupportsIndex | Hashable) -> Fit:
-        if isinstance(key, slice | list) or getattr(key, "ndim", 0):
+        if isinstance(key, slice | list) or getattr(key, "ndim", 0) > 0:
             raise TypeError(
                 "Fits give one Fit at a time; to take several, index an array such as "
                 "fits.parameters[name], or use fits.table()."

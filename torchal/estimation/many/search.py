@@ -5,12 +5,14 @@ whole search only where their fit then fails or stands out from the rest.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchal.estimation.compiled.choice import repeated
 from torchal.estimation.diagnostics.doubts import responses, unexplained_share
 from torchal.estimation.diagnostics.residuals import is_exact
 from torchal.estimation.observations import Observations
@@ -61,8 +63,11 @@ class Search:
         if may_save and len(numbers) > _FEW:
             brief = replace(self, max_iterations=min(self.max_iterations, _BRIEF))
             pilot = data[(len(numbers) * golden(_PILOT, numbers.device)).long()]
-            best = brief._from_restarts(pilot, restarts, _ROUGH)
-            if route := brief._as_good(pilot, best, shares_x=data.x.stride(0) == 0):
+            with _as_large_as(len(numbers), _PILOT * restarts):
+                best = brief._from_restarts(pilot, restarts, _ROUGH)
+            with _as_large_as(len(numbers), _PILOT):
+                route = brief._as_good(pilot, best, shares_x=data.x.stride(0) == 0)
+            if route is not None:
                 usual = _order(best.theta[_converged(best)]).all(0)
                 for part in self._chunks(data, 2):
                     yield (quick := Solved(numbers[part], data[part], route(data[part])))
@@ -78,7 +83,8 @@ class Search:
         for part in self._chunks(quick.data[doubtful], restarts + 2):
             sets = doubtful[part]
             data, before = quick.data[sets], quick.fits.select(sets)
-            again = self._from_restarts(data, restarts)
+            with _as_large_as(len(quick.numbers), len(sets) * restarts):
+                again = self._from_restarts(data, restarts)
             (new,) = torch.where(~(_converged(before) & self._beats(data, before, again)))
             if len(new):
                 yield Solved(quick.numbers[sets[new]], data[new], again.select(new))
@@ -135,6 +141,11 @@ class Search:
         size = len(self.model.start)
         each = 16 * length * outputs + starts * size * (64 + 8 * size)
         return slices(count, memory_budget(self.model.device) // each)
+
+
+def _as_large_as(whole: int, searches: int) -> AbstractContextManager[None]:
+    """A few searches may as well run the code that is generated for the `whole` number anyway."""
+    return repeated(max(whole // searches, 1))
 
 
 def _converged(fits: Estimate) -> Tensor:

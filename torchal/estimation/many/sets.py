@@ -11,7 +11,7 @@ from torchal.errors import UndefinedError
 from torchal.estimation.many.layout import Table
 from torchal.estimation.observations import Observations
 from torchal.estimation.responses import Errors, observed
-from torchal.models.arrays import finite_rows
+from torchal.models.arrays import Array, finite_rows
 from torchal.models.likelihoods.counts import is_fractional
 from torchal.models.model import BoundModel
 
@@ -59,7 +59,7 @@ class DataSets:
                 yield left[is_long], self._batch(left[is_long])
                 left = left[~is_long]
 
-    def arguments(self, number: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def arguments(self, number: int) -> tuple[Tensor, dict[str, Array]]:
         """One set as `fit` takes it. A row with no reading repeats another, at a weight of 0."""
         places = self._places(number)
         is_read = self._is_read[places]
