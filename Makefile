@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest/bin/python
 QUICK_TESTS := $(addprefix tests/,numerics models study/sheets test_cli.py test_docs.py)
 
 .PHONY: demo test oldest lint reference figures benchmarks cuda
@@ -10,12 +11,14 @@ demo: .venv/installed
 test: .venv/installed-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 
-# The quick tests, on the oldest release of each dependency that setup.cfg allows.
+# The quick tests, on the oldest release of each dependency that setup.cfg allows. pip takes too
+# long to find test tools that go with those.
 oldest:
 	$(PYTHON) -m venv .venv/oldest
 	sed -n 's/^ *\([a-z0-9-]*\)>=\(.*\)/\1==\2.*/p' setup.cfg > .venv/oldest/pins.txt
-	.venv/oldest/bin/python -m pip install --quiet --no-compile --constraint .venv/oldest/pins.txt --editable ".[test]"
-	OMP_NUM_THREADS=1 .venv/oldest/bin/python -m pytest $(QUICK_TESTS)
+	$(OLDEST) -m pip install --quiet uv
+	$(OLDEST) -m uv pip install --quiet --constraints .venv/oldest/pins.txt --editable ".[test,fast]"
+	OMP_NUM_THREADS=1 $(OLDEST) -m pytest $(QUICK_TESTS)
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check

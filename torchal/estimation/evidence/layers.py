@@ -56,7 +56,7 @@ def is_network(model: BoundModel, x: Tensor) -> bool:
     is_formula = len(model.start) <= _FEW_WEIGHTS and not any(
         isinstance(part, nn.Linear) for part in model.module.modules()
     )
-    return not is_formula and len(layers_of(model, x)) > 1 and not model.is_linear
+    return not is_formula and not model.is_linear and len(layers_of(model, x)) > 1
 
 
 @recording()
