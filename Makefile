@@ -12,13 +12,13 @@ test: .venv/installed-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 
 # The quick tests, on the oldest release of each dependency that setup.cfg allows. pip takes too
-# long to find test tools that go with those.
+# long to find test tools that go with those, and a later pyarrow needs NumPy 2.
 oldest:
 	$(PYTHON) -m venv .venv/oldest
 	sed -n 's/^ *\([a-z0-9-]*\)>=\(.*\)/\1==\2.*/p' setup.cfg > .venv/oldest/pins.txt
 	$(OLDEST) -m pip install --quiet uv
-	$(OLDEST) -m uv pip install --quiet --constraints .venv/oldest/pins.txt --editable ".[test,fast]"
-	OMP_NUM_THREADS=1 $(OLDEST) -m pytest $(QUICK_TESTS)
+	$(OLDEST) -m uv pip install --quiet --constraints .venv/oldest/pins.txt --editable ".[test,fast]" "pyarrow<22"
+	OMP_NUM_THREADS=1 $(OLDEST) -m pytest -W ignore::DeprecationWarning $(QUICK_TESTS)
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check
