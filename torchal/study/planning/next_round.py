@@ -1,6 +1,5 @@
 """The next round: optimal runs, within what a round at the bench has to be."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import Grid, Points, exact_design
-from torchal.errors import DesignError, OffsetError, UndefinedError
+from torchal.errors import DesignError, OffsetError, TooFewRunsError, UndefinedError
 from torchal.prose import counted
 from torchal.study.config.schema import Config
 from torchal.study.config.syntax import Span
@@ -82,18 +81,27 @@ def _plan(
 ) -> list[Settings]:
     lab, size = outlook.lab, len(outlook.lab.bound.start)
 
-    def optimal(space: Grid | Points, count: int, given: Tensor) -> Tensor:
+    def optimal(space: Grid | Points, count: int, given: Tensor, **options: Any) -> Tensor:
         effort = _EFFORT if len(lab.inputs) > 1 else _EFFORT_FOR_ONE_INPUT
-        options: dict[str, Any] = {"over": stance.over, "seed": seed, "effort": effort}
+        options |= {"over": stance.over, "seed": seed, "effort": effort}
         criterion = outlook.goal.criterion
         return exact_design(stance.model, space, criterion, count, given=given, **options).points
 
+    def whole_plots(count: int) -> Tensor:
+        """The fewest rounds, from `count` on, that can reach the goal's target."""
+        try:
+            plots = {"groups": count, "shared": lab.config.round.shared}
+            return optimal(lab.space, count * n, outlook.counted, **plots)
+        except TooFewRunsError:
+            if count >= size:
+                raise
+            return whole_plots(count + 1)
+
     later: list[Settings] = []
     if names := lab.config.round.shared:
-        # One round cannot tell what a shared factor does, so plan ahead and make the largest part.
-        ahead = lab.settings(optimal(lab.space, max(2 * n, 2 * size), outlook.counted))
-        levels = Counter(tuple(run[name] for name in names) for run in ahead)
-        shared = shared or dict(zip(names, levels.most_common(1)[0][0], strict=True))
+        # One round cannot tell what a shared factor does, so plan ahead and make the first.
+        ahead = lab.settings(whole_plots(1))
+        shared = shared or {name: ahead[0][name] for name in names}
         later = [run for run in ahead if run | shared != run]
     controls = [shared | control for control in lab.config.controls()]
     if controls:
