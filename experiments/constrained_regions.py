@@ -2,6 +2,7 @@
 
 Each region is a union of pieces with smooth limits. SciPy's SLSQP climbs the sensitivity on every
 piece, and its peaks join the support. The bound is beaten if those points allow a better design.
+About half of the constraints are given as values, and the rest as booleans.
 """
 
 import itertools
@@ -34,16 +35,23 @@ def region(kind: str, k: int, random: np.random.Generator) -> tuple[tal.Space, l
     normals /= np.linalg.norm(normals, axis=1, keepdims=True)
     room, centre = random.uniform(0.2, 0.8, len(normals)), random.uniform(-0.4, 0.4, k)
     a, b, c = map(torch.from_numpy, (normals, room, centre))
+    says_values = random.random() < 0.5
+
+    def stated(excess: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], Any]:
+        return excess if says_values else lambda x: excess(x) <= 0
+
     if kind == "cuts":
-        space = tal.Box(low, high, constraint=lambda x: (x @ a.T <= b).all(1))
+        space = tal.Box(low, high, constraint=stated(lambda x: x @ a.T - b))
         return space, [Piece(low, high, lambda x: normals @ x - room)]
     if kind in ("ellipsoid", "hole"):
         axes, sign = random.uniform(0.8, 1.4, k), 1 if kind == "ellipsoid" else -1
         r = torch.from_numpy(axes)
-        space = tal.Box(low, high, constraint=lambda x: sign * (((x - c) / r).norm(dim=1) - 1) <= 0)
+        space = tal.Box(
+            low, high, constraint=stated(lambda x: sign * (((x - c) / r).norm(dim=1) - 1))
+        )
         return space, [Piece(low, high, lambda x: sign * (np.sum(((x - centre) / axes) ** 2) - 1))]
     if kind == "either":
-        space = tal.Box(low, high, constraint=lambda x: (x @ a[0]).abs() >= b[0])
+        space = tal.Box(low, high, constraint=stated(lambda x: b[0] - (x @ a[0]).abs()))
         above = Piece(low, high, lambda x: room[0] - normals[0] @ x)
         return space, [above, Piece(low, high, lambda x: room[0] + normals[0] @ x)]
     if kind == "equality":
@@ -52,7 +60,7 @@ def region(kind: str, k: int, random: np.random.Generator) -> tuple[tal.Space, l
     low, high = np.zeros(k), random.uniform(0.55, 1, k)
     if kind == "mixture":
         limit = normals[0].mean() + 0.1
-        mixture = tal.Simplex(k, low, high, constraint=lambda x: x @ a[0] <= limit)
+        mixture = tal.Simplex(k, low, high, constraint=stated(lambda x: x @ a[0] - limit))
         return mixture, [Piece(low, high, lambda x: normals[0] @ x - limit, lambda x: x.sum() - 1)]
     mixture = tal.Simplex(k, low, high, constraint=lambda x: (x > 0).sum(1) <= k - 2)
     used = (np.isin(range(k), chosen) for chosen in itertools.combinations(range(k), k - 2))

@@ -124,7 +124,8 @@ def score(
         raise ValueError("group_sd goes with groups; pass a label for each run.")
     optimum: Optimum | Callable[[], Optimum]
     if isinstance(problem, SubjectProblem) and grouping is not None:
-        optimum = partial(best_schedules, problem, problem.candidates(), grouping.labels)
+        problem.candidates()
+        optimum = partial(best_schedules, problem, grouping.labels)
     else:
         optimum = find_yardstick(problem, resources, 1e-9)
     scored = ScoredDesign(problem, cells, runs, optimum, is_sized=n is not None, groups=grouping)

@@ -83,9 +83,14 @@ class Problem:
         self.target = self.fixed[:, :0] if self.matrix.target is None else self.matrix.target
         self._require_target()
         self.redundant: list[str] = []
+        self._grid: Cells | None = None
 
     def candidates(self) -> Cells:
         """The space's cells, which can estimate the target. Call this before asking for a loss."""
+        self._grid = self._grid or self._checked_cells()
+        return self._grid
+
+    def _checked_cells(self) -> Cells:
         cells = self.cells_of(self.space)
         if isinstance(self.space, Region) and not self.space.is_listed:
             overlooked = self._overlooked(self.space, cells)

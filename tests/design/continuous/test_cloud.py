@@ -44,3 +44,14 @@ def test_each_criterion_gets_the_plan_that_is_best_by_it():
     assert set(i.flatten().tolist()) == {-1, 0, 1}
     assert quality(d, grid, "D") > 1.02 * quality(i, grid, "D")
     assert quality(i, grid, "I") < 0.9 * quality(d, grid, "I")
+
+
+def test_many_factors_keep_to_a_constraint():
+    cut = tal.Box([-1] * 10, 1, constraint=lambda x: x[:, :3].sum(1) - 1.5)
+    design = tal.optimal_design(MODEL, cut, tolerance=1e-2)
+    plan = tal.exact_design(MODEL, cut, n=80, effort=0.02)
+    assert max(each.points[:, :3].sum(1).max() for each in (design, plan)) <= 1.5
+    rows = factorial(3, 10)[::3]
+    rows[:, 0].clamp_(max=1.5 - rows[:, 1:3].sum(1))
+    assert design.sensitivity(rows).max() < 1.02
+    assert (plan.value - design.value) / 66 > -0.25

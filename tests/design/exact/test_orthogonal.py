@@ -38,3 +38,15 @@ def test_aliasing_names_the_generator_of_a_fraction():
     plan = {"t": [20, 40, 20, 40], "a": [0, 0, 1, 1], "kind": ["q", "p", "p", "q"]}
     space = tal.Grid({"t": [20, 40], "a": [0, 1], "kind": ["p", "q"]})
     assert tal.score(model, plan, space).aliasing == (1, "a", "t:kind[p]")
+
+
+@pytest.mark.parametrize(("n", "determinant"), [(13, 12**11 * 24), (14, 12**10 * 24**2)])
+def test_spare_runs_reach_the_known_bounds_on_the_determinant(n, determinant):
+    coded = np.column_stack([np.ones(n), screen(11, tal.Box([-1] * 11, 1), n).points])
+    assert np.linalg.det(coded.T @ coded) == pytest.approx(determinant)
+
+
+def test_redundancy_is_projected_out_once_however_a_plan_is_found():
+    model = tal.Model(tal.Formula("a*b*x + c*y + 0*z", {"a": 1, "b": 1, "c": 1}), tal.Gaussian(1))
+    plan = tal.exact_design(model, tal.Box([-1] * 3, 1), tal.AOptimal(), n=5, effort=0.05)
+    assert plan.value == pytest.approx((1 / 2 + 1) / 0.96)

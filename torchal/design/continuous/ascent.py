@@ -46,7 +46,7 @@ def ascend(
         found = heights(rows.to(starts.device), active.to(starts.device)).cpu()
         return found.where(allowed, -math.inf).nan_to_num_(-math.inf, -math.inf, -math.inf)
 
-    for _ in range(_MAX_STEPS if len(points) else 0):
+    for _ in range(_MAX_STEPS):
         here = points[active]
         centres, anchors, radius = _footing(region, here, radii[active])
         around = measure(stencil := region.stencil(centres, radius))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchal.design.continuous.ascent import Heights, ascend
 from torchal.design.continuous.peaks import Bounds, heights_of, searched_from
+from torchal.design.continuous.projection import retract
 from torchal.design.losses import TraceCriterion, squared_lengths, transform
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Grid
@@ -33,9 +34,7 @@ _SEARCHES, _SWEEPS = 192, 2
 def has_many_factors(problem: Problem) -> bool:
     """A criterion for part of the parameters is left out, since its optimum has few points."""
     space, size = problem.space, problem.theta.shape[1]
-    if not isinstance(space, Grid) or size <= _PARAMETERS:
-        return False
-    if space.constraint is not None or space.flat is not None:
+    if not isinstance(space, Grid) or size <= _PARAMETERS or space.flat is not None:
         return False
     is_trace = isinstance(problem.matrix, TraceCriterion)
     is_whole = problem.matrix.target is None or (is_trace and problem.target.shape[1] >= size)
@@ -61,7 +60,7 @@ def cloud_support(
         runs, sensitivity = allocation.runs, allocation.sensitivity
         (kept,) = torch.where((runs > 0.05 * runs.mean()) | (sensitivity(cloud) > 1 - precision))
         room = max(min(2 * len(cloud.points), most) - len(kept), _SEARCHES)
-        new = _offspring(problem, cloud, allocation, room, generator)
+        new = _offspring(problem, region, cloud, allocation, room, generator)
         if is_grown or allocation.loss - allocation.bound < tolerance:
             parents = cloud.points[choose(runs, golden(_SEARCHES, runs.device, number))]
             origins = torch.cat([new.points[:_SEARCHES], parents])
@@ -92,6 +91,7 @@ def _first_cloud(problem: Problem, grid: Cells) -> Cells:
 
 def _offspring(
     problem: Problem,
+    region: Grid,
     cloud: Cells,
     allocation: Allocation,
     count: int,
@@ -101,7 +101,7 @@ def _offspring(
     device, inputs = cloud.points.device, cloud.points.shape[1]
     draws = torch.from_numpy(generator.random((2 * count, 2 + inputs))).to(device)
     first, second = cloud.points[choose(allocation.runs, draws[:, :2])].unbind(1)
-    cells = problem.cells(first.where(draws[:, 2:] < 0.5, second))
+    cells = problem.cells(region.or_else(first.where(draws[:, 2:] < 0.5, second), first))
     return cells.take(allocation.sensitivity(cells).topk(count).indices)
 
 
@@ -112,6 +112,7 @@ def _peaks(heights: Heights, region: Grid, origins: Tensor, precision: float) ->
     for column, values in _SWEEPS * list(enumerate(region.landmarks())):
         proposals = points[:, None].repeat(1, len(values), 1)
         proposals[..., column] = values.to(points.device)
+        proposals = retract(region, points[:, None], proposals)
         found, best = heights(proposals, each).nan_to_num(0.0).max(1)
         points = proposals[each, best].where((found > tops)[:, None], points)
         tops = found.maximum(tops)

@@ -41,7 +41,7 @@ def merge_neighbours(
     # Offsets from the leader keep a level, or an end of a range, exact.
     shares = torch.nn.functional.one_hot(group).T * runs
     means = points[leaders] + shares @ (points - points[leader]) / shares.sum(1, keepdim=True)
-    return group, torch.where(region.allows(means)[:, None], means, points[leaders])
+    return group, region.or_else(means, points[leaders])
 
 
 def simplest(
@@ -84,7 +84,7 @@ def tidy(problem: Problem, region: Region, cells: Cells) -> Tensor:
     symmetric = (region.low < 0) & (region.high > 0) & region.continuous
     noise = (1e-14 * (region.high - region.low) * symmetric).to(points.device)
     zeroed = points.masked_fill(points.abs() <= noise, 0.0)
-    return torch.where(region.allows(zeroed)[:, None], zeroed, points)
+    return region.or_else(zeroed, points)
 
 
 def distinguishable(problem: Problem, region: Region, cells: Cells, merit: Tensor) -> Tensor:

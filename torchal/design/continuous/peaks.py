@@ -64,8 +64,9 @@ def peaks_from(
 ) -> tuple[Tensor, Cells]:
     """Where a search from each of the `origins` ends, and the different ones that are high."""
     peaks, tops = ascend(heights_of(problem, sensitivity), region, origins, tolerance, goal=1)
-    high = problem.cells(peaks[tops > _RIVAL])
-    return peaks, high.take(distinguishable(problem, region, high, tops[tops > _RIVAL]))
+    is_high = tops >= tops.max().clamp(max=_RIVAL)
+    high = problem.cells(peaks[is_high])
+    return peaks, high.take(distinguishable(problem, region, high, tops[is_high]))
 
 
 def explore(
@@ -78,23 +79,28 @@ def explore(
     effort: float,
 ) -> Tensor:
     """Where to look for more peaks: the best of the grid or, if that is coarse, where many rough
-    searches end. Peaks tend to lie on the region's edges, and to share most inputs with others, so
-    those start from rows of the support or the grid with some inputs drawn afresh, often at an end.
+    searches end. Peaks tend to share most inputs with others, so half start near the `support`.
     """
     scores, inputs = sensitivity(grid), len(region.axes)
     spread = best_of_blocks(scores[None], _SEARCHES)[0]
-    origins = grid.points[spread[scores[spread] > 0.3]]
+    origins = grid.points[spread[scores[spread] >= 0.3 * scores.max()]]
     if problem.model.is_looped or inputs <= (2 if region.constraint is None else 1):
         return origins
     affordable = _SEARCH_NUMBERS // (inputs * grid.factors[:, 0].numel())
     count = max(int(effort * min(_MOST_SEARCHES, 2 ** (inputs + 6), affordable)), _SEARCHES)
+    parents = (support, grid.points)
+    origins = torch.cat([origins, *(redrawn(region, rows, count // 2, seed) for rows in parents)])
+    return peaks_from(problem, region, sensitivity, origins, 1e-4)[1].points
+
+
+def redrawn(region: Region, parents: Tensor, count: int, seed: int) -> Tensor:
+    """Some of the `parents` with a few inputs drawn afresh, so widely that most rows end up on the
+    region's faces and edges, where most peaks lie.
+    """
     width = len(region.low)
     picks, places, dice = sobol(count, 1 + 2 * width, seed).split([1, width, width], 1)
-    parents = zip((support.cpu(), grid.points.cpu()), picks[:, 0].chunk(2), strict=True)
-    rows = torch.cat([each[(pick * len(each)).long()] for each, pick in parents])
+    rows = parents.cpu()[(picks[:, 0] * len(parents)).long()]
     moves = (region.low.lerp(region.high, 2 * places - 0.5) - rows) * (dice < _REDRAWN)
     inside, aims = inward(region, rows), moves @ region.ruler
     steps = projected(region, rows, inside, aims, torch.ones_like(aims), region.room(rows))
-    rows = retract(region, inside, region.settled(rows + steps @ region.axes))
-    origins = torch.cat([origins, rows.to(origins.device)])
-    return peaks_from(problem, region, sensitivity, origins, 1e-4)[1].points
+    return retract(region, inside, region.settled(rows + steps @ region.axes)).to(parents.device)

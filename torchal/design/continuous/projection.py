@@ -51,7 +51,9 @@ def retract(region: Region, inside: Tensor, rows: Tensor) -> Tensor:
     if not (outside := ~region.allows(rows)).any():
         return rows
     near = inside.expand_as(rows)[outside][:, None]
-    ray, share = rows[outside][:, None] - near, torch.zeros_like(near[..., :1])
+    # A change of level cannot be made in part, so it is undone.
+    ray = (rows[outside][:, None] - near) * region.continuous.to(rows.device)
+    share = torch.zeros_like(near[..., :1])
     # Few rows pay by the call and many by the row, so few are cut more ways at a time.
     bits = 4 if len(near) < 256 else 2 if len(near) < 2048 else 1
     cuts = near.new_tensor(range(1, 2**bits))[:, None]
@@ -71,7 +73,7 @@ def inward(region: Region, rows: Tensor) -> Tensor:
     moves = region.move(rows[:, None], moves) - rows[:, None]
     allowed = region.allows(rows[:, None] + moves)[..., None]
     means = rows + (moves * allowed).sum(1) / allowed.sum(1).clamp(min=1)
-    return means.where(region.allows(means)[:, None], rows)
+    return region.or_else(means, rows)
 
 
 def _walls(region: Region, inside: Tensor, outside: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,8 +100,8 @@ def _closest(aims: Tensor, stiffness: Tensor, planes: Tensor, limits: Tensor) ->
     units = (stiffness * aims.square()).sum(1, keepdim=True).sqrt() * stiffness.rsqrt()
     excess = (planes @ aims[..., None])[..., 0] - limits
     systems = torch.cat([-(planes * units[:, None]).mT, excess[:, None]], 1)
-    systems = torch.nn.functional.normalize(systems, eps=1e-300).numpy()
-    last = np.eye(systems.shape[1])[-1]
-    blends = np.stack([nnls(each, last, maxiter=100 * each.size)[0] for each in systems])
-    left = torch.from_numpy((systems @ blends[..., None])[..., 0] - last)
+    arrays = torch.nn.functional.normalize(systems, eps=1e-300).numpy()
+    last = np.eye(arrays.shape[1])[-1]
+    blends = np.stack([nnls(each, last, maxiter=100 * each.size)[0] for each in arrays])
+    left = torch.from_numpy((arrays @ blends[..., None])[..., 0] - last)
     return (aims - units * left[:, :-1] / left[:, -1:]).nan_to_num(0.0, 0.0, 0.0)

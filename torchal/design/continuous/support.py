@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.continuous.merging import merge_neighbours, same_levels, simplest
-from torchal.design.continuous.peaks import Bounds, explore, peaks_from, searched_from
+from torchal.design.continuous.peaks import Bounds, explore, peaks_from, redrawn, searched_from
 from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Optimum, Resources, allocate
@@ -30,6 +30,10 @@ def free_support(
     # A point that is off by e costs only e^2, so placing points takes a finer tolerance.
     fine = max(tolerance / 3 if is_large(problem) else 1e-3 * tolerance, 1e-12)
     cells, known, start, gap, stalls, bounds = grid, grid.take(slice(0)), None, 1.0, 0, Bounds()
+    if region.constraint is not None:  # no grid point lies on its boundary
+        cells = grid.join(
+            problem.cells(redrawn(region, grid.points, 4 ** min(len(region.axes), 5), 0))
+        )
     for number in range(_MAX_ROUNDS):
         allocation = allocate(problem, cells, resources, max(min(1e-3 * gap, 1e-4), fine), start)
         bounds.add(allocation)
@@ -42,10 +46,12 @@ def free_support(
         rivals = allocation.sensitivity(known).argsort(descending=True, stable=True)
         origins = [centres, known.points[rivals[: 2 * len(centres) + 16]]]
         if gap > 1e-3 or stalls:
-            origins.append(wide(effort=1 / 8))
+            origins.append(wide(effort=1 if stalls else 1 / 8))
         peaks, known = search(torch.cat(origins), precision)
         before, gap = gap, bounds.gap_after(known)
-        stalls = 0 if gap < 0.7 * before else stalls + 1
+        # Where a whole surface is almost optimal, the support is huge and further digits are dear.
+        is_dear = len(used) > problem.theta.shape[1] ** 2 and gap < 1e-4
+        stalls = 0 if gap < (0.1 if is_dear else 0.7) * before else stalls + 1
         # Near a singular optimum, rounding ends the progress before the finer tolerance is met.
         if gap < 3 * fine or stalls >= (1 if gap < tolerance else _PATIENCE):
             distant = search(wide(effort=1), precision)[1]

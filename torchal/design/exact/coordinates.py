@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchal.design.continuous.cloud import has_many_factors
+from torchal.design.continuous.projection import retract
 from torchal.design.exact.exchange import RIDGE, Terms
 from torchal.design.exact.swaps import HOT, Swaps
 from torchal.design.problem import Problem
@@ -18,6 +19,8 @@ from torchal.numerics.chunks import slices, tile_size
 
 _WORK, _STEP_OVERHEAD = 1e11, 2e6
 """In multiplications: what a search may cost, and what a step costs by itself."""
+_WARM, _COOL = 0.6 * HOT, 0.15 * HOT
+"""A large plan takes its shape between these temperatures, and is then quenched."""
 _COLD_SHARE = 0.08
 """The last sweeps only move runs off their landmarks, by ever shorter steps."""
 
@@ -30,7 +33,8 @@ def exchanges_coordinates(problem: Problem) -> bool:
 def coordinate_exchange(
     problem: Problem, region: Grid, n: int, generator: np.random.Generator, effort: float
 ) -> Tensor:
-    """The runs, (n, inputs). Call `problem.candidates` first."""
+    """The runs, (n, inputs)."""
+    problem.candidates()
     terms, device = Terms.of(problem, RIDGE), problem.model.device
     size, inputs = problem.theta.shape[1], len(region.low)
     plan = _first_plan(region, n, generator)
@@ -40,13 +44,14 @@ def coordinate_exchange(
     for sweep in range(sweeps):
         heat = 1 - sweep / (sweeps * (1 - _COLD_SHARE))
         reach = 0.25 * 0.03 ** (max(-heat, 0) * (1 - _COLD_SHARE) / _COLD_SHARE)
+        temperature = (_COOL + (_WARM - _COOL) * heat) * (heat > 2 / sweeps) / (n * size)
         # A run's alternatives depend on it alone, so a whole sweep's are evaluated together.
         leaps = _leaps(region, plan, generator) if heat > 0 else plan[:, None][:, :0]
         count = inputs // 8 if heat > 0 else 2 * inputs
         nudges = _nudges(region, plan, count, reach, generator)
-        options = torch.cat([plan[:, None], leaps, nudges], 1)
+        options = retract(region, plan[:, None], torch.cat([plan[:, None], leaps, nudges], 1))
         noise = torch.zeros_like(options[..., 0])
-        drawn = generator.gumbel(size=(n, 1 + leaps.shape[1])) * HOT / (n * size) * max(heat, 0)
+        drawn = generator.gumbel(size=(n, 1 + leaps.shape[1])) * temperature
         noise[:] = torch.from_numpy(drawn[:, :1]) - 1e-11
         noise[:, : drawn.shape[1]] = torch.from_numpy(drawn)
         held = terms.lift(problem.factors(plan.to(device)))
@@ -65,7 +70,9 @@ def _first_plan(region: Grid, n: int, generator: np.random.Generator) -> Tensor:
     """Most settings are at an end, as in a good plan. The rest tell higher powers apart."""
     rows = torch.from_numpy(region.population().sample(generator, n))
     middle = (region.low + region.high) / 2
-    return region.project(middle.lerp(rows, 6.0)).where(region.continuous, rows)
+    return region.or_else(
+        region.project(middle.lerp(rows, 6.0)).where(region.continuous, rows), rows
+    )
 
 
 def _leaps(region: Grid, plan: Tensor, generator: np.random.Generator) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torchal.design.greedy.moments import pick_gains, squares, subtract_outer, s
 from torchal.design.losses import TraceCriterion, transform
 from torchal.design.problem import Problem
 from torchal.design.weights.problem import Frame, inverse
+from torchal.models.arrays import Device
 from torchal.numerics.information import compress, root_of
 from torchal.numerics.linalg import identity_like
 
@@ -58,6 +59,9 @@ class Terms(NamedTuple):
             torch.cat([basis, basis @ others]), fixed, None, torch.cat([share, -share]) / count
         )
 
+    def to(self, device: Device) -> "Terms":
+        return self._replace(**_moved(self._asdict(), device))
+
     def lift(self, factors: Tensor) -> Tensor:
         """A problem's factors, (scenarios, K, c, P), as each term sees them."""
         copies = len(self.basis) // len(factors)
@@ -85,6 +89,10 @@ class Terms(NamedTuple):
         return terms[0] * weights if len(terms) == 1 else torch.tensordot(weights, terms, 1)
 
 
+def _moved(fields: dict[str, Any], device: Device) -> dict[str, Any]:
+    return {name: each.to(device) for name, each in fields.items() if isinstance(each, Tensor)}
+
+
 def log_volume(inverse_root: Tensor) -> Tensor:
     return -2 * inverse_root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
@@ -106,6 +114,9 @@ class Rules:
     """(scenarios, 1): a floor under log det M, for a criterion that would gladly let it fall."""
     places: Tensor | None = None
     """(K,): where each candidate lies on a line, along which runs must be 1 or more apart."""
+
+    def to(self, device: Device) -> "Rules":
+        return replace(self, **_moved(vars(self), device))
 
     def among(self, chosen: Tensor) -> "Rules":
         places = None if self.places is None else self.places[chosen]

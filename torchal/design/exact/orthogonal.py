@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchal.design.aliasing import worst_correlation
 from torchal.design.continuous.peaks import Bounds, explore, peaks_from, searched_from
-from torchal.design.problem import Problem
+from torchal.design.problem import Cells, Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Optimum, Resources, allocate
 from torchal.numerics.matching import first_rows
@@ -17,21 +17,29 @@ _MAX_RUNS = 256
 _TRIES = 32
 
 
-def screen(problem: Problem, n: int, generator: np.random.Generator) -> Optimum | None:
-    """An orthogonal array on the inputs' ends, if the space allows it and nothing is better."""
-    space, shape = problem.space, problem.model.row_shape
-    if n % 4 or len(shape) != 1 or shape[0] < max(2, problem.theta.shape[1] - 1):
+def screen(
+    problem: Problem, n: int, generator: np.random.Generator
+) -> tuple[Cells, Optimum] | None:
+    """An orthogonal array on the inputs' ends, if the space allows it and nothing is better.
+
+    For D, one or two runs past a multiple of four best repeat rows that are themselves orthogonal.
+    """
+    space, shape, spare = problem.space, problem.model.row_shape, n % 4
+    if spare == 3 or len(shape) != 1 or shape[0] < max(2, problem.theta.shape[1] - 1):
         return None
     grid = problem.candidates()
     low, high = grid.points.aminmax(dim=0)
     varies = high > low
-    if (signs := orthogonal_array(n, int(varies.sum()), generator)) is None:
+    is_plain = problem.matrix.target is None and problem.theta.shape[1] == varies.sum() + 1
+    if spare and (problem.fixed.numel() or not is_plain):
         return None
-    rows = low.repeat(n, 1)
+    if (signs := orthogonal_array(n - spare, int(varies.sum()), generator)) is None:
+        return None
+    rows = low.repeat(len(signs), 1)
     rows[:, varies] = high[varies].where(signs.to(low.device) > 0, low[varies])
     if not space.nearest(rows).equal(rows):
         return None
-    cells, runs = problem.cells(rows, strict=False), rows.new_ones(n)
+    cells, runs = problem.cells(rows, strict=False), torch.full_like(rows[:, 0], n / len(rows))
     if (loss := problem.loss(cells, runs)) == math.inf:
         return None
     bounds, checked_on = Bounds(), f"all {len(grid.points):,} points"
@@ -41,7 +49,10 @@ def screen(problem: Problem, n: int, generator: np.random.Generator) -> Optimum 
         bounds.gap_after(peaks_from(problem, space, best.sensitivity, starts, 1e-10)[1])
         checked_on = searched_from(grid)
     proof = bounds.best()._replace(runs=runs, loss=loss)
-    return Optimum(grid, cells, proof, checked_on) if loss < proof.bound + 1e-8 else None
+    if not loss < proof.bound + 1e-8:
+        return None
+    repeats = [0, int((signs @ signs[0] + 1).abs().argmin())][:spare]
+    return problem.cells(torch.cat([rows, rows[repeats]])), Optimum(grid, cells, proof, checked_on)
 
 
 def orthogonal_array(n: int, factors: int, generator: np.random.Generator) -> Tensor | None:
@@ -49,7 +60,7 @@ def orthogonal_array(n: int, factors: int, generator: np.random.Generator) -> Te
 
     Of those tried, it has the least aliasing with two-factor interactions, and the fewest repeats.
     """
-    if n % 4 or not 2 <= factors < n <= _MAX_RUNS or (whole := hadamard(n)) is None:
+    if not 2 <= factors < n <= _MAX_RUNS or (whole := hadamard(n)) is None:
         return None
     sources = [whole[:, 1:] * whole[:, :1]]
     if 2 * factors <= n and (half := hadamard(n // 2)) is not None:

@@ -104,9 +104,8 @@ def exact_design(
     if n and repeats and not distinct and cost is None:
         with suppress(InestimableError):  # the general search has a remedy, or says so again
             if array := screen(problem, n, generator):
-                return _plan(problem, array.support.take(in_order(array.support.points)), array)
+                return _plan(problem, array[0].take(in_order(array[0].points)), array[1])
         if isinstance(problem.space, Grid) and exchanges_coordinates(problem):
-            problem.candidates()
             rows = coordinate_exchange(problem, problem.space, n, generator, effort)
             cells = problem.cells(rows[in_order(rows)])
             plan = _plan(problem, cells, partial(find_yardstick, problem, resources, 1e-7))
@@ -148,8 +147,8 @@ def _in_groups(
         rows = grouped_plan(problem, optimum, groups, is_shared, generator, effort)
     else:
         assert isinstance(problem, SubjectProblem)
-        optimum = partial(best_schedules, problem, grid := problem.candidates(), groups.labels)
-        rows = ScheduleSearch(problem, grid, generator, effort, is_shared, spacing).plan(sizes)
+        optimum = partial(best_schedules, problem, groups.labels)
+        rows = ScheduleSearch(problem, generator, effort, is_shared, spacing).plan(sizes)
     keys = rows.flatten(1) if spacing is None else spacing.values(rows)
     rows = rows[in_order(torch.column_stack([groups.labels, keys]))]
     factors = groups.decorrelated(problem, rows).flatten(1, 2)

@@ -27,6 +27,7 @@ from torchal.prose import listed
 MAX_RUNS = 100_000
 _SHORTLIST, _COARSE_LIST = 8192, 512
 """Candidates to anneal on. Where settings move later, fewer leave room for more chains."""
+_HOST_NUMBERS = 2**20
 _POLISH_GAIN = 0.1
 """A plan that is so far behind on the grid will not catch up by leaving it."""
 
@@ -138,13 +139,14 @@ class Search:
         plan = torch.searchsorted(chosen, plan)
         count = chain_count(factors, self.slots)
         starts = roundings(plan, kept, ideal[chosen], rules, count, self.generator)
-        chains = Chains(terms, factors, rules, starts)
-        leader = chosen[starts[chains.loss.argmin()]]
+        # The steps are small and many, so a GPU would spend its time on launching them.
+        host = "cpu" if factors.numel() < _HOST_NUMBERS else factors.device
+        posed = terms.to(host), factors.to(host), rules.to(host)
+        chains = Chains(*posed, starts.to(host))
+        leader = chosen[starts[int(chains.loss.argmin())]]
         slack = self.problem.loss(*self._tally(leader)) - self.optimum.allocation.loss
-        chains = descend(
-            terms, factors, rules, anneal(chains, self.generator, effort, slack), effort
-        )
-        plans = chosen[chains.runs[chains.loss.argsort(stable=True)[:8]]]
+        chains = descend(*posed, anneal(chains, self.generator, effort, slack), effort)
+        plans = chosen[chains.runs[chains.loss.argsort(stable=True)[:8]].to(chosen.device)]
         if len(chosen) < len(ideal):
             everything = terms.lift(self.cells.factors)
             leaders = 1 if self.region is None else 4

@@ -75,6 +75,10 @@ class Region(Space):
         answer = evaluate(self.constraint, rows, "constraint")
         return (answer if answer.dtype == torch.bool else answer <= 0).all(1).view(rows.shape[:-1])
 
+    def or_else(self, rows: Tensor, others: Tensor) -> Tensor:
+        """The `rows`, with one of the `others` in place of each that breaks the constraint."""
+        return rows if self.constraint is None else rows.where(self.allows(rows)[..., None], others)
+
     def excess(self, rows: Tensor) -> Tensor:
         """By how much each row breaks the constraint: infinitely, if that only says no."""
         if self.constraint is None:

@@ -19,7 +19,7 @@ from torchal.prose import listed
 class SubjectProblem(Problem):
     model: VaryingModel
 
-    def candidates(self) -> Cells:
+    def _checked_cells(self) -> Cells:
         """Single samples. The `reference` is a subject who gives many, from all over the space."""
         if self.given is not None or self.cost is not None:
             raise ValueError("A model with random= takes neither given nor cost; leave them out.")

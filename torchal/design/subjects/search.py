@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from torchal.design.exact.exchange import RIDGE, Terms
 from torchal.design.exact.spacing import Spacing
 from torchal.design.problem import Cells
 from torchal.design.subjects.problem import SubjectProblem
-from torchal.design.weights.allocation import Optimum, Resources, allocate
+from torchal.design.weights.allocation import Optimum, Resources, Sensitivity, allocate
 from torchal.design.weights.problem import inverse
 from torchal.errors import DesignError
 from torchal.numerics.information import root_of
@@ -26,12 +27,14 @@ _PENALTY = 1e3
 _BOUND_ROUNDS = 8
 
 
-def best_schedules(problem: SubjectProblem, grid: Cells, labels: Tensor) -> Optimum:
-    """What a plan is held against: as many subjects, each with the most samples of its own."""
-    sizes = labels.bincount()
-    return ScheduleSearch(problem, grid, np.random.default_rng(0)).optimum(
-        len(sizes), int(sizes.max())
-    )
+def best_schedules(problem: SubjectProblem, labels: Tensor) -> Optimum:
+    """What a plan is held against: as many subjects, each sampled as often as any in it."""
+    sizes, search = labels.bincount(), ScheduleSearch(problem, np.random.default_rng(0))
+    return search.optimum(len(sizes), int(sizes.max()))
+
+
+def _lowness(sensitivity: Sensitivity, cells: Cells) -> Tensor:
+    return -sensitivity(cells)
 
 
 class _Arm(NamedTuple):
@@ -43,14 +46,13 @@ class ScheduleSearch:
     def __init__(
         self,
         problem: SubjectProblem,
-        grid: Cells,
         generator: np.random.Generator,
         effort: float = 1.0,
         shared: Tensor | None = None,
         spacing: Spacing | None = None,
     ) -> None:
         self._problem, self._generator, self._effort = problem, generator, effort
-        self._grid, self._spacing = grid, spacing
+        self._grid, self._spacing = problem.candidates(), spacing
         self._rows = self._grid.points.flatten(1)
         self._shared = (
             torch.zeros_like(self._rows[0], dtype=torch.bool) if shared is None else shared
@@ -70,10 +72,10 @@ class ScheduleSearch:
             arms, loss = more, lower
         if len(arms) > 1:
             arms = self._refined(arms, 1.0)[0]
-        if self._spacing and any(self._faults(arm.rows[None]) for arm in arms):
+        if any(self._faults(arm.rows[None]) for arm in arms):
             raise DesignError(
-                f"No schedule was found with spacing={self._spacing.least:g}; lower it, or take "
-                "fewer samples from each subject."
+                "No schedule was found that keeps to spacing and shared within the space; loosen "
+                "them, or take fewer samples from each subject."
             )
         queues = {m: [r for r, n in arms for _ in range(n) if len(r) == m] for m in set(sizes)}
         rows = torch.cat([queues[size].pop() for size in sizes])
@@ -89,7 +91,7 @@ class ScheduleSearch:
             bounds.add(allocation)
             heaviest = cells.points[allocation.runs.topk(_CHAINS // 2).indices].flatten(2)
             starts = torch.cat([heaviest, self._starts(size)[len(heaviest) :]])
-            found = self._descend(lambda c, own=allocation: -own.sensitivity(c), starts, 0.5)[0]
+            found = self._descend(partial(_lowness, allocation.sensitivity), starts, 0.5)[0]
             peaks = self._cells(found)
             if bounds.gap_after(peaks) < 1e-3:
                 break
