@@ -6,6 +6,7 @@ import sys
 BENCHMARKS = (
     "features",
     "risk",
+    "speed",
     "auto",
     "cluster",
     "fitting",
