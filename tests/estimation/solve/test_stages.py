@@ -60,6 +60,17 @@ def test_only_the_winner_is_polished(monkeypatch):
     assert counts[-2:] == [1, 1]
 
 
+def test_large_residuals_are_finished_with_curvature_pairs():
+    # The curve cannot reach these responses, and Fisher scoring gains only 3% of a digit a step.
+    model = tal.Model(
+        tal.Formula("x*(b + 1) + (1 - x)*(0.97*b^2 + b - 1)", {"b": 1}), tal.Gaussian(1)
+    )
+    fit = tal.fit(model, [0, 1], [0, 0], restarts=0)
+    assert fit.converged
+    assert fit.iterations < 70
+    assert float(fit.parameters["b"]) == pytest.approx(0, abs=1e-6)
+
+
 def test_one_start_of_a_tanh_network_goes_as_deep_as_minpack_with_unit_scaling():
     generator = np.random.default_rng(1)
     x = np.linspace(-2, 2, 60)

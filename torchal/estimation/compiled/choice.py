@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _LOG = logging.getLogger("torchal")
 _CHOICES = ("auto", "always", "never")
 _CHECKED = 16
+_PASSED: WeakSet[object] = WeakSet()
 _REPEATS = ContextVar("repeats", default=1)
 
 
@@ -69,9 +71,11 @@ def generated(objective: Objective, starts: Tensor, rivals: int) -> "Generated |
         raise_if_out_of_memory(error)
         _LOG.info("No code was generated: %s", error)
         return None
-    if not _agrees(code, starts):
+    # For one data set a check would take as long as the search, so code that has passed is spared.
+    if (starts.shape[0] > 1 or code.sums.engine not in _PASSED) and not _agrees(code, starts):
         _LOG.info("Generated code was not used: it disagrees with torch.")
         return None
+    _PASSED.add(code.sums.engine)
     return code
 
 

@@ -10,7 +10,7 @@ from torchal.estimation.observations import Observations
 from torchal.models.adapted import AdaptedModel
 from torchal.models.likelihoods.traits import Traits
 from torchal.models.model import NARROW, BoundModel
-from torchal.numerics.optimiser.lbfgs import LBFGS, Quorum
+from torchal.numerics.optimiser.lbfgs import LBFGS, Opening, Quorum
 
 DEFAULT_RESTARTS = 3
 
@@ -136,28 +136,31 @@ class FitPlan:
 
         Both are rough seconds, of which only the ratio matters.
         """
-        iterations = 1 if self.model.is_linear else 3 * self._parameters
-        each = 2.5e-4 + searches * (4e-7 + 2.5e-9 * self._derivatives)
+        iterations = 1 if self.model.is_linear else 10 + 3 * self._parameters
+        is_quadratic = traits_of(self.model).is_quadratic
+        search = 4e-7 + 4e-9 * self._derivatives + (0 if is_quadratic else 3e-8) * self._responses
         compiling = 0.08 + (4e-4 if self.model.is_bounded else 1e-4) * self._parameters**3
-        return repeats * iterations * each > compiling
+        return repeats * iterations * (2.5e-4 + searches * search) > compiling
 
     @property
     def has_layers(self) -> bool:
         shapes = self.model.shapes.values()
         return not self.model.is_linear and any(len(shape) > 1 for shape in shapes)
 
-    def sizes(self, starts: int) -> Tensor | None:
-        """How far each start's parameters should first move, (S, P); 0 leaves it to their effect.
+    def opening(self, starts: int) -> Opening | None:
+        """How each of a data set's starts takes its first steps.
 
-        A network's weights are all of one size. A formula's may be as large as they start, which
-        every other start supposes, and which holds in any units.
+        A network's weights are all of one size. Its first start steps with care, and the rest
+        boldly. A formula's parameters may be as large as they start, which holds in any units,
+        and which every other start supposes.
         """
         start = self.model.start
+        numbers = torch.arange(starts, dtype=start.dtype, device=start.device)
         if self.has_layers:
-            return start.new_ones(starts, len(start))
+            return Opening(start.new_ones(len(start), starts), torch.where(numbers > 0, 0.1, 100.0))
         if starts == 1:
             return None
-        return (torch.arange(starts, device=start.device) % 2)[:, None] * start.abs()
+        return Opening(start.abs().outer(numbers % 2), torch.ones_like(numbers))
 
     @property
     def has_inner_solver(self) -> bool:

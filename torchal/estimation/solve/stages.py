@@ -1,7 +1,8 @@
 """A search in up to three stages, each of which costs more and has fewer rows than the last.
 
 The starts race to a rough tolerance, and only each data set's winner is polished. Both use Gram
-matrices. A winner that is too ill-conditioned for those is finished with roots.
+matrices. A winner that is too ill-conditioned for those, or closes in slowly, is finished with
+roots and curvature pairs.
 """
 
 from collections.abc import Callable
@@ -39,7 +40,9 @@ class Stages:
         quick = solver if self._plan.holds_fisher else replace(solver, history=0)
         # With a single pass, a root is no better than its Gram matrix.
         least = PRECONDITIONER_PIVOT if self.objective.passes > 1 else _FAILED_PIVOT
-        polishing, everyone = replace(quick, least_pivot=least), self.objective.owners
+        # Pairs save most where the most digits are wanted.
+        stint = torch.inf if quick.history else 15 if solver.tolerance < 1e-13 else 500
+        polishing, everyone = replace(quick, least_pivot=least, stint=stint), self.objective.owners
         if starts.shape[1] == 1:
             found = self._winners(starts, polishing, walker)
         else:
@@ -47,7 +50,9 @@ class Stages:
             racing = replace(quick, tolerance=rough, slight=0.1, least_pivot=_FAILED_PIVOT)
             found = self._winners(starts, racing, walker)
             found = self._resumed(found, polishing, walker(everyone), everyone)
-        (left,) = torch.where(found.status == Status.ILL_CONDITIONED)
+        (left,) = torch.where(
+            (found.status == Status.ILL_CONDITIONED) | (found.status == Status.SLOW)
+        )
         if not len(left):
             return found
         exact = TorchWalker.of(replace(self.objective, owners=left), self._plan.work)
@@ -64,14 +69,11 @@ class Stages:
     def _winners(
         self, starts: Tensor, solver: LBFGS, walker: Callable[[Tensor], Walker]
     ) -> Minimum:
-        count, rivals, _ = starts.shape
+        rivals = starts.shape[1]
         owners = self.objective.owners[:, None].expand(-1, rivals).flatten()
-        sizes = self._plan.sizes(rivals) if solver.damping else None
-        sizes = None if sizes is None else sizes.repeat(count, 1)
-        if self._plan.has_layers and rivals == 1:  # a lone start can least afford a wild step
-            solver = replace(solver, damping=100 * solver.damping)
+        opening = self._plan.opening(rivals) if solver.damping and solver.preconditioned else None
         start = starts.flatten(0, 1)
-        found = self.run(solver, walker(owners), start, owners, rivals=rivals, sizes=sizes)
+        found = self.run(solver, walker(owners), start, owners, rivals=rivals, opening=opening)
         if rivals == 1:
             return found
         field = Field(found.value.view(-1, rivals), found.status.view(-1, rivals))

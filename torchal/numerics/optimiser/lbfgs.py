@@ -39,10 +39,10 @@ from torchal.numerics.optimiser.step import (
 )
 from torchal.numerics.optimiser.walker import Holding, Objective, TorchWalker, Walker
 
-__all__ = ["LBFGS", "Minimum", "Quorum", "Status"]
+__all__ = ["LBFGS", "Minimum", "Opening", "Quorum", "Status"]
 
 _LEVEL = 30
-"""Given the parameters' sizes, D follows them for so many iterations."""
+"""An opening lasts for so many iterations."""
 
 _PHASE = 100
 """A row that is still crawling after this many iterations measures its steps in another way."""
@@ -63,6 +63,18 @@ class Minimum(NamedTuple):
 
     def replace(self, index: Tensor, other: "Minimum") -> "Minimum":
         return Minimum._make(a.index_copy(0, index, b) for a, b in zip(self, other, strict=True))
+
+
+class Opening(NamedTuple):
+    """How each of a problem's S rivals takes its first steps.
+
+    Under D, a parameter that has little effect is free to go far, and tends to end on a plateau.
+    """
+
+    sizes: Tensor
+    """(P, S). Moves of these sizes cost alike at first. One that is 0 is left to D."""
+    caution: Tensor
+    """Multiplies the first damping, (S,)."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,8 @@ class LBFGS:
     """A step counts as undamped if its ridge is below this share of the curvature."""
     least_pivot: float = 0.0
     """A row ends once a pivot of its Gram matrix is below this share of the diagonal."""
+    stint: float = torch.inf
+    """A row that is near its minimum after so many iterations, but not at it, ends as `SLOW`."""
     patience: float = 100
     """A rival is dropped if, at its pace, it needs more iterations than this to get close."""
     quorum: Quorum | None = None
@@ -105,22 +119,19 @@ class LBFGS:
         box: Limits | None = None,
         floor: Tensor | None = None,
         rivals: int = 1,
-        sizes: Tensor | None = None,
+        opening: Opening | None = None,
         spent: Tensor | None = None,
     ) -> Minimum:
         """As `minimize`, with the steps taken by `walker`.
 
         Changes of value below `floor`, (B,), are rounding. Each run of `rivals` rows is one
         problem, of which only the best minimum matters. The first is never dropped for its pace.
-
-        Under D, a parameter that has little effect is free to go far, and tends to end on a
-        plateau. Given the parameters' `sizes`, (B, P), early steps are measured in those instead,
-        except where a size is 0. Earlier searches have `spent`, (B,), of the iterations.
+        Earlier searches have `spent`, (B,), of the iterations.
         """
         rows = torch.arange(len(start), device=start.device)
         numbers = self.tolerance, self.max_iterations, self.least_pivot, self.slight
         rules = Rules(*start.new_tensor(numbers), None if box is None else box.columns())
-        state = self._begun(walker, start.T.contiguous(), rows, floor, sizes, spent)
+        state = self._begun(walker, start.T.contiguous(), rows, floor, opening, spent)
         state = judged(proposed(state, rules), rules)
         holding = Holding(self.near, self.refresh) if self.history else None
         record, done, left = _Record(state, rivals), 0, len(rows)
@@ -140,8 +151,11 @@ class LBFGS:
                 done += made
             if rivals > 1:
                 state = record.outrun(state, rows, self.patience / len(lap))
+            if done >= self.stint:
+                slow = (state.promised < self.near * state.value.abs()) > state.status.bool()
+                state = state._replace(status=state.status.masked_fill(slow, Status.SLOW))
             if self.preconditioned:
-                state, rules = _remeasured(state, rules, done, sizes is not None)
+                state, rules = _remeasured(state, rules, done, opening is not None)
         raise AssertionError("the laps have no end")
 
     def _begun(
@@ -150,7 +164,7 @@ class LBFGS:
         point: Tensor,
         rows: Tensor,
         floor: Tensor | None,
-        sizes: Tensor | None,
+        opening: Opening | None,
         spent: Tensor | None,
     ) -> State:
         first = walker.evaluate(point, rows, self.preconditioned)
@@ -159,9 +173,10 @@ class LBFGS:
         # A held matrix is refreshed before more pairs than this can gather.
         history = min(self.history, self.refresh - 1) if self.preconditioned else self.history
         state = begun(point, first, damping, floor, history)
-        if sizes is not None and self.preconditioned:
-            scale = levelled(state.diagonal, sizes.T).nan_to_num_(0, 0).maximum(state.diagonal)
-            state = state._replace(scale=scale)
+        if opening is not None:
+            sizes, caution = (part.tile(len(rows) // len(opening.caution)) for part in opening)
+            scale = levelled(state.diagonal, sizes).nan_to_num_(0, 0).maximum(state.diagonal)
+            state = state._replace(scale=scale, damping=damping * caution)
         return state if spent is None else state._replace(iterations=spent.to(damping))
 
 

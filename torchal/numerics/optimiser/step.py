@@ -35,6 +35,8 @@ class Status(enum.IntEnum):
     """The value falls for ever along some direction. Only the objective's owner can tell."""
     ILL_CONDITIONED = 7
     """Its Gram matrix has lost too many digits, and the search must go on with a root."""
+    SLOW = 8
+    """It is closing in slowly, and should go on with curvature pairs."""
 
 
 class Trial(NamedTuple):
