@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 import torchal as tal
-from torchal.estimation.compiled import choice, kernels, walker
+from torchal.estimation.compiled import choice, kernels, sums, walker
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.pipeline import estimate
 from torchal.estimation.tiles import information_root
+from torchal.learning.simulation.divergence import Divergence
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.lbfgs import Status
+from torchal.numerics.quadrature import Quadrature
 
 SETS = 21
 
@@ -125,7 +127,7 @@ def test_information_roots_keep_their_digits(fitted):
 def test_a_nan_fails_alone_and_threads_change_no_bit(fitted, monkeypatch):
     model, data, starts = JOBS["prior"]()
     clean, _ = fitted("always", estimate, model, data, starts)
-    monkeypatch.setattr(walker, "_WORK_OF_A_THREAD", 1)
+    monkeypatch.setattr(sums, "_WORK_OF_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     data.y[5, 44] = torch.nan
     spoiled, was_used = fitted("always", estimate, model, data, starts)
@@ -169,8 +171,8 @@ def test_torch_serves_what_is_not_printable_or_not_installed_or_wrong(fitted, mo
 
 
 def test_names_do_not_reach_the_source(fitted, monkeypatch):
-    sources, compiled = [], walker.compiled
-    monkeypatch.setattr(walker, "compiled", lambda text: sources.append(text) or compiled(text))
+    sources, compiled = [], sums.compiled
+    monkeypatch.setattr(sums, "compiled", lambda text: sources.append(text) or compiled(text))
     module = tal.Formula("glow ~ ret*exp(-zinc*dose) + hay*z", {"ret": 2, "zinc": 1, "hay": 0.5})
     assert fitted("always", estimate, *job(tal.Model(module, tal.Gaussian(0.2))))[1]
     assert sources
@@ -185,6 +187,21 @@ def test_only_a_large_job_compiles_and_a_replicate_is_the_same_alone(fitted):
     many, was_used = fitted("auto", tal.risk, trainer, model.module, 2500)
     assert was_used
     torch.testing.assert_close(many.losses[:10], few.losses, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("likelihood", [tal.Gaussian(), tal.Poisson(), tal.StudentT(4, 0.1)])
+def test_generated_code_scores_as_torch_does(fitted, likelihood):
+    model, data, starts = job(tal.Model(Pair(), likelihood))
+    fits, nodes, truth = (
+        estimate(model, data, starts),
+        data.x[0],
+        model.outputs(starts[0, :1], data.x[:1]),
+    )
+    noise = likelihood if likelihood.can_simulate else tal.Gaussian(0.2)
+    divergence = Divergence(model, Quadrature(nodes, nodes[:, 0] / 45), truth[0], noise)
+    found, expected = (fitted(choice, divergence, fits)[0] for choice in ("always", "never"))
+    assert not torch.equal(found, expected)
+    torch.testing.assert_close(found, expected, rtol=1e-11, atol=0)
 
 
 def test_an_unknown_choice_is_refused(fitted):

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchal.estimation.solve.objective import Objective
 from torchal.estimation.solve.plan import FitPlan
 from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
+from torchal.models.model import BoundModel
 from torchal.numerics.optimiser.walker import Walker
 
 if TYPE_CHECKING:
@@ -54,29 +55,75 @@ def generated(objective: Objective, starts: Tensor, rivals: int) -> "Generated |
     The job is a search of each data set from `rivals` starts. The choice rests on the job's size
     alone, and never on what is cached, so that a second call repeats every bit of the first.
     """
-    if (choice := os.environ.get("TORCHAL_COMPILE") or "auto") not in _CHOICES:
-        raise ValueError(f"TORCHAL_COMPILE={choice!r} is not valid; use one of {_CHOICES}.")
     plan = FitPlan.of(objective.model, objective.data)
-    if choice == "auto" and not plan.repays_compiling(starts.shape[0] * rivals, _REPEATS.get()):
+    repays = plan.repays_compiling(starts.shape[0] * rivals, _REPEATS.get())
+    if not (_is_wanted(starts, repays) and plan.can_compile):
         return None
-    if choice == "never" or not (starts.is_cpu and plan.can_compile):
-        return None
-    if not _is_installed() or (program := objective.model.program(objective.data.x)) is None:
+    if (program := objective.model.program(objective.data.x)) is None:
         return None
     from torchal.estimation.compiled.walker import Generated
 
+    with _if_possible():
+        code = Generated(objective, program)
+        # For one data set a check takes as long as the search, so code that has passed is spared.
+        engine = code.sums.terms.kernel.engine
+        if starts.shape[0] > 1 or engine not in _PASSED:
+            _require(_agrees(code, starts))
+            _PASSED.add(engine)
+        return code
+    return None
+
+
+def generated_totals(
+    model: BoundModel, term: Callable[..., Tensor], point: Tensor, x: Tensor, *fields: Tensor
+) -> Tensor | None:
+    """The sums, (R,), of `term(outputs, extra, *fields)` over rows that R fits share, if it pays.
+
+    `point` is theta with `extra` beside it, (R, P + k). `x` and the `fields` are (1, n, ...).
+    """
+    count, rows, size = len(point), x.shape[1], len(model.start)
+    evaluations = _REPEATS.get() * count * rows
+    if not _is_wanted(point, evaluations > 2**17) or (program := model.program(x)) is None:
+        return None
+    from torchal.estimation.compiled.recording import record_row
+    from torchal.estimation.compiled.sums import Sums, Terms
+
+    def terms(point: Tensor, counts: Tensor, x: Tensor, *fields: Tensor) -> Tensor:
+        outputs = torch.stack(program([*point[:size], *x.flatten()])[: model.output_count])
+        return term(outputs.view(1, 1, -1), point[None, size:], *fields).where(counts, 0.0)
+
+    with _if_possible():
+        recorded = record_row(terms, point[0], (x, *fields))
+        if not _is_wanted(point, evaluations * len(recorded.steps) > 2**25):
+            return None
+        sums = Sums(Terms.of(recorded, point.shape[1], (x, *fields)), (x, *fields), 1, rows)
+        totals = sums.at(point.T, point.new_zeros(count, dtype=torch.long))[0]
+        theta, extra = point[:2, :size], point[:2, size:]
+        expected = term(model.outputs(theta, x), extra, *fields).sum(1)
+        _require(totals[:2].allclose(expected, rtol=1e-7, atol=1e-14, equal_nan=True))
+        return totals
+    return None
+
+
+def _is_wanted(example: Tensor, repays: bool) -> bool:
+    if (choice := os.environ.get("TORCHAL_COMPILE") or "auto") not in _CHOICES:
+        raise ValueError(f"TORCHAL_COMPILE={choice!r} is not valid; use one of {_CHOICES}.")
+    is_chosen = repays if choice == "auto" else choice == "always"
+    return is_chosen and example.is_cpu and _is_installed()
+
+
+@contextmanager
+def _if_possible() -> Iterator[None]:
     try:
-        code = Generated.of(objective, program)
+        yield
     except Exception as error:  # a user's likelihood may do anything that torch can run
         raise_if_out_of_memory(error)
-        _LOG.info("No code was generated: %s", error)
-        return None
-    # For one data set a check would take as long as the search, so code that has passed is spared.
-    if (starts.shape[0] > 1 or code.sums.engine not in _PASSED) and not _agrees(code, starts):
-        _LOG.info("Generated code was not used: it disagrees with torch.")
-        return None
-    _PASSED.add(code.sums.engine)
-    return code
+        _LOG.info("No generated code is used: %s", error)
+
+
+def _require(agrees: bool) -> None:
+    if not agrees:
+        raise NotImplementedError("it disagrees with torch")
 
 
 @cache

@@ -18,7 +18,7 @@ _SHARED = "ptr %counter, i64 %width, ptr %evaluate, ptr %data, ptr %owners"
 def sums_source(program: Program, parameters: int, columns: int) -> str:
     """The sums of a program's results over one data set's rows, of which a vector holds `LANES`.
 
-    It takes the parameters, a row's numbers, and whether the row counts. `data` holds the number
+    It takes the parameters, whether a row counts, and the row's numbers. `data` holds the number
     of rows, and then each column's address and its distance between data sets.
     """
     code = Code()
@@ -41,7 +41,7 @@ def sums_source(program: Program, parameters: int, columns: int) -> str:
         left = code.spread(code.get(f"sub i64 {count}, {row}"), WHOLE)
         counts = code.compute(MASK, f"icmp ult {offsets}, {left.name}")
         numbers = [code.load(code.at(column, first)) for column in firsts]
-        terms = printed(code, program, [*theta, *numbers, counts])
+        terms = printed(code, program, [*theta, counts, *numbers])
         for total, term in zip(totals, terms, strict=True):
             code.store(code.load(total) + term, total)
     for total, place in zip(totals, places, strict=False):

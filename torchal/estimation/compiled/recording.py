@@ -1,6 +1,7 @@
 """The objective's terms for one row, and the optimiser's step for one problem, as programs."""
 
 import math
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -128,17 +129,16 @@ def data_fields(data: Observations) -> dict[str, Tensor]:
 def record_terms(
     module: Program, likelihood: Likelihood, data: Observations, theta: Tensor
 ) -> Program:
-    """From `theta`, (P,), a row's numbers and whether it counts, to its part of [F g; g' 2v]."""
+    """From `theta`, (P,), whether a row counts and its numbers, to its part of [F g; g' 2v]."""
     fields, count = data_fields(data), data.y.shape[2]
 
-    def terms(theta: Tensor, *inputs: Tensor) -> Tensor:
-        row, counts = Observations(**dict(zip(fields, inputs, strict=False))), inputs[-1]
+    def terms(theta: Tensor, counts: Tensor, *inputs: Tensor) -> Tensor:
+        row = Observations(**dict(zip(fields, inputs, strict=True)))
         results = torch.stack(module([*theta, *row.x.flatten()]))
         outputs, jacobian = results[:count].view(1, 1, -1), results[count:].view(1, 1, count, -1)
-        with branchless(), _Elementwise():
-            loss = row.scaled(row.loss(likelihood, outputs))
-            slope = row.scaled(row.slope(likelihood, outputs))
-            factors = row.factors(likelihood, outputs, jacobian)
+        loss = row.scaled(row.loss(likelihood, outputs))
+        slope = row.scaled(row.slope(likelihood, outputs))
+        factors = row.factors(likelihood, outputs, jacobian)
         loss, slope, factors, jacobian = (
             part.where(counts, 0.0)[0, 0] for part in (loss, slope, factors, jacobian)
         )
@@ -146,9 +146,16 @@ def record_terms(
         rows = torch.cat([factors.T @ factors, last[:-1, None]], 1)
         return torch.cat([*(row[place:] for place, row in enumerate(rows)), last[-1:]])
 
-    examples = [field[:1, :1].double().clone() for field in fields.values()]
-    counts = torch.ones((), dtype=torch.bool, device=theta.device)
-    return record(terms, theta.clone(), *examples, counts, most=_MOST_SCALARS)
+    return record_row(terms, theta, fields.values())
+
+
+@torch.inference_mode(False)
+def record_row(terms: Callable[..., Tensor], point: Tensor, fields: Iterable[Tensor]) -> Program:
+    """`terms` takes a `point`, whether a row counts, and that row of each field, as (1, 1, ...)."""
+    rows = [field[:1, :1].double().clone() for field in fields]
+    counts = torch.ones((), dtype=torch.bool, device=point.device)
+    with branchless(), _Elementwise():
+        return record(terms, point.clone(), counts, *rows, most=_MOST_SCALARS)
 
 
 class _Elementwise(TorchFunctionMode):

@@ -1,7 +1,6 @@
 """A `Walker` that runs generated code."""
 
 import math
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,54 +11,32 @@ from torch import Tensor
 from torchal.estimation.compiled import kernels, recording
 from torchal.estimation.compiled.code import LANES
 from torchal.estimation.compiled.machine import Kernel, compiled
+from torchal.estimation.compiled.sums import Sums, Terms, padded
 from torchal.estimation.solve.objective import Objective, trial_of
 from torchal.models.derivatives.unroll import Program
 from torchal.numerics.optimiser.step import Rules, State, Status, Trial
 from torchal.numerics.optimiser.walker import Holding
 
-_WORK_OF_A_THREAD = 2**20
-"""Fewer derivatives than this take less time than starting a thread does."""
+_KNOWN: WeakKeyDictionary[Program, dict[Any, Terms]] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
 class Generated:
     """One objective, and the optimiser's step, as machine code."""
 
-    sums: Kernel
-    step: Kernel
-    objective: Objective
-    columns: list[Tensor]
-    """Kept alive for the addresses in `data`."""
-    data: Tensor
-
-    @staticmethod
-    def of(objective: Objective, program: Program) -> "Generated":
-        fields = recording.data_fields(objective.data).values()
-        parts = [field.flatten(2) if field.ndim > 2 else field[..., None] for field in fields]
-        columns = [_in_rows(column) for part in parts for column in part.unbind(2)]
-        places = [number for column in columns for number in (column.data_ptr(), column.stride(0))]
-        data = torch.tensor([objective.data.y.shape[1], *places], device="cpu")
-        step = step_kernel(len(objective.model.start), objective.model.is_bounded)
-        return Generated(
-            _sums_kernel(objective, program, len(columns)), step, objective, columns, data
-        )
+    def __init__(self, objective: Objective, program: Program) -> None:
+        model, data = objective.model, objective.data
+        fields = recording.data_fields(data)
+        self.objective = objective
+        self.sums = Sums(_terms(objective, program, fields), fields.values(), *data.y.shape[:2])
+        self.step = step_kernel(len(model.start), model.is_bounded)
 
     def walker(self, owners: Tensor) -> "CompiledWalker":
         return CompiledWalker(self, owners)
 
     def bordered(self, point: Tensor, owners: Tensor) -> Tensor:
         """As `trial_of` takes it, for the data sets `owners` at `point`, (P, B)."""
-        size, count = len(point) + 1, len(owners)
-        points, owners = _padded(point), _padded(owners)
-        sums = point.new_empty(size * (size + 1) // 2, len(owners))
-        self.run(_loops()[0], owners, count, points.data_ptr(), sums.data_ptr())
-        return sums.index_select(0, _places(size)).view(size, size, -1)[..., :count]
-
-    def run(self, loop: Kernel, owners: Tensor, evaluations: int, *arguments: int) -> None:
-        work = evaluations * self.objective.data.y[0].numel() * len(self.objective.model.start)
-        threads = max(1, min(torch.get_num_threads(), work // _WORK_OF_A_THREAD))
-        shared = len(owners), self.sums.address, self.data.data_ptr(), owners.data_ptr()
-        loop.run(threads, *shared, *arguments)
+        size = len(point) + 1
+        return self.sums.at(point, owners).index_select(0, _places(size)).view(size, size, -1)
 
 
 class CompiledWalker:
@@ -73,9 +50,8 @@ class CompiledWalker:
 
     def evaluate(self, point: Tensor, rows: Tensor, with_fisher: bool) -> Trial:
         owners = self._owners.index_select(0, rows)
-        return trial_of(
-            self._code.bordered(point, owners), point, self._objective.precision_of(owners)
-        )
+        bordered = self._code.bordered(point, owners)
+        return trial_of(bordered, point, self._objective.precision_of(owners))
 
     def walk(
         self, state: State, rows: Tensor, rules: Rules, iterations: range, holding: Holding | None
@@ -88,10 +64,10 @@ class CompiledWalker:
                 view.fill_(name == "free")
             elif field is not view:
                 view.copy_(field)
-        flat, size = recording.flat_rules(rules), self._layout[0] + 1
+        flat, sums = recording.flat_rules(rules), self._code.sums
         addresses = self._code.step.address, flat.data_ptr(), self._table.data_ptr()
-        counts = len(self._table), size * (size + 1) // 2, len(iterations)
-        self._code.run(_loops()[1], self._padded, len(rows) * len(iterations), *addresses, *counts)
+        counts = len(self._table), sums.terms.count, len(iterations)
+        sums.run(_walk(), self._padded, len(rows) * len(iterations), *addresses, *counts)
         # The driver compares values from one lap to the next.
         fields = self._views | {"value": self._views["value"].clone()}
         return recording.state_of(fields), len(iterations)
@@ -104,7 +80,7 @@ class CompiledWalker:
         """Make a table for these rows, and give their priors."""
         shapes, owners = recording.layout(*self._layout), self._owners.index_select(0, rows)
         height = sum(map(math.prod, shapes.values()))
-        self._rows, self._padded = rows, _padded(owners)
+        self._rows, self._padded = rows, padded(owners)
         self._table = self._objective.model.start.new_empty(height, len(self._padded))
         self._table[:, len(rows) :] = Status.CONVERGED
         self._views = recording.views(shapes, self._table[:, : len(rows)])
@@ -126,50 +102,24 @@ def step_kernel(parameters: int, is_bounded: bool) -> Kernel:
     return kernel
 
 
-_KNOWN: WeakKeyDictionary[Program, dict[Any, Kernel]] = WeakKeyDictionary()
-
-
-def _sums_kernel(objective: Objective, program: Program, columns: int) -> Kernel:
-    model, data = objective.model, objective.data
-    likelihood = objective.likelihood or model.likelihood
-    settings = getattr(likelihood, "__dict__", {"": [None]})
-    shapes = tuple((name, field.shape[2:]) for name, field in recording.data_fields(data).items())
-    key = type(likelihood), repr(settings), shapes
-    # Any other setting may have been changed in place.
-    is_plain = all(
-        isinstance(value, int | float | str | tuple | None) for value in settings.values()
-    )
+def _terms(objective: Objective, program: Program, fields: dict[str, Tensor]) -> Terms:
+    likelihood, start = objective.likelihood or objective.model.likelihood, objective.model.start
+    settings = vars(likelihood)
+    key = type(likelihood), repr(settings), *((k, v.shape[2:]) for k, v in fields.items())
+    # Any other kind of setting may have been changed in place.
+    is_plain = all(isinstance(v, int | float | str | tuple | None) for v in settings.values())
     known = _KNOWN.setdefault(program, {}) if is_plain else {}
     if key not in known:
-        with torch.inference_mode(False):
-            terms = recording.record_terms(program, likelihood, data, model.start)
-        known[key] = compiled(kernels.sums_source(terms, len(model.start), columns))
+        terms = recording.record_terms(program, likelihood, objective.data, start)
+        known[key] = Terms.of(terms, len(start), fields.values())
     return known[key]
 
 
 @cache
-def _loops() -> tuple[Kernel, Kernel]:
-    return compiled(kernels.sweep_source()), compiled(kernels.walk_source())
+def _walk() -> Kernel:
+    return compiled(kernels.walk_source())
 
 
 @cache
 def _places(size: int) -> Tensor:
     return torch.tensor(recording.places(size), device="cpu")
-
-
-def _in_rows(column: Tensor) -> Tensor:
-    """(R, n), with each data set's numbers side by side, and at least one vector of them."""
-    count, rows = column.shape
-    column = (column[:1] if column.stride(0) == 0 else column).double()
-    if rows < LANES:
-        column = _padded(column)
-    return (column if column.stride(1) == 1 else column.contiguous()).expand(count, -1)
-
-
-def _padded(values: Tensor) -> Tensor:
-    """Contiguous, with the last entry of the last axis repeated up to a whole number of vectors."""
-    if not (missing := -values.shape[-1] % LANES):
-        return values.contiguous()
-    return torch.cat(
-        [values, values[..., -1:].expand(*values.shape[:-1], missing)], -1
-    ).contiguous()

@@ -134,12 +134,12 @@ class FitPlan:
     def repays_compiling(self, searches: int, repeats: int) -> bool:
         """Whether `repeats` batches of so many `searches` would take torch longer than that.
 
-        Both are rough seconds, of which only the ratio matters.
+        Both are rough seconds. Compiling counts at half its cost, since it is kept on disk.
         """
         iterations = 1 if self.model.is_linear else 10 + 3 * self._parameters
         is_quadratic = traits_of(self.model).is_quadratic
         search = 4e-7 + 4e-9 * self._derivatives + (0 if is_quadratic else 3e-8) * self._responses
-        compiling = 0.08 + (4e-4 if self.model.is_bounded else 1e-4) * self._parameters**3
+        compiling = 0.05 + (2e-4 if self.model.is_bounded else 5e-5) * self._parameters**3
         return repeats * iterations * (2.5e-4 + searches * search) > compiling
 
     @property

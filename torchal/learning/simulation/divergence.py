@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchal.estimation.compiled.choice import generated_totals
 from torchal.estimation.fitter import plain_estimate
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
@@ -31,19 +32,27 @@ class Divergence:
 
     def __call__(self, fits: Estimate) -> Tensor:
         """(R,)."""
-        groups, parts = self.model.tiles(len(fits.theta), len(self.true_outputs))
         nodes, weights = self.population
+        variances = fits.dispersion[:, None] * fits.spread
+        if fits.ensemble is None:
+            shared = nodes[None], self.true_outputs[None], weights[None]
+            point = torch.cat([fits.theta, variances], 1)
+            if (losses := generated_totals(self.model, self._terms, point, *shared)) is not None:
+                return losses
+        groups, parts = self.model.tiles(len(fits.theta), len(nodes))
         losses = torch.zeros_like(fits.objective)
         for group in groups:
-            dispersion = fits.dispersion[group, None, None] * fits.spread[group, None]
             chosen = fits.select(group)
             for part in parts:
                 outputs = chosen.outputs(self.model, nodes[None, part])
-                kl = self.model.likelihood.kl(
-                    outputs, dispersion, self.true_outputs[part], self.noise
+                terms = self._terms(
+                    outputs, variances[group], self.true_outputs[part], weights[part]
                 )
-                losses[group] += kl @ weights[part]
+                losses[group] += terms.sum(1)
         return losses
+
+    def _terms(self, outputs: Tensor, variances: Tensor, truth: Tensor, weights: Tensor) -> Tensor:
+        return weights * self.model.likelihood.kl(outputs, variances[:, None], truth, self.noise)
 
     def least(self) -> float:
         """The smallest divergence found within the model."""
