@@ -85,7 +85,7 @@ def generated_information(
         return None
     owners = torch.arange(len(theta), device=theta.device)
     code = generated(Objective(model, data, owners, None), theta[:, None], rivals)
-    return code and code.bordered(theta.T, owners)[:-1, :-1].permute(2, 0, 1)
+    return None if code is None else code.bordered(theta.T, owners)[:-1, :-1].permute(2, 0, 1)
 
 
 def _root(

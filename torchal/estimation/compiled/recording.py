@@ -88,7 +88,8 @@ def flat_step(shapes: Layout, table: Tensor, sums: Tensor, numbers: Tensor) -> T
         box = Limits(lower, upper, positive != 0)
     trial = trial_of(bordered, fields["target"], fields["precision"])
     with branchless():
-        state = step(state_of(fields), trial, Rules(*numbers[:4], box, numbers[4] != 0))
+        rules = Rules(*numbers[:4])._replace(box=box, by_size=numbers[4] != 0)
+        state = step(state_of(fields), trial, rules)
     fields |= fields_of(state)
     return torch.cat([fields[name].double().reshape(-1, table.shape[1]) for name in shapes])
 

@@ -20,7 +20,7 @@ class Terms(NamedTuple):
     """A compiled program of parameters, whether a row counts, and the row's numbers."""
 
     kernel: Kernel
-    count: int
+    results: int
     operations: int
 
     @staticmethod
@@ -42,7 +42,7 @@ class Sums:
     def at(self, point: Tensor, owners: Tensor) -> Tensor:
         """(terms, B), for the data sets `owners` at `point`, (P, B)."""
         count, point, owners = len(owners), padded(point.double()), padded(owners)
-        sums = point.new_empty(self.terms.count, len(owners))
+        sums = point.new_empty(self.terms.results, len(owners))
         self.run(_sweep(), owners, count, point.data_ptr(), sums.data_ptr())
         return sums[:, :count]
 

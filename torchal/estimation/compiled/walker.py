@@ -66,7 +66,7 @@ class CompiledWalker:
                 view.copy_(field)
         flat, sums = recording.flat_rules(rules), self._code.sums
         addresses = self._code.step.address, flat.data_ptr(), self._table.data_ptr()
-        counts = len(self._table), sums.terms.count, len(iterations)
+        counts = len(self._table), sums.terms.results, len(iterations)
         sums.run(_walk(), self._padded, len(rows) * len(iterations), *addresses, *counts)
         # The driver compares values from one lap to the next.
         fields = self._views | {"value": self._views["value"].clone()}

@@ -153,7 +153,7 @@ class Objective:
         if not traits.is_quadratic or self.data.censored is not None or FitPlan(model).is_wide:
             return None
         program = model.program(self.data.x)
-        return program and (program, likelihood.information(self.data.y[0, 0]))
+        return None if program is None else (program, likelihood.information(self.data.y[0, 0]))
 
     def _add(self, first: Evaluation, second: Evaluation) -> Evaluation:
         root = None

@@ -130,7 +130,9 @@ class LBFGS:
         """
         rows = torch.arange(len(start), device=start.device)
         numbers = self.tolerance, self.max_iterations, self.least_pivot, self.slight
-        rules = Rules(*start.new_tensor(numbers), None if box is None else box.columns())
+        rules = Rules(*start.new_tensor(numbers))._replace(
+            box=None if box is None else box.columns()
+        )
         state = self._begun(walker, start.T.contiguous(), rows, floor, opening, spent)
         state = judged(proposed(state, rules), rules)
         holding = Holding(self.near, self.refresh) if self.history else None

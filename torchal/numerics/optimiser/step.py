@@ -109,7 +109,7 @@ class State(NamedTuple):
         chosen = {k: take(v, index) for k, v in self._asdict().items() if isinstance(v, Tensor)}
         pairs = tuple(Pair(take(step, index), take(change, index)) for step, change in self.pairs)
         fisher = None if self.fisher is None else self.fisher.select(index)
-        return self._replace(**chosen, pairs=pairs, fisher=fisher)  # type: ignore[arg-type]
+        return self._replace(**chosen, pairs=pairs, fisher=fisher)
 
 
 def begun(point: Tensor, first: Trial, damping: Tensor, floor: Tensor, history: int = 0) -> State:
