@@ -9,6 +9,7 @@ import torchal as tal
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
 from torchal.estimation.solve.pipeline import estimate
+from torchal.estimation.solve.plan import FitPlan
 from torchal.models.model import BoundModel
 from torchal.numerics.optimiser import step
 from torchal.numerics.optimiser.lbfgs import LBFGS
@@ -69,6 +70,19 @@ def test_large_residuals_are_finished_with_curvature_pairs():
     assert fit.converged
     assert fit.iterations < 70
     assert float(fit.parameters["b"]) == pytest.approx(0, abs=1e-6)
+
+
+def test_a_peak_that_a_sample_of_the_rows_misses_is_kept():
+    x = np.arange(2.0**16)
+    y = 5 * np.exp(-(((x - 800) / 0.8) ** 2)) + 0.01 * np.sin(x)
+    module = tal.Formula("a*exp(-((x - m)/s)^2)", {"a": 4, "m": 800.2, "s": 1})
+    model = BoundModel(tal.Model(module, tal.Gaussian(0.01)), torch.tensor(x[:, None]))
+    seen = FitPlan(model, len(x)).sample_numbers()
+    y[seen] = 0
+    assert (seen - 800).abs().min() > 1
+    data = Observations(torch.tensor(x)[None, :, None], torch.tensor(y)[None, :, None])
+    found = estimate(model, data, model.start[None, None])
+    assert found.theta[0].tolist() == pytest.approx([5, 800, 0.8], abs=0.02)
 
 
 def test_one_start_of_a_tanh_network_goes_as_deep_as_minpack_with_unit_scaling():

@@ -204,18 +204,10 @@ class FitPlan:
         """Whether work on a sample first is worth its while."""
         return self.rows >= 8 * self.sample_size
 
-    @property
-    def racing_rows(self) -> int:
-        """How many rows the starts compete on: an eighth of many, and all of a few thousand."""
-        if self.has_many_rows:
-            return self.sample_size
-        return self.rows if self.model.is_linear or self.rows < 2**13 else self.rows // 8
-
-    def sample_numbers(self, count: int | None = None) -> Tensor:
+    def sample_numbers(self) -> Tensor:
         """Rows at even steps, with an irrational jitter that no period can match."""
-        count = count or self.sample_size
-        steps = torch.arange(count, dtype=torch.float64, device=self.model.device)
-        return ((steps + (steps * 5**0.5).frac()) * (self.rows / count)).long()
+        steps = torch.arange(self.sample_size, dtype=torch.float64, device=self.model.device)
+        return ((steps + (steps * 5**0.5).frac()) * (self.rows / self.sample_size)).long()
 
     def precise_solver(self, starts: int, max_iterations: int) -> LBFGS:
         """One that leaves each parameter within about 1e-7 standard errors of the optimum."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective
-from torchal.estimation.solve.plan import FitPlan, traits_of
+from torchal.estimation.solve.plan import FitPlan, sample_rows, traits_of
 from torchal.estimation.solve.stages import Stages
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
@@ -32,7 +32,7 @@ def search(
     whole = _Problem(model, likelihood, data, prior)
     plain = not (solver.preconditioned and FitPlan(model).affords_fisher)
     direct = plain or is_quadratic(model, likelihood, data)
-    if direct or whole.sampled_share == 1:
+    if direct or not FitPlan.of(model, data).has_many_rows:
         return whole.solve(starts, solver)
 
     # The starts compete on a sample of the rows, and only the winner sees them all.
@@ -47,7 +47,12 @@ def search(
     # So many rows make the Fisher matrix all but exact: it can be held, and the last step trusted.
     brief = LBFGS(max(solver.tolerance, 1e-14), most, damping=0, near=0.1, refresh=10)
     best = whole.solve(rough[:, None], brief, sampled_root=linear and FitPlan(model).is_wide)
-    (misled,) = torch.where(best.status != Status.CONVERGED)
+    is_misled = best.status != Status.CONVERGED
+    if not linear:  # a sample can miss a narrow feature that the module's own start has found
+        sets = torch.arange(len(starts), device=starts.device)
+        own = Objective(model, data, sets, prior, likelihood)(starts[:, 0], sets, False).value
+        is_misled |= own < best.value - 1e3 * best.noise
+    (misled,) = torch.where(is_misled)
     if len(misled) == 0:
         return best
     if not linear:
@@ -73,12 +78,11 @@ class _Problem(NamedTuple):
 
     @property
     def sampled_share(self) -> float:
-        return FitPlan.of(self.model, self.data).racing_rows / self.data.y.shape[1]
+        return FitPlan(self.model).sample_size / self.data.y.shape[1]
 
     def sampled(self) -> "_Problem":
         prior = None if self.prior is None else self.prior * self.sampled_share
-        plan = FitPlan.of(self.model, self.data)
-        return self._replace(data=self.data[:, plan.sample_numbers(plan.racing_rows)], prior=prior)
+        return self._replace(data=sample_rows(self.model, self.data), prior=prior)
 
     def solve(self, starts: Tensor, solver: LBFGS, sampled_root: bool = False) -> Minimum:
         plan = FitPlan.of(self.model, self.data)
