@@ -41,7 +41,7 @@ class Fitted:
         self.separated = self._status == Status.UNBOUNDED
         """Whether counts or classes are matched only as some parameters run to infinity."""
         self.regularised = bool(best.ridge.any())
-        """Whether the fit has a prior whose widths the evidence chose."""
+        """Whether the fit has a prior whose widths were chosen from the data."""
         self.sandwich = data.weights is not None or data.error_weights is not None
         """Whether the errors come from the residuals themselves, and not from the likelihood."""
         self.iterations = int(best.iterations)

@@ -49,7 +49,8 @@ def fit(
     means missing. `preconditioned=False` searches by textbook L-BFGS, without Fisher matrices.
 
     A network with too few responses for its parameters gets an ensemble, under priors whose widths
-    the evidence chooses, as any model's are with `prior_sd="auto"`.
+    the evidence chooses, as any model's are with `prior_sd="auto"`. For a very large one, held-out
+    rows choose. Those searches keep their own schedule, whatever `max_iterations` is.
 
     `weights` multiply each row's log-likelihood, and `trials` are each row's binomial tries.
     Weighted fits get sandwich errors, which hold whatever the weights mean; `errors="model"`

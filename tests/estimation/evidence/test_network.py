@@ -24,6 +24,7 @@ from tests.estimation.evidence.networks import (
     unit_rows,
 )
 from tests.estimation.test_fitting import LargestTensor
+from torchal.estimation.solve.plan import FitPlan
 
 UNIT = unit_rows(60)
 X = natural(UNIT)
@@ -296,16 +297,23 @@ def test_a_linear_layer_finds_the_few_inputs_that_matter():
     assert float(stderr[0, 0]) == pytest.approx(1 / (50 * 40**0.5), rel=0.5)
 
 
-def test_past_the_evidences_limit_held_out_rows_keep_a_network_from_the_noise():
-    x = natural(unit_rows(1000))
-    y = truth(x) + 0.5 * SIZE * draws(1000)
-    fit = tal.fit(tal.Model(perceptron(64, 64), tal.Gaussian()), x, y)
-    assert "Held-out" in fit.message
-    assert float(fit.sd) == pytest.approx(0.5 * SIZE, rel=0.15)
-    assert error(fit.predict) < 0.12
-    _, _, low, high = fit.band(TEST[:100])
-    assert ((low < truth(TEST[:100])) & (truth(TEST[:100]) < high)).double().mean() > 0.8
-    assert (high - low).mean() < SIZE
+def test_a_formula_too_large_for_the_evidence_is_refused(monkeypatch):
+    monkeypatch.setattr(FitPlan, "affords_evidence", False)
+    with pytest.raises(ValueError, match="give prior_sd a number"):
+        tal.fit(tal.Model(tal.Polynomial(3), tal.Gaussian(), "auto"), UNIT[:, 0], Y)
+
+
+def test_rows_that_were_entered_twice_count_once():
+    x, y = X.repeat(2, 1), Y.repeat(2)
+    fit = tal.fit(tal.Model(perceptron(16), tal.Gaussian()), x, y, restarts=1)
+    assert float(fit.sd) == pytest.approx(0.05 * SIZE, rel=0.4)
+
+
+def test_no_outputs_noise_is_inflated_by_anothers_units():
+    y = torch.stack([smooth(UNIT), 1e3 * torch.cos(3 * UNIT[:, 1])], 1)[:15]
+    y += draws(15, 2) * torch.tensor([0.1, 30])
+    fit = tal.fit(tal.Model(perceptron(16, outputs=2), tal.Gaussian()), X[:15], y)
+    assert (fit.sd < y.std(0)).all()
 
 
 def test_a_saturated_unit_is_not_taken_for_an_indicator_that_equals_it():

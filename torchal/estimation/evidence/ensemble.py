@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.estimation.evidence.posterior import Posterior, under_noise
+from torchal.estimation.evidence.posterior import Posterior, under_noise, without_copies
 from torchal.estimation.evidence.units import Units
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import Noise
@@ -41,7 +41,9 @@ class Member(NamedTuple):
         """The data's Fisher factors in those coordinates, (R, n c, P)."""
         FitPlan.of(model, data).require_posterior()
         outputs = fitted_outputs(model, data.x, self.theta)
-        held, likelihood = under_noise(model, data.filled(), self.noise, outputs)
+        held, likelihood = under_noise(
+            model, without_copies(model, data.filled()), self.noise, outputs
+        )
         factors = self.theta.new_empty(*outputs.shape, len(model.start))
         for part, linear in _tiles(model, self, data.x):
             factors[:, part] = held[:, part].factors(likelihood, *linear)

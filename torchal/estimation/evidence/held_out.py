@@ -3,16 +3,18 @@
 Only gradients are needed, so time and memory are linear in both the rows and the parameters.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from torchal.estimation.evidence.posterior import under_noise
+from torchal.estimation.evidence.posterior import normaliser, under_noise
 from torchal.estimation.evidence.priors import Search
 from torchal.estimation.evidence.standardised import Standardised
 from torchal.estimation.evidence.tuning import Tuned, first_noise, has_noise
 from torchal.estimation.evidence.units import Units
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.noise import Noise, noise_of
+from torchal.estimation.solve.noise import Noise, known_noise, noise_of
 from torchal.estimation.solve.search import search
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.model import BoundModel
@@ -20,11 +22,22 @@ from torchal.numerics.optimiser.lbfgs import LBFGS
 from torchal.numerics.samplers import golden
 
 _HELD_SHARE = 0.15
-_STAGE = LBFGS(max_iterations=200)
-_STAGES, _LOOSENING, _PATIENCE = 12, 3.0, 2
+_SOLVER = LBFGS(max_iterations=200)
+_STAGES, _LOOSENING, _PATIENCE = 16, 3.0, 2
 """Each stage weakens the prior by that factor, until so many in a row have predicted no better."""
-_FIRST_NOISE, _FIRST_TEMPERATURE = 0.3, 3.0
-"""What the first stage takes for noise, as a share of y's variance, or else divides the loss by."""
+_TOLL = 0.7
+"""The nats that each stage must gain, or luck would choose among those that predict alike."""
+_FIRST_NOISE = 8.0
+"""In units of y's variance: so much that the first stage would learn nothing from pure noise.
+For counts and classes, it divides the loss."""
+
+
+class _Stage(NamedTuple):
+    point: Tensor
+    assumed: Noise
+    measured: Noise
+    surprise: Tensor
+    """The held-out rows' negative log-likelihood."""
 
 
 def tuned_on_held_out_rows(
@@ -43,37 +56,42 @@ def _tuned(model: BoundModel, data: Observations, units: Units, start: Search) -
 
     def fitted(rows: Observations, point: Tensor, noise: Noise) -> Tensor:
         rows, likelihood = under_noise(model, rows, noise, fitted_outputs(view, rows.x, point))
-        return search(view, likelihood, rows, point[:, None], torch.ones_like(point), _STAGE).point
+        return search(view, likelihood, rows, point[:, None], torch.ones_like(point), _SOLVER).point
 
     noise, _ = first_noise(model, data, torch.full_like(start.first_noise, _FIRST_NOISE))
-    if not has_noise(model):
-        noise = noise._replace(dispersion=_FIRST_TEMPERATURE * noise.dispersion)
-    judged, likelihood = under_noise(model, held, noise, held.y)
-    point, path, losses = (start.point - start.mean) / start.widths, [], []
-    for stage in range(_STAGES):
+    point, stages = (start.point - start.mean) / start.widths, list[_Stage]()
+    for number in range(_STAGES):
         point = fitted(seen, point, noise)
-        outputs = fitted_outputs(view, held.x, point)
-        path.append((point, noise, outputs))
-        losses.append(judged.scaled(judged.loss(likelihood, outputs)).sum().nan_to_num(torch.inf))
-        if stage - (best := int(torch.stack(losses).argmin())) == _PATIENCE:
+        stages.append(latest := _judged(view, held, point, noise))
+        best = min(range(len(stages)), key=lambda each: float(stages[each].surprise) + _TOLL * each)
+        is_loose = (noise.dispersion < latest.measured.dispersion).all()
+        if is_loose and number - best >= _PATIENCE:
             break
-        noise = noise._replace(dispersion=noise.dispersion / _LOOSENING)
+        # Each output gets the weight that its noise calls for, and the prior as a whole gets less.
+        level = (noise.spread / latest.measured.spread).log().mean(1).exp() / _LOOSENING
+        noise = latest.measured._replace(dispersion=level * noise.dispersion)
 
-    point, noise, outputs = path[best]
+    point, noise, measured, surprise = stages[best]
     point = fitted(data, point, noise)
-    measured = noise_of(model, held, outputs, point.new_zeros(1, 1), noise)
-    dispersion = measured.dispersion if has_noise(model) else torch.ones_like(noise.dispersion)
     # Only the ratio of noise to prior was chosen, so the widths follow the noise that was found.
-    widths = start.widths * (dispersion / noise.dispersion).sqrt()[:, None]
-    loss = losses[best][None]
+    excess = measured.dispersion * (measured.spread / noise.spread).log().mean(1).exp()
     return Tuned(
         start.mean.addcmul(start.widths, point),
-        widths,
-        -loss,
-        loss,
-        dispersion,
-        noise.spread,
-        dispersion,
+        start.widths * (excess / noise.dispersion).sqrt()[:, None],
+        -surprise,
+        surprise,
+        measured.dispersion,
+        measured.spread,
+        measured.dispersion,
         measured.freedom,
-        torch.full_like(loss, (len(path) + 1) * _STAGE.max_iterations, dtype=torch.long),
+        torch.full_like(surprise, (len(stages) + 1) * _SOLVER.max_iterations, dtype=torch.long),
     )
+
+
+def _judged(model: BoundModel, held: Observations, point: Tensor, assumed: Noise) -> _Stage:
+    outputs, measured = fitted_outputs(model, held.x, point), known_noise(held.y)
+    if has_noise(model):
+        measured = noise_of(model, held, outputs, point.new_zeros(1, 1), assumed)
+    rows, likelihood = under_noise(model, held, measured, outputs)
+    surprise = rows.scaled(rows.loss(likelihood, outputs)).sum((1, 2)) + normaliser(held, measured)
+    return _Stage(point, assumed, measured, surprise.nan_to_num(torch.inf))

@@ -6,6 +6,7 @@ from torch import Tensor
 from torchal.estimation.evidence.average import Average
 from torchal.estimation.evidence.ensemble import Ensemble, Member
 from torchal.estimation.evidence.held_out import tuned_on_held_out_rows
+from torchal.estimation.evidence.posterior import without_copies
 from torchal.estimation.evidence.priors import by_layer
 from torchal.estimation.evidence.tuning import Tuned, Tuner
 from torchal.estimation.evidence.units import Units
@@ -33,6 +34,7 @@ def network_estimate(
     model: BoundModel, data: Observations, seed: int, members: int, *, brief: bool = False
 ) -> Estimate:
     """An ensemble for each data set. A `brief` fit is good enough to choose inputs by."""
+    data = without_copies(model, data)
     units, count = Units.of(model, data), len(data.y)
     members = 1 if model.is_linear else members
     normal = Streams(seed, range(1), model.device).normal(
@@ -65,7 +67,8 @@ def network_estimate(
         return torch.einsum("rm,mr...->r...", shares[:, : len(ranked)], torch.stack(values))
 
     leader, unknown = ranked[0], model.likelihood.estimates_dispersion
-    dispersion = averaged([each.measured for each in ranked])
+    variances = averaged([each.measured[:, None] * each.spread for each in ranked])
+    dispersion = variances.mean(1)
     freedom = averaged([each.freedom for each in ranked])
     finite = evidence[:, 0].isfinite()
     return Estimate(
@@ -74,7 +77,7 @@ def network_estimate(
         torch.where(finite, Status.CONVERGED, Status.NOT_FINITE),
         leader.iterations,
         dispersion if unknown else torch.ones_like(dispersion),
-        averaged([each.spread for each in ranked]),
+        (variances / dispersion[:, None]).nan_to_num(1.0),
         freedom if unknown else torch.full_like(freedom, torch.inf),
         torch.stack([units.theta(u) for u in searches.point.view(count, members, -1).unbind(1)], 1),
         torch.ones_like(leader.point),

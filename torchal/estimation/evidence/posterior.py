@@ -8,10 +8,12 @@ from torch import Tensor
 
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import Noise, grows, with_noise
+from torchal.estimation.solve.plan import traits_of
 from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.model import BoundModel
 from torchal.numerics.information import compress
 from torchal.numerics.linalg import gram, identity_like
+from torchal.numerics.matching import first_rows
 
 
 class Posterior(NamedTuple):
@@ -43,6 +45,28 @@ class Posterior(NamedTuple):
     def times(self, slopes: Tensor) -> Tensor:
         """`slopes`, (B, q, P), times the covariance."""
         return slopes - slopes @ self.learnt.mT @ self.learnt
+
+
+def normaliser(data: Observations, noise: Noise) -> Tensor:
+    """What the size of the noise adds to the negative log-likelihood, (R,)."""
+    return (data.measured.sum(1) * (noise.dispersion[:, None] * noise.spread).log()).sum(1) / 2
+
+
+def without_copies(model: BoundModel, data: Observations) -> Observations:
+    """If no input ever got two labels that differ, its repeats are copies, and count for nothing.
+
+    Taken for measurements, they would prove that there is no noise, and the fit would follow it.
+    """
+    if model.is_linear or not traits_of(model).is_normal:
+        return data
+    kept = torch.ones_like(data.y[..., 0])
+    for own, x, y in zip(kept, data.x.reshape(*kept.shape, -1), data.y.nan_to_num(0), strict=True):
+        firsts = first_rows(x)
+        if len(x) > len(firsts) == len(first_rows(torch.cat([x, y], 1))):
+            own.zero_().index_fill_(0, firsts, 1)
+    if kept.all():
+        return data
+    return replace(data, weights=kept if data.weights is None else kept * data.weights)
 
 
 def under_noise(

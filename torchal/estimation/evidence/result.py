@@ -58,7 +58,7 @@ class EnsembleFit(Fit):
 
     @property
     def message(self) -> str:
-        if not FitPlan.of(self._model, self._data).affords_evidence:
+        if self._is_large:
             return " ".join(["Held-out rows chose the width of a prior.", *self._notes])
         count = len(self._ensemble.members)
         average = f", and the predictions average {count} fits" * (count > 1)
@@ -104,7 +104,13 @@ class EnsembleFit(Fit):
     def _rank(self) -> int:
         return round(float(self._posterior.determined.sum()))
 
-    def _leverage(self) -> Tensor:
+    @property
+    def _is_large(self) -> bool:
+        return not FitPlan.of(self._model, self._data).affords_evidence
+
+    def _leverage(self) -> Tensor | None:
+        if self._is_large:
+            return None
         factors = self._ensemble.members[0].factors(self._model, self._data)
         return self._posterior.variances(factors).view_as(self._data.y)
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.estimation.evidence.posterior import Posterior, under_noise
+from torchal.estimation.evidence.posterior import Posterior, normaliser, under_noise
 from torchal.estimation.evidence.priors import Search
-from torchal.estimation.evidence.units import Units, size_of
+from torchal.estimation.evidence.units import Units, size_of, typical_responses
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.noise import Noise, differs_by_output, known_noise, noise_of
 from torchal.estimation.solve.plan import traits_of
@@ -115,9 +115,7 @@ class Tuner:
                 most = most.where(is_patient, _WIDENING * noise.dispersion)
                 noise = self._toward(noise, measured, least, most)
 
-        variances = noise.dispersion[:, None] * noise.spread
-        normaliser = (data.measured.sum(1) * variances.log()).sum(1)
-        evidence = -rows.value - (posterior.log_volume + normaliser) / 2
+        evidence = -rows.value - posterior.log_volume / 2 - normaliser(data, noise)
         is_single = _pooled(torch.ones_like(determined), search.groups) == 1
         evidence -= _FLATTERY * (determined * is_single).sum(1)
         return Tuned(
@@ -179,7 +177,7 @@ def first_noise(model: BoundModel, data: Observations, share: Tensor) -> tuple[N
     noise = known_noise(data.y)
     variances = noise.spread
     if has_noise(model):
-        y = data.y.masked_fill(~data.counted, torch.nan)
+        y = typical_responses(model, data)
         mean = y.nanmean(1, keepdim=True).nan_to_num(0)
         size = size_of(mean, (y - mean).square().nanmean(1, keepdim=True))
         variances = (size.square() / model.likelihood.noise_variance(y)).nanmean(1).nan_to_num(1)

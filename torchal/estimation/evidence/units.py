@@ -21,6 +21,7 @@ _STRETCH, _CROWDED = 0.12, 0.2
 of the room that evenly spread ones would."""
 _TRAINED = 0.8
 _ROUNDING = 1e-12
+_FENCE = 3.0
 _LOGIT_RANGE = 8.0
 """The logits of a clear choice differ by about this much."""
 
@@ -100,6 +101,15 @@ def is_trained(model: BoundModel, data: Observations, theta: Tensor, blank: Tens
         for each in (theta, blank)
     )
     return own < _TRAINED * constant
+
+
+def typical_responses(model: BoundModel, data: Observations) -> Tensor:
+    """y, with NaN where it does not count. Under heavy tails, blunders are drawn in to a fence."""
+    y, traits = data.y.masked_fill(~data.counted, torch.nan), traits_of(model)
+    if traits.is_normal or not traits.is_additive:
+        return y
+    low, high = y.nanquantile(y.new_tensor([0.25, 0.75]), dim=1, keepdim=True)
+    return y.clamp(low - _FENCE * (high - low), high + _FENCE * (high - low))
 
 
 def size_of(mean: Tensor, variance: Tensor) -> Tensor:
@@ -185,5 +195,6 @@ def _before_link(
 
 def _target(model: BoundModel, data: Observations) -> Tensor:
     """Outputs that would suit y, (R, n, c); NaN where it does not count."""
-    target = model.likelihood.rough_output(data.y).masked_fill(~data.counted, torch.nan)
+    target = model.likelihood.rough_output(typical_responses(model, data).nan_to_num(0))
+    target = target.masked_fill(~data.counted, torch.nan)
     return _LOGIT_RANGE * target if traits_of(model).is_choice else target
