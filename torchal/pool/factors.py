@@ -217,7 +217,7 @@ class FromGradients(Factors):
         numbers = self._network.numbers_per_row(rows)
         numbers += 8 * self.rank * max(self.width, self.responses.channels)
         # A large network's weights must serve several rows each time that they are read.
-        wanted = max(64 * tile_size(self.device) // numbers, 32)
+        wanted = max(32 * tile_size(self.device) // numbers, 32)
         return min(wanted, memory_budget(self.device) // 2 // numbers)
 
     def _prepare(self, probe: Inputs) -> None:
