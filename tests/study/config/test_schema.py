@@ -76,7 +76,7 @@ def test_settings_are_short_phrases(phrase, factor):
         ("dose", "status = [0, 1]", "already have a column named 'status'"),
         ("controls", "controls = [{ conc = 0 }]", r"give \['dose'\]"),
         ("controls", "controls = [{ dose = 0, runs = 16 }]", "16 controls"),
-        ("controls", 'allowed = "dose > 1000"', "empty or infeasible"),
+        ("controls", 'allowed = "dose > 1000"', "no setting was found that obeys"),
         ("aim", 'aim = "IC50 within 0.5-fold"', "write it like"),
         ("aim", 'aim = "LD50 within 2"', "about 'LD50'"),
         ("aim", 'aim = "prediction within 2"\npopulation = "../x.csv"', "not a file in the study"),

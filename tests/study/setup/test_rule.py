@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from torchal.errors import DesignError
 from torchal.study import Study
 from torchal.study.setup.rule import Rule
 
@@ -23,6 +24,32 @@ def test_a_rules_values_agree_with_its_truth_even_on_its_limits(text, truth, has
     assert (found.is_floating_point(), equality) == (has_values, None)
     assert (found <= 0 if has_values else found).all(1).equal(truth(*rows.T))
     assert rule.allows(rows).equal(truth(*rows.T))
+
+
+@pytest.mark.parametrize("unit", [1e-12, 0.1, 1e9 / 7])
+@pytest.mark.parametrize(
+    ("text", "truth"),
+    [
+        ("a*b == 0", lambda a, b: a * b == 0),
+        ("a + b <= {}", lambda a, b: a + b <= 3),
+        ("a + b - {} > 0", lambda a, b: a + b > 3),
+        ("(a + b == {}) + (a - b != 0)*(a == 0)", lambda a, b: (a + b == 3) | (a == 0) & (b > 0)),
+    ],
+)
+def test_a_rule_reads_decimals_as_a_person_does_in_any_unit(text, truth, unit):
+    whole = torch.cartesian_prod(*torch.arange(5.0, dtype=torch.float64).expand(2, 5))
+    rule = Rule(text.format(f"{3 * unit:.15g}"), ["a", "b"])
+    assert rule.allows(whole * unit).equal(truth(*whole.T))
+
+
+def test_a_rule_that_nothing_obeys_is_named(tmp_path):
+    with pytest.raises(DesignError, match=r"obeys \[round\] allowed"):
+        Study.create(
+            tmp_path / "none",
+            model={"surface": "y ~ a + b"},
+            settings=dict.fromkeys("ab", "0 to 1"),
+            round={"allowed": "a + b >= 3"},
+        ).suggest(4)
 
 
 def test_an_equality_on_ranges_gives_short_numbers_that_meet_it(tmp_path):

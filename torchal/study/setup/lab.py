@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import Continuous, Grid, Points
+from torchal.errors import DesignError
 from torchal.models.columns import level_codes
 from torchal.models.model import BoundModel
 from torchal.study.config.schema import FILE, Config
@@ -70,7 +71,17 @@ class Lab:
                 f"{FILE} does not yet say which values of {empty[0]} the lab can make; fill them "
                 "in under [settings]. If it is a parameter, move it to [parameters], with a guess."
             )
-        return self._space({}, ())
+        try:
+            space = self._space({}, ())
+            space.cells()
+        except DesignError as error:
+            if self._allowed is None:
+                raise
+            raise DesignError(
+                f"{FILE}: no setting was found that obeys [round] allowed; loosen it, or change "
+                "[settings]. On ranges, == must be linear and not one of several alternatives."
+            ) from error
+        return space
 
     @cached_property
     def candidates(self) -> Tensor:

@@ -15,8 +15,8 @@ Values: TypeAlias = Callable[[Tensor], Tensor]
 
 _SIDES = {"<": 1, "<=": 1, ">": -1, ">=": -1}
 _TRUTHS = {*_SIDES, "==", "!="}
-_ROUNDING = 1e-9
-"""By how much an equality may miss, so that 0.1 + 0.2 counts as 0.3."""
+_ROUNDING = 1e-14
+"""Sides that differ by this share of their terms are equal, so that 0.1 + 0.2 counts as 0.3."""
 
 
 class Rule:
@@ -65,9 +65,16 @@ class Rule:
         return self._steps[root].operation == "==" and all(map(is_linear, inner))
 
     def _holds(self, root: int, rows: Tensor) -> Tensor:
-        if self._steps[root].operation == "==":
-            return self._difference(root)(rows).abs() <= _ROUNDING
-        return self._evaluate(self._steps[: root + 1], rows) > 0
+        operation, operands, _ = self._steps[root]
+        if not self._is_truth(root):
+            return self._evaluate(self._steps[: root + 1], rows) > 0
+        if operation in "*+":
+            left, right = (self._holds(each, rows) for each in operands)
+            return left & right if operation == "*" else left | right
+        if operation in _SIDES:
+            return self._overshoot(root, rows) <= 0
+        gap, slack = self._difference(root)(rows).abs(), self._slack(root, rows)
+        return gap <= slack if operation == "==" else gap > slack
 
     def _excess(self, root: int) -> Values | None:
         """Below 0 where it holds. None for a rule, such as a count, that changes by jumps."""
@@ -78,8 +85,28 @@ class Rule:
             return (lambda rows: join(left(rows), right(rows))) if left and right else None
         if operation not in _SIDES or any(map(self._is_truth, subtree(self._steps, root)[:-1])):
             return None
-        difference, tie = self._difference(root), 1e-300 * (-1 if "=" in operation else 1)
-        return lambda rows: (_SIDES[operation] * difference(rows) + tie).nan_to_num(math.inf)
+        return partial(self._overshoot, root)
+
+    def _overshoot(self, root: int, rows: Tensor) -> Tensor:
+        """An inequality's value, which is never 0, even on its limit."""
+        operation = self._steps[root].operation
+        tie = self._slack(root, rows) * (-1 if "=" in operation else 1)
+        return (_SIDES[operation] * self._difference(root)(rows) + tie).nan_to_num(math.inf)
+
+    def _slack(self, root: int, rows: Tensor) -> Tensor:
+        """How far rounding may part a comparison's sides, in whatever units they have."""
+        steps = list(self._steps[:root])
+
+        def size(place: int) -> int:
+            operation, operands, _ = self._steps[place]
+            if place == root or operation in ("+", "-", "*"):
+                steps.append(Step("*" if operation == "*" else "+", tuple(map(size, operands))))
+            else:
+                steps.append(Step("abs", (place,)))
+            return len(steps) - 1
+
+        size(root)
+        return _ROUNDING * self._evaluate(tuple(steps), rows).nan_to_num(0.0, 0.0) + 1e-300
 
     def _difference(self, root: int) -> Values:
         return partial(self._evaluate, (*self._steps[:root], Step("-", self._steps[root].operands)))
