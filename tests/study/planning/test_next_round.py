@@ -216,6 +216,18 @@ def test_rounds_share_what_they_must_and_together_cover_it(tmp_path):
     assert study.fit().identified
 
 
+def test_small_rounds_count_on_later_ones_with_the_same_shared_setting(tmp_path):
+    study = Study.create(
+        tmp_path / "small",
+        model={"surface": "y ~ (a + b + c + d)**2"},
+        settings={name: [0, 1] for name in "abcd"},
+        round={"shared": "a"},
+    )
+    runs = [run for _ in range(3) for run in study.suggest(4, more=True).runs]
+    x = np.array([[1, *run.settings.values()] for run in runs])
+    assert np.linalg.matrix_rank((x[:, None] * x[..., None]).reshape(12, -1)) == 11
+
+
 def test_continuous_settings_are_short_numbers_that_obey_the_rule(tmp_path):
     study = Study.create(
         tmp_path / "ruled",

@@ -102,7 +102,9 @@ def _plan(
         # One round cannot tell what a shared factor does, so plan ahead and make the first.
         ahead = lab.settings(whole_plots(1))
         shared = shared or {name: ahead[0][name] for name in names}
-        later = [run for run in ahead if run | shared != run]
+        rounds = [ahead[start : start + n] for start in range(0, len(ahead), n)]
+        this = next((runs for runs in rounds if runs[0] | shared == runs[0]), None)
+        later = [run for runs in rounds if runs is not this for run in runs]
     controls = [shared | control for control in lab.config.controls()]
     if controls:
         lab.require_defined(lab.rows(controls), "change [round] controls")
