@@ -62,8 +62,11 @@ def test_values_mean_what_their_booleans_do():
     valued = tal.Box([0, 0], 1, constraint=lambda x: (x.sum(1) - 1.5, 0.2 - x[:, 0]))
     boolean = tal.Box([0, 0], 1, constraint=lambda x: (x.sum(1) <= 1.5) & (x[:, 0] >= 0.2))
     assert torch.equal(valued.cells()[0], boolean.cells()[0])
-    with pytest.raises(ValueError, match="only 0 and 1"):
-        tal.Box(0, 1, constraint=lambda x: (x < 0.5).double()).cells()
+    mixed = tal.Box([0, 0], 1, constraint=lambda x: (x.sum(1) - 1.5, x[:, 0] >= 0.2))
+    assert torch.equal(mixed.cells()[0], boolean.cells()[0])
+    for rule in (lambda x: (x < 0.5).double(), lambda x: torch.cat([x - 0.9, x < 0.5], 1)):
+        with pytest.raises(ValueError, match="only 0 and 1"):
+            tal.Box(0, 1, constraint=rule).cells()
 
 
 @pytest.mark.parametrize(

@@ -17,18 +17,22 @@ Constraint: TypeAlias = Callable[[Tensor], Array]
 def excess(constraint: Constraint, rows: Tensor) -> Tensor:
     """Each row's largest value. True counts as 0, and False as infinity."""
     answer = evaluate(constraint, rows, "constraint")
-    if answer.dtype == torch.bool:
-        answer = -answer.to(rows.dtype).log()
-    return answer.to(rows.dtype).nan_to_num(math.inf, math.inf).amax(1).view(rows.shape[:-1])
+    values = _as_values(answer).to(rows.dtype)
+    return values.nan_to_num(math.inf, math.inf).amax(1).view(rows.shape[:-1])
+
+
+def _as_values(answer: Tensor) -> Tensor:
+    return -answer.double().log() if answer.dtype == torch.bool else answer
 
 
 def require_no_indicator(constraint: Constraint, rows: Tensor) -> None:
     """As a value, 1 forbids a row, which is the opposite of what it means as a truth."""
     answer = evaluate(constraint, rows, "constraint")
-    if answer.is_floating_point() and answer.any() and ((answer == 0) | (answer == 1)).all():
+    is_binary = ((answer == 0) | (answer == 1)).all(0) & (answer == 1).any(0)
+    if answer.is_floating_point() and is_binary.any():
         raise ValueError(
-            "The constraint returns only 0 and 1, which could be truths or values; return "
-            "booleans, as with > 0 or <= 0."
+            "The constraint returns only 0 and 1 in a column, which could be truths or values; "
+            "return booleans, as with > 0 or <= 0. To mix the two, return a list of columns."
         )
 
 
@@ -38,7 +42,9 @@ def evaluate(function: Constraint, rows: Tensor, name: str) -> Tensor:
     try:
         answer = function(flat)
         if isinstance(answer, tuple | list) and len(answer) and np.ndim(answer[0]):
-            answer = torch.column_stack([torch.as_tensor(each) for each in answer])
+            parts = [torch.as_tensor(each) for each in answer]
+            is_mixed = any(each.dtype != torch.bool for each in parts)
+            answer = torch.column_stack(list(map(_as_values, parts)) if is_mixed else parts)
         answer = torch.as_tensor(answer, device=rows.device)
     except (IndexError, RuntimeError, TypeError) as error:
         raise ValueError(
