@@ -82,6 +82,22 @@ def test_groups_keep_to_a_constraint_and_to_listed_points():
 
 
 @pytest.mark.parametrize(
+    ("space", "terms"),
+    [
+        (tal.Box([0, 0], 1, constraint=lambda x: (x[:, 0] - x[:, 1]).abs() - 0.05), ["w", "s"]),
+        (tal.Simplex(3, high=[0.83, 1, 1]), "y ~ 0 + (w + s + t)**2"),
+    ],
+    ids=["band", "mixture"],
+)
+def test_each_whole_plot_spans_what_its_shared_setting_leaves_open(space, terms):
+    model = tal.Model(tal.ResponseSurface(terms), tal.Gaussian(1.0))
+    plan = tal.exact_design(model, space, n=12, groups=3, shared="w", effort=0.2)
+    w, s = plan.points.numpy().T[:2].reshape(2, 3, 4)
+    ends = (w - 0.05, w + 0.05) if space.flat is None else (0 * w, 1 - w)
+    np.testing.assert_allclose([s.min(1), s.max(1)], np.clip(ends, 0, 1)[..., 0], atol=1e-9)
+
+
+@pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"groups": 1, "shared": "w"}, TooFewRunsError, "Add runs, or groups"),

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchal.design.continuous.projection import retract
 from torchal.design.exact.exchange import RIDGE, Terms
 from torchal.design.exact.swaps import HOT, Swaps
 from torchal.design.groups import Groups, shift_factors
 from torchal.design.problem import Problem
 from torchal.design.spaces import Grid, Region
+from torchal.design.spaces.flat import Flat
 from torchal.design.weights.allocation import Optimum
 from torchal.design.weights.problem import inverse
 from torchal.numerics.linalg import identity_like
@@ -63,12 +65,22 @@ def _table(problem: Problem, optimum: Optimum, shared: Tensor) -> tuple[Tensor, 
     rows = torch.cat([heaviest, rows[golden(len(rows), rows.device).argsort()]])
     whole, own = (rows[first_rows(rows.flatten(1) * mask)] for mask in (shared, ~shared))
     table = whole[:_SHARED_SETTINGS, None].where(shared.view(rows.shape[1:]), own[:_OWN_SETTINGS])
+    if is_region and isinstance(space, Region) and shared.any():
+        table = _drawn_in(space, table, whole[:_SHARED_SETTINGS], shared)
     if isinstance(space, Region):
         allowed = space.allows(table) & (True if space.flat is None else space.flat.contains(table))
     else:
         allowed = same_rows(table.flatten(0, 1), optimum.grid.points).view(table.shape[:2]) >= 0
     table = table.where(allowed.view(*allowed.shape, *[1] * (rows.ndim - 1)), heaviest[0])
     return table[allowed.any(1)], allowed[allowed.any(1)]
+
+
+def _drawn_in(region: Region, table: Tensor, whole: Tensor, shared: Tensor) -> Tensor:
+    """Where the region ties the factors together, a group's own move to suit its shared ones."""
+    if (flat := region.flat) is not None:
+        scales = flat.scales * ~shared.cpu()
+        table = Flat(flat.normals, flat.levels, flat.low, flat.high, scales).project(table)
+    return retract(region, whole[:, None], table)
 
 
 class _Plans:
