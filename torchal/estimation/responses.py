@@ -88,7 +88,7 @@ def with_censoring(data: Observations, censored: Array | None, stated: Likelihoo
     y = y.where(sides != 0, y.clamp(low, high))
     sides = sides.where(sides != 0, (y >= high).to(y) - (y <= low).to(y))
     sides = sides.masked_fill(y.isnan(), 0)
-    if not sides.any():
+    if not sides[data.counted[0]].any():  # a row of weight 0 must not change the kind of fit
         return data
     data = replace(data, y=y[None], censored=sides[None])
     data.tail(stated, data.y)  # a likelihood that has none says so
