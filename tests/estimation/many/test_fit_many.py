@@ -99,6 +99,26 @@ def test_sets_of_different_lengths_in_any_layout(layout):
     assert fits[fits.labels[2]].parameters == fits[2].parameters
 
 
+def test_a_label_that_is_a_number_is_never_taken_for_a_place():
+    y = decays(3)
+    y[2] = np.nan
+    with pytest.warns(tal.ConvergenceWarning, match="converge: 7. Of the first: There are no"):
+        fits = tal.fit_many(MODEL, X, dict(zip([1, 2, 7], y, strict=True)))
+    assert fits.labelled(1).y.tolist() == fits[0].y.tolist() == y[0].tolist()
+    assert fits.numbered(1).y.tolist() == y[1].tolist()
+    assert [fit.converged for fit in fits] == [True, True, False]
+    with pytest.raises(KeyError, match=r"fits.labelled\(1\) or fits.numbered\(1\)"):
+        fits[1]
+
+
+def test_a_censored_row_of_no_weight_is_as_if_absent():
+    y, last = decays(2), np.arange(12) == 11
+    given = {"weights": 1 - last, "censored": -1 * last}
+    alone = tal.fit(MODEL, X[:11], y[0, :11])
+    assert_as_alone(tal.fit_many(MODEL, X, y, **given), 0, alone)
+    assert tal.fit(MODEL, X, y[0], **given).stderr["k"] == pytest.approx(alone.stderr["k"])
+
+
 def test_rows_keep_their_numbers_around_a_missing_reading():
     y = decays(2, sd=0.02)
     y[1, 2], y[1, 7] = np.nan, 4
@@ -197,6 +217,23 @@ def test_sets_that_one_start_misleads_still_reach_their_optimum(strays):
     assert fits.parameters["m"].numpy() == pytest.approx(centres[:, 0], abs=0.15)
     assert (fits.parameters["s"] > 0).all()
     assert len(fits[0].starts) == 1
+
+
+@pytest.mark.parametrize("stray", ["a larger wave", "a small wave on a slope"])
+def test_strays_are_found_though_noisier_sets_fit_worse(stray):
+    random, t = np.random.default_rng(0), np.linspace(0, 10, 14)
+    waves, sizes = np.sin(random.uniform(0.9, 1.1, (400, 1)) * t), random.uniform(2, 10, (400, 1))
+    if stray == "a larger wave":
+        waves[2:4] += 2 * np.sin(2.4 * t)
+        curve, means, sd = tal.Formula("a*sin(w*t)", {"a": 3, "w": 1}), sizes * waves, 1.5
+    else:
+        waves[2:4] = np.sin([2.2 * t, 2.7 * t])
+        curve = tal.Formula("c*t + a*sin(w*t)", {"c": 3, "a": 2, "w": 1})
+        means, sd = sizes * t + waves, 0.3
+    y = random.normal(means, sd * np.geomspace(0.01, 1, 400)[:, None])
+    fits = tal.fit_many(tal.Model(curve, tal.Gaussian()), t, y)
+    assert len(fits[4].starts) == 1
+    assert (fits.parameters["w"][2:4].abs() > 2).all()
 
 
 def test_twin_rates_keep_the_order_that_fit_gives_them():

@@ -49,8 +49,9 @@ def fit_many(
     A set that `fit` would refuse spoils no other, and one warning lists all that did not converge.
 
     Of more than 500 sets, 64 get `fit`'s whole search first. If one start does as well on those,
-    the others get restarts only where their fit fails or stands out. `restarts=` gives every set
-    that many. Networks, untreated controls and a noise power to find take a search for each set.
+    the others get restarts only where their fit fails, leaves a tenth of the variance, or stands
+    out. `restarts=` gives every set that many. Networks, untreated controls and a noise power to
+    find take a search for each set.
     """
     if not isinstance(model, Model):
         raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
@@ -72,7 +73,7 @@ def fit_many(
         labels = [fits.labels[number] for number in failed]
         warnings.warn(
             f"{len(failed):,} of {len(fits):,} data sets did not converge: {listed(labels)}. Of "
-            f"the first: {fits[failed[0]].message} The result's messages has the others.",
+            f"the first: {fits.numbered(failed[0]).message} The result's messages has the others.",
             ConvergenceWarning,
             stacklevel=2,
         )

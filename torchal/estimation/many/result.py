@@ -19,8 +19,9 @@ from torchal.prose import counted
 class Fits:
     """A fit for each of R data sets, which are the first axis of every array here.
 
-    `fits[r]` is the whole `Fit` of set number r, and `fits["A"]` of the set with that label. A set
-    that `fit` would refuse is not converged, has NaN for its numbers, and says why in its message.
+    `fits[r]` is the whole `Fit` of set number r, and `fits["A"]` of the set with that label. A
+    number that is another set's label is refused: use `labelled` or `numbered`. A set that `fit`
+    would refuse is not converged, has NaN for its numbers, and says why in its message.
     """
 
     def __init__(self, model: BoundModel, labels: Sequence[Hashable], parts: list[Part]) -> None:
@@ -81,6 +82,23 @@ class Fits:
             columns |= {name: values, f"{name} stderr": errors}
         return columns | {"converged": self.converged.tolist(), "message": self.messages}
 
+    def labelled(self, label: Hashable) -> Fit:
+        """The `Fit` of the set with this label, which may be a number."""
+        if label not in self._numbers:
+            raise KeyError(
+                f"No data set is labelled {label!r}; the labels begin {self.labels[:5]}."
+            )
+        return self.numbered(self._numbers[label])
+
+    def numbered(self, number: int) -> Fit:
+        """The `Fit` at this place in the arrays, from 0."""
+        if not -len(self) <= number < len(self):
+            raise IndexError(
+                f"There are {counted(len(self), 'data set')}, so none is number {number}."
+            )
+        home, place = self._homes[number].tolist()
+        return self._parts[home].fit(place)
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -90,20 +108,18 @@ class Fits:
                 "Fits give one Fit at a time; to take several, index an array such as "
                 "fits.parameters[name], or use fits.table()."
             )
-        if isinstance(key, SupportsIndex):
-            number = operator.index(key)
-            if not -len(self) <= number < len(self):
-                raise IndexError(
-                    f"There are {counted(len(self), 'data set')}, so none is number {number}. For "
-                    f"a label that is a number, use fits[fits.labels.index({number})]."
-                )
-        elif (number := self._numbers.get(key, -1)) < 0:
-            raise KeyError(f"No data set is labelled {key!r}; the labels begin {self.labels[:5]}.")
-        home, place = self._homes[number].tolist()
-        return self._parts[home].fit(place)
+        if not isinstance(key, SupportsIndex):
+            return self.labelled(key)
+        number = operator.index(key)
+        if self._numbers.get(number, number) != number:
+            raise KeyError(
+                f"{number} is the label of data set number {self._numbers[number]}; say which you "
+                f"mean, with fits.labelled({number}) or fits.numbered({number})."
+            )
+        return self.numbered(number)
 
     def __iter__(self) -> Iterator[Fit]:
-        return (self[number] for number in range(len(self)))
+        return map(self.numbered, range(len(self)))
 
     def __repr__(self) -> str:
         return f"Fits({counted(len(self), 'data set')}, {int(self.converged.sum()):,} converged)"

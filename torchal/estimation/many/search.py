@@ -1,7 +1,7 @@
 """The best fit of each of many data sets, without paying for `fit`'s restarts where none helps.
 
 A few sets get the whole search. If a single start does as well on them, all get that, and the
-whole search only where their fit then fails or stands out from the rest.
+whole search only where their fit then fails, leaves room for another, or stands out from the rest.
 """
 
 from collections.abc import Callable, Iterator
@@ -38,6 +38,9 @@ _SLIGHT = 0.01
 """A gain in log-likelihood that moves no estimate by more than a seventh of its error."""
 _UNUSUAL = 3 * 1.48
 """Three sds, in median absolute deviations."""
+_ROOMY = 0.1
+"""A better fit is within twice the residuals of this one. So if they hold less than this share of
+y's variance, it draws much the same curve, whatever the noise of the other sets."""
 
 Route = Callable[[Observations], Estimate]
 
@@ -67,8 +70,8 @@ class Search:
                 best = brief._from_restarts(pilot, restarts, _ROUGH)
             with _as_large_as(len(numbers), _PILOT):
                 route = brief._as_good(pilot, best, shares_x=data.x.stride(0) == 0)
-            if route is not None:
-                usual = _order(best.theta[_converged(best)]).all(0)
+            if route is not None and _converged(best).any():
+                usual = best.theta[_converged(best)]
                 for part in self._chunks(data, 2):
                     yield (quick := Solved(numbers[part], data[part], route(data[part])))
                     yield from self._mended(quick, usual, restarts)
@@ -77,9 +80,9 @@ class Search:
             yield Solved(numbers[part], data[part], self._from_restarts(data[part], restarts))
 
     def _mended(self, quick: Solved, usual: Tensor, restarts: int) -> Iterator[Solved]:
-        """The whole search for doubtful fits, and for those that break the `usual` order."""
-        is_reordered = (usual > _order(quick.fits.theta)).any((1, 2))
-        (doubtful,) = torch.where(_stands_out(self.model, quick.data, quick.fits) | is_reordered)
+        """The whole search for doubtful fits, and for those unlike the `usual` estimates."""
+        is_unlike = _is_unlike(usual, quick.fits.theta)
+        (doubtful,) = torch.where(_stands_out(self.model, quick.data, quick.fits) | is_unlike)
         for part in self._chunks(quick.data[doubtful], restarts + 2):
             sets = doubtful[part]
             data, before = quick.data[sets], quick.fits.select(sets)
@@ -152,6 +155,16 @@ def _converged(fits: Estimate) -> Tensor:
     return fits.status == Status.CONVERGED
 
 
+def _is_unlike(usual: Tensor, theta: Tensor) -> Tensor:
+    """Which estimates break an order that the `usual` ones keep, or are well outside their range.
+
+    A fit that misses a small feature shrinks its height to nothing, or sends it far away.
+    """
+    low, high = usual.aminmax(dim=0)
+    is_outside = (theta < low - low.abs() / 2) | (theta > high + high.abs() / 2)
+    return is_outside.any(1) | (_order(usual).all(0) > _order(theta)).any((1, 2))
+
+
 def _order(theta: Tensor) -> Tensor:
     """Which parameters are about as large as which, or larger, (R, P, P). Twins swap in that."""
     return theta[:, :, None] >= (theta - 0.02 * theta.abs())[:, None]
@@ -168,7 +181,7 @@ def _most_like(known: Tensor, y: Tensor) -> Tensor:
 
 
 def _stands_out(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
-    """The fits, (R,), that failed, or whose residuals are unusually large or smooth."""
+    """The fits, (R,), that failed, or whose residuals are large, or unusually large or smooth."""
     data, parts = data.filled(), []
     for group in slices(len(data.y), tile_size(model.device) // data.y[0].numel()):
         own, found = data[group], fits.select(group)
@@ -176,8 +189,9 @@ def _stands_out(model: BoundModel, data: Observations, fits: Estimate) -> Tensor
         share, size = unexplained_share(own, errors), found.objective / responses(own)
         parts.append(torch.stack([size.log(), share.log(), _smoothness(own, errors)]))
     signs = torch.cat(parts, 1)
-    signs = signs - signs.nanmedian(1, keepdim=True).values
-    is_unusual = (signs > _UNUSUAL * signs.abs().nanmedian(1, keepdim=True).values).any(0)
+    offsets = signs - signs.nanmedian(1, keepdim=True).values
+    is_unusual = (offsets > _UNUSUAL * offsets.abs().nanmedian(1, keepdim=True).values).any(0)
+    is_unusual |= signs[1].exp() > _ROOMY
     (unusual,) = torch.where(is_unusual)
     is_unusual[unusual] = ~is_exact(model, data[unusual], fits.select(unusual))
     return ~_converged(fits) | is_unusual
