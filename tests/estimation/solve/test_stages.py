@@ -42,6 +42,17 @@ def test_textbook_lbfgs_finds_the_same_fit_without_a_fisher_matrix(matrices):
         tal.fit(DECAY, X, Y, preconditioned="no")
 
 
+def test_textbook_lbfgs_is_converged_only_at_the_optimum():
+    quintic = tal.Model(tal.Polynomial(5), tal.Gaussian())
+    with pytest.warns(tal.ConvergenceWarning, match="stopped short"):
+        stuck = tal.fit(quintic, 10 * X, Y, preconditioned=False)
+    assert stuck.deviance > 2 * np.polyfit(X, Y, 5, full=True)[1][0]
+    robust = tal.Model(DECAY.module, tal.StudentT())
+    textbook, usual = (tal.fit(robust, X, Y, preconditioned=flag) for flag in (False, True))
+    assert textbook.converged
+    torch.testing.assert_close(textbook.parameters, usual.parameters, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("strategy", [tal.ALA(tal.Bins(0, 4, count=4), 20), tal.Passive()])
 def test_the_switch_reaches_every_fit_of_a_risk_study(matrices, strategy):
     def losses(**switch):

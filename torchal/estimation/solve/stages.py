@@ -35,7 +35,8 @@ class Stages:
     def best(self, starts: Tensor, solver: LBFGS) -> Minimum:
         """Each data set's best minimum, from its `starts`, (R, S, P)."""
         if not solver.preconditioned:
-            return self._winners(starts, solver, self.objective.walker)
+            found = self._winners(starts, solver, self.objective.walker)
+            return self._judged(found, solver) if self._plan.affords_fisher else found
         walker = walkers(self.objective, starts)
         quick = solver if self._plan.holds_fisher else replace(solver, history=0)
         # With a single pass, a root is no better than its Gram matrix.
@@ -78,6 +79,15 @@ class Stages:
             return found
         field = Field(found.value.view(-1, rivals), found.status.view(-1, rivals))
         return found.select(field.winners(found.noise.view(-1, rivals), solver.tolerance))
+
+    def _judged(self, found: Minimum, solver: LBFGS) -> Minimum:
+        """A textbook search cannot tell a narrow valley from a minimum. A Fisher matrix can."""
+        exact = TorchWalker.of(self.objective, self._plan.work)
+        judge = LBFGS(solver.tolerance**0.5, max_iterations=0, damping=0)
+        verdict = self.run(judge, exact, found.point, self.objective.owners).status
+        verdict = verdict.masked_fill(verdict != Status.CONVERGED, Status.STALLED)
+        has_stopped = (found.status == Status.CONVERGED) | (found.status == Status.STALLED)
+        return found._replace(status=verdict.where(has_stopped, found.status))
 
     def _resumed(self, found: Minimum, solver: LBFGS, walker: Walker, owners: Tensor) -> Minimum:
         """An earlier stage ends with an undamped step, so the next begins with one."""
