@@ -146,11 +146,16 @@ def test_an_ill_conditioned_fit_keeps_its_digits(fitted):
     assert [float(fit.parameters[name]) for name in "ab"] == pytest.approx([2, 3], rel=1e-4)
 
 
-def test_a_changed_likelihood_is_not_served_by_old_code(fitted):
+@pytest.mark.parametrize("place", ["its own", "its class's"])
+def test_a_changed_likelihood_is_not_served_by_old_code(fitted, monkeypatch, place):
     likelihood = Laplace(0.1)
-    arguments = job(tal.Model(curve(), likelihood))
+    monkeypatch.setattr(Laplace, "width", 0.1, raising=False)
+    if place == "its class's":
+        del likelihood.width
+    model, data, starts = job(tal.Model(curve(), likelihood))
+    arguments = model, data[:1], starts[:1]
     fitted("always", estimate, *arguments)
-    likelihood.width = 0.3
+    (likelihood if place == "its own" else Laplace).width = 0.3
     (found, was_used), (expected, _) = (
         fitted(c, estimate, *arguments) for c in ("always", "never")
     )
@@ -168,6 +173,15 @@ def test_torch_serves_what_is_not_printable_or_not_installed_or_wrong(fitted, mo
     assert not fitted("always", estimate, *job(tal.Model(curve(), tal.Gaussian(0.123))))[1]
     monkeypatch.setattr(choice, "_is_installed", lambda: False)
     assert not fitted("always", estimate, *JOBS["prior"]())[1]
+
+
+def test_what_passes_through_numpy_is_not_taken_for_a_constant(fitted):
+    first = {"censored": lambda y: (torch.arange(45) == 0)[:, None] * torch.ones_like(y)}
+    model, data, _ = job(tal.Model(curve(), tal.StudentT(4, 0.1)), **first)
+    data.x[:, 0] = 1
+    arguments = model, data[:1], model.start[None, None]
+    found, expected = (fitted(c, estimate, *arguments)[0] for c in ("always", "never"))
+    torch.testing.assert_close(found.theta, expected.theta)
 
 
 def test_names_do_not_reach_the_source(fitted, monkeypatch):

@@ -134,6 +134,16 @@ def test_a_closure_around_a_formula_is_seen(way):
     torch.testing.assert_close(information(module, **options), 9 * before)
 
 
+def test_an_edit_to_every_formula_is_seen(monkeypatch):
+    module, forward = tal.Formula("exp(a*x)", {"a": 1}), tal.Formula.forward
+    before = information(module)
+    with nn.modules.module.register_module_forward_hook(lambda _, x, y: 3 * y):
+        torch.testing.assert_close(information(module), 9 * before)
+    assert information(module).equal(before)
+    monkeypatch.setattr(tal.Formula, "forward", lambda self, x: 2 * forward(self, x))
+    torch.testing.assert_close(information(module), 4 * before)
+
+
 def test_training_mode_changes_nothing():
     module = nn.Sequential(nn.Linear(1, 2), nn.Dropout(), nn.BatchNorm1d(2)).double()
     first = information(module.train())

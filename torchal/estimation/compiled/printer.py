@@ -36,6 +36,8 @@ def printed(code: Code, program: Program, inputs: Sequence[Vector]) -> list[Vect
         name = getattr(call, "func", call).__name__.partition(".")[0]
         if name not in _OPERATIONS:
             raise NotImplementedError(f"it uses {name}")
+        if name.startswith("bitwise") and program.registers[target].dtype != torch.bool:
+            raise NotImplementedError("it uses the bits of whole numbers")
         # The tracer works out what has no variable, so any operand but a setting can be a vector.
         first, *rest = (held[source] for source in sources)
         if name not in _TAKE_SETTINGS:

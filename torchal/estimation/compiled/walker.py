@@ -12,8 +12,12 @@ from torchal.estimation.compiled import kernels, recording
 from torchal.estimation.compiled.code import LANES
 from torchal.estimation.compiled.machine import Kernel, compiled
 from torchal.estimation.compiled.sums import Sums, Terms, padded
+from torchal.estimation.observations import Observations
 from torchal.estimation.solve.objective import Objective, trial_of
+from torchal.models.derivatives.fingerprints import Operations
 from torchal.models.derivatives.unroll import Program
+from torchal.models.likelihoods import Likelihood
+from torchal.numerics.branches import branchless
 from torchal.numerics.optimiser.step import Rules, State, Status, Trial
 from torchal.numerics.optimiser.walker import Holding
 
@@ -104,15 +108,29 @@ def step_kernel(parameters: int, is_bounded: bool) -> Kernel:
 
 def _terms(objective: Objective, program: Program, fields: dict[str, Tensor]) -> Terms:
     likelihood, start = objective.likelihood or objective.model.likelihood, objective.model.start
-    settings = vars(likelihood)
-    key = type(likelihood), repr(settings), *((k, v.shape[2:]) for k, v in fields.items())
-    # Any other kind of setting may have been changed in place.
-    is_plain = all(isinstance(v, int | float | str | tuple | None) for v in settings.values())
-    known = _KNOWN.setdefault(program, {}) if is_plain else {}
+    shapes = ((name, field.shape[2:]) for name, field in fields.items())
+    key = type(likelihood), _fingerprint(likelihood, objective.data), *shapes
+    known = _KNOWN.setdefault(program, {})
     if key not in known:
-        terms = recording.record_terms(program, likelihood, objective.data, start)
+        # Away from any start, so that the check shows a value that NumPy made pass for a constant.
+        theta = objective.model.scatter(torch.full_like(start, 0.013))
+        terms = recording.record_terms(program, likelihood, objective.data, theta)
         known[key] = Terms.of(terms, len(start), fields.values())
     return known[key]
+
+
+def _fingerprint(likelihood: Likelihood, data: Observations) -> str | bytes:
+    """A user's likelihood may read anything, so it is known by what it computes."""
+    if type(likelihood).__module__.startswith("torchal."):
+        return repr(vars(likelihood))
+    with torch.inference_mode(False):
+        fields = {k: v[:1, :1].clone() for k, v in recording.data_fields(data).items()}
+        row, outputs = Observations(**fields), fields["y"].clone()
+        with branchless(), Operations(repr(likelihood), [outputs, *fields.values()]) as operations:
+            row.loss(likelihood, outputs)
+            row.slope(likelihood, outputs)
+            row.factors(likelihood, outputs, outputs[..., None])
+    return operations.digest
 
 
 @cache

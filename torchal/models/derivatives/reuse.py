@@ -18,7 +18,7 @@ from torchal.models.derivatives.batch import Forward
 from torchal.models.derivatives.checked import Checked
 from torchal.models.derivatives.fingerprints import MOST_BYTES, contents
 from torchal.models.derivatives.probe import probe_rows, trial
-from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
+from torchal.models.derivatives.torch_compat import is_plainly_called, raise_if_out_of_memory
 
 _KEPT = 16
 _kept: OrderedDict[Hashable, Checked] = OrderedDict()
@@ -32,7 +32,9 @@ def checked_for(
     """A copy of the module as it is now, checked on a few of these rows."""
     with trial():
         rows = probe_rows(rows)
-        call = sorted(frozen), forward, str((rows.shape, rows.dtype, rows.device))
+        # A typed formula is trusted without a run, so how it is called must be in the key.
+        way = forward, type(module).forward, is_plainly_called(module)
+        call = sorted(frozen), way, str((rows.shape, rows.dtype, rows.device))
         key = _if_possible(contents, module, call)
         known = _kept.get(key)
         found = known and _if_possible(known.again, rows)

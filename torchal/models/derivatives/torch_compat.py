@@ -93,7 +93,8 @@ def is_plainly_called(module: nn.Module) -> bool:
     """Whether calling the module runs its class's forward, with no hook or submodule."""
     hooks = module._forward_hooks, module._forward_pre_hooks
     backward = module._backward_hooks, module._backward_pre_hooks
-    return not any((*hooks, *backward, module._modules, "forward" in vars(module)))
+    shared = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    return not any((*hooks, *backward, *shared, module._modules, "forward" in vars(module)))
 
 
 def with_parts(
