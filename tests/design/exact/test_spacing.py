@@ -39,3 +39,12 @@ def test_more_runs_than_fit_are_refused():
     assert tal.exact_design(LINE, tal.Box(0, 0.9), n=4, spacing=0.3, effort=0.1).n == 4
     with pytest.raises(DesignError, match="Only 4 new runs fit"):
         tal.exact_design(LINE, tal.Box(0, 0.9), n=5, spacing=0.3)
+
+
+def test_distinct_settings_fill_the_widest_gaps():
+    plan = tal.exact_design(LINE, tal.Box(0, 8), n=8, given=[3], distinct=5, spacing=1, effort=0.1)
+    x = plan.points[:, 0].numpy()
+    np.testing.assert_allclose(np.unique(x), [0, 1.5, 5.5, 8], atol=0.03)
+    assert plan.efficiency == pytest.approx(np.std([3, *x]) / np.std([3, *[0] * 4, *[8] * 4]), 0.02)
+    with pytest.raises(DesignError, match=r"only 3 in all.*not distinct=4"):
+        tal.exact_design(LINE, tal.Box(0, 8), n=8, distinct=4, spacing=3, effort=0.1)

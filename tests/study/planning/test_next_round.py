@@ -179,6 +179,18 @@ def test_a_round_has_settings_far_enough_apart_to_test_the_shape(tmp_path, x):
     assert counts[-1] == counts[1] == 5
 
 
+def test_spare_settings_take_nothing_from_a_narrow_step(tmp_path):
+    study = line(
+        tmp_path,
+        model={"formula": "y ~ low + rise/(1 + exp((middle - x)/width))"},
+        parameters={"low": 0.1, "rise": 1, "middle": "49.99 to 50.01", "width": "0.29 to 0.31"},
+        settings={"x": "20 to 80"},
+    )
+    x = np.array(column(study.suggest(8).runs, "x"))
+    np.testing.assert_allclose(np.unique(x[abs(x - 50) < 1]), [49.7, 50.3], atol=0.11)
+    assert np.diff(np.sort(x)).max() < 16
+
+
 def test_a_later_round_has_more_settings_than_parameters_too(study):
     study.tell(measured(study.runs))
     assert len(set(column(study.suggest(16).runs))) >= 5

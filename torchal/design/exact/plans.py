@@ -16,7 +16,7 @@ from torchal.design.exact.coordinates import coordinate_exchange, exchanges_coor
 from torchal.design.exact.grouped import grouped_plan
 from torchal.design.exact.orthogonal import screen
 from torchal.design.exact.search import Search
-from torchal.design.exact.spacing import Spacing
+from torchal.design.exact.spacing import Spacing, spread
 from torchal.design.groups import Groups, group_sizes
 from torchal.design.identifiability import undetermined
 from torchal.design.problem import Cells, Cost, Problem
@@ -25,7 +25,7 @@ from torchal.design.spaces import Bins, Box, Centres, Grid, Points, Space
 from torchal.design.subjects.problem import SubjectProblem, Subjects, problem_for
 from torchal.design.subjects.search import ScheduleSearch, best_schedules
 from torchal.design.weights.allocation import Optimum, Resources
-from torchal.errors import InestimableError, TooFewRunsError
+from torchal.errors import DesignError, InestimableError, TooFewRunsError
 from torchal.models.arrays import Array, require_count, require_positive
 from torchal.models.model import Model
 from torchal.numerics.information import Information
@@ -66,7 +66,8 @@ def exact_design(
     multiplies the length of the search. The other arguments are as for `optimal_design`.
 
     `spacing` is the least distance between any two runs, given ones too, along the only input, or
-    along one that it names, as in {"time": 0.5}.
+    along one that it names, as in {"time": 0.5}. With `distinct=k` only k settings keep it,
+    for which repeats of the best plan move into the widest gaps.
 
     `groups` is a number of blocks or whole plots, or their sizes. Each shifts its runs' outputs at
     random, with sd `group_sd`: by default, that of one run's noise. The `shared` factors, by name
@@ -79,15 +80,17 @@ def exact_design(
     sizes = None if groups is None else group_sizes(groups, n)
     if sizes is None and (len(shared) or group_sd is not None):
         raise ValueError("shared and group_sd go with groups; pass the number of groups.")
-    if spacing is not None and (distinct or budget is not None):
-        raise ValueError("spacing goes with n, and not with a budget or distinct; leave those out.")
+    if spacing is not None and (budget is not None or (distinct and not repeats)):
+        raise ValueError(
+            "spacing goes with n, and not with a budget, nor with both distinct and repeats=False; "
+            "leave one out."
+        )
     kind = problem_for(model, groups)
     if sizes is not None and (distinct or not repeats or (spacing and kind is Problem)):
         raise ValueError(
             "groups do not go with distinct or repeats=False, nor with spacing unless they are "
             "subjects, as with random=; leave those out."
         )
-    repeats = repeats and spacing is None
     n = n if sizes is None else sum(sizes)
     if n is None and budget is None:
         raise ValueError("The plan has no size; pass n= runs, or cost= and budget=.")
@@ -101,6 +104,12 @@ def exact_design(
     apart = None if spacing is None else _spacing(problem, spacing)
     if sizes is not None:
         return _in_groups(problem, sizes, group_sd, shared, apart, generator, effort)
+    if apart is not None and distinct:
+        free = exact_design(
+            model, space, criterion, n, given=given, over=over, seed=seed, effort=effort
+        )
+        return _spread_out(free, apart, distinct)
+    repeats = repeats and apart is None
     if n and repeats and not distinct and cost is None:
         with suppress(InestimableError):  # the general search has a remedy, or says so again
             if array := screen(problem, n, generator):
@@ -124,6 +133,20 @@ def exact_design(
     runs = runs[in_order(cells.points[runs])]
     indices = search.origins[runs] if isinstance(problem.space, Points) else None
     return _plan(problem, cells.take(runs), optimum, indices=indices)
+
+
+def _spread_out(plan: ExactDesign, spacing: Spacing, distinct: int) -> ExactDesign:
+    problem, rows = plan._problem, plan.points
+    known = rows[:0] if problem.given is None else problem.given
+    grid = problem.candidates().points
+    rows, lacking = spread(spacing.values, grid, rows, known, distinct, len(rows))
+    if lacking:
+        raise DesignError(
+            f"Beside the best settings, only {distinct - lacking} in all are spacing="
+            f"{spacing.least:g} apart, not distinct={distinct}; lower either, or add runs."
+        )
+    optimum = partial(find_yardstick, problem, Resources(len(rows), None), 1e-7)
+    return _plan(problem, problem.cells(rows[in_order(rows)]), optimum)
 
 
 def _in_groups(

@@ -1,5 +1,6 @@
-"""A least distance between runs along one input, as between one subject's sampling times."""
+"""A least distance between runs: one subject's sampling times, or settings that test a shape."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from torchal.design.spaces import Region, Space
 from torchal.errors import DesignError
-from torchal.numerics.matching import first_rows
+from torchal.numerics.matching import distances, first_rows, row_ranks
 
 _ROUNDING = 1e-9
 """The share by which a gap may fall short, so that 0.3 - 0.2 counts as 0.1."""
@@ -51,6 +52,43 @@ class Spacing(NamedTuple):
                 f"{n}; lower it or n, or widen the space."
             )
         return places[order[[fitting[(2 * run + 1) * len(fitting) // (2 * n)] for run in range(n)]]]
+
+
+def spread(
+    ruler: Callable[[Tensor], Tensor],
+    candidates: Tensor,
+    rows: Tensor,
+    known: Tensor,
+    wanted: int,
+    most: int,
+) -> tuple[Tensor, int]:
+    """Move up to `most` repeated `rows` into the widest gaps, until they and the `known` ones have
+    `wanted` settings that the `ruler` puts 1 or more apart. Also say how many are still lacking.
+
+    A search that only kept them apart would crowd them where the guessed model needs runs, and so
+    test least where it is wrong.
+    """
+
+    def places(rows: Tensor) -> Tensor:
+        measured = ruler(rows)
+        return measured[:, None] if measured.ndim == 1 else measured
+
+    rows, held = rows.clone(), places(torch.cat([rows, known]))
+    apart, lacking = held[held[:, 0].argsort()], wanted
+    while lacking and len(apart):
+        apart, lacking = apart[distances(apart[:1], apart)[0] >= 1], lacking - 1
+    if not lacking:
+        return rows, 0
+    spots = places(candidates)
+    gaps = distances(spots, held[first_rows(held)]).amin(1)
+    for _ in range(min(lacking, most)):
+        kinds = row_ranks(torch.cat([rows, known]))
+        repeats, widest = kinds.bincount()[kinds[: len(rows)]], int(gaps.argmax())
+        if repeats.max() < 2 or gaps[widest] < 1:
+            break
+        rows[repeats.argmax()], lacking = candidates[widest], lacking - 1
+        gaps = gaps.minimum((spots - spots[widest]).norm(dim=1))
+    return rows, lacking
 
 
 def crowded(values: Tensor, held: Tensor) -> Tensor:

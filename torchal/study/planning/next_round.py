@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchal.design import Grid, Points, exact_design
+from torchal.design.exact.spacing import spread
 from torchal.errors import DesignError, OffsetError, TooFewRunsError, UndefinedError
 from torchal.prose import counted
 from torchal.study.config.schema import Config
@@ -118,37 +119,11 @@ def _plan(
         )
     rows = optimal(space, n - len(controls), known)
     wanted = max(size + _SPARE_SETTINGS, int(_BLIND_SHARE * n) if stance.is_blind else 0)
-    spread = partial(_spread, space.cells(rows.device)[0][:, 0], _ruler(outlook))
-    rows = spread(rows, known, wanted, moves=n)
+    widened = partial(spread, _ruler(outlook), space.cells(rows.device)[0][:, 0])
+    rows, _ = widened(rows, known, wanted, n)
     # Old runs are soon outnumbered, so each round also keeps a little breadth of its own.
-    rows = spread(rows, lab.informative(controls), size + 1, moves=int(_BREADTH_SHARE * n))
+    rows, _ = widened(rows, lab.informative(controls), size + 1, int(_BREADTH_SHARE * n))
     return controls + lab.settings(rows)
-
-
-def _spread(
-    candidates: Tensor,
-    ruler: Callable[[Tensor], Tensor],
-    rows: Tensor,
-    known: Tensor,
-    wanted: int,
-    moves: int,
-) -> Tensor:
-    """Move repeated runs into the widest gaps, until there are `wanted` different settings.
-
-    `exact_design(distinct=)` would meet the count with near neighbours, which test no shape.
-    """
-    rows, spots = rows.clone(), ruler(candidates)
-    for _ in range(moves):
-        taken = ruler(torch.cat([rows, known])).round()
-        settings, which, counts = taken.unique(dim=0, return_inverse=True, return_counts=True)
-        repeats = counts[which[: len(rows)]]
-        if len(settings) >= wanted or repeats.max() < 2:
-            break
-        gaps = torch.cdist(spots, settings).amin(1)
-        if gaps.max() < 1:
-            break
-        rows[repeats.argmax()] = candidates[gaps.argmax()]
-    return rows
 
 
 def _ruler(outlook: Outlook) -> Callable[[Tensor], Tensor]:
