@@ -76,3 +76,16 @@ def test_sandwich_errors_keep_their_own_intervals():
     assert sum(limits(fit.intervals()["k"])) == pytest.approx(2 * float(fit.parameters["k"]))
     with pytest.raises(ValueError, match="no profile likelihood"):
         fit.intervals(method="profile")
+
+
+@pytest.mark.parametrize("seed", [29, 35, 65])
+def test_a_faint_effect_that_is_fitted_as_a_step_need_not_be_steep(seed):
+    dose = np.repeat([0, *100 / 3.0 ** np.arange(7)], 2)
+    y = np.random.default_rng([1, seed]).normal(90 + 10 / (1 + dose / 10), 4)
+    fit = tal.fit(tal.Model(tal.FourParameterLogistic(), tal.Gaussian()), dose, y)
+    gentle = min(
+        np.polyfit(1 / (1 + (dose / midpoint) ** 3), y, 1, full=True)[1][0]
+        for midpoint in np.geomspace(0.1, 100, 200)
+    )
+    assert (gentle - fit.deviance) / fit.sd**2 < scipy.stats.f.ppf(0.95, 1, 12)
+    assert fit.derive("slope").low < 3

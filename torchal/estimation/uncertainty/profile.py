@@ -152,6 +152,7 @@ class _Search:
     def _advance(self, rows: Tensor) -> Tensor:
         """Take one step at these ends, and return those that need more."""
         before, goal = self.inside.select(rows), self.goals[rows]
+        self._mend_starts(rows[~self.is_regular[rows]])
         here, tension, sound = self._settled(rows, before.theta)
         below = here.height < 1  # which an unfinished search shows too, but not the opposite
         self.inside.take(rows, below & (here.distance > before.distance), here)
@@ -188,12 +189,36 @@ class _Search:
         ended = close | stuck | (high - low < 1e-3 * low) | (low >= self.farthest[rows])
         return rows[~ended & (self.failures[rows] <= _MOST_FAILURES)]
 
+    def _mend_starts(self, rows: Tensor) -> None:
+        """Start no higher than where the quantity alone is moved to its goal, from inside.
+
+        A search that begins with a taut spring may fling what the data hardly see onto a plateau,
+        which would pass for the limit.
+        """
+        if len(rows) == 0:
+            return
+        theta, (spring, pulls) = self.inside.theta[rows], self._spring(rows)
+        units = theta.abs().where(theta != 0, 1.0)
+        slopes = self.targets(theta, self.which[rows])[1] * units
+        gaps = self.sides[rows] * (pulls - self.inside.distance[rows])
+        moves = slopes * (gaps / slopes.square().sum(1))[:, None]
+        moved = self._within(
+            theta, (theta * moves.exp()).where(self.model.positive, theta + units * moves)
+        )
+        own = torch.arange(len(rows), device=rows.device)
+        new, old = spring(torch.cat([moved, self.starts[rows]]), own.repeat(2), False)[0].chunk(2)
+        self.starts[rows] = moved.where((new < old)[:, None], self.starts[rows])
+
+    def _spring(self, rows: Tensor) -> tuple["_Spring", Tensor]:
+        """With the distances at which it is anchored."""
+        stiffness = 2 * _STIFFNESS * self.rises[rows] / self.goals[rows].square()
+        pulls = self.goals[rows] + self.tensions[rows] / stiffness
+        return _Spring(self, rows, self.centres[rows] + self.sides[rows] * pulls, stiffness), pulls
+
     def _settled(self, rows: Tensor, safe: Tensor) -> tuple[_Points, Tensor, Tensor]:
         """Where each spring comes to rest, its tension, and whether the search for that ended."""
-        sides, rises, goals = self.sides[rows], self.rises[rows], self.goals[rows]
-        stiffness = 2 * _STIFFNESS * rises / goals.square()
-        pulls = goals + self.tensions[rows] / stiffness
-        spring = _Spring(self, rows, self.centres[rows] + sides * pulls, stiffness)
+        spring, pulls = self._spring(rows)
+        sides, rises, stiffness = self.sides[rows], self.rises[rows], spring.stiffness
         box = self.model.limits if self.model.is_bounded else None
         found = _SOLVER.minimize(spring, self.starts[rows], box=box)
         if (found.status == Status.NOT_FINITE).any():
