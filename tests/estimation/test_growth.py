@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy
 
 import torchal as tal
 
@@ -56,6 +57,38 @@ def test_one_wild_reading_is_still_an_outlier():
     y[-1] = 0
     assert fit_rates(y).outliers() == [59]
     assert "clearly grows" not in fit_rates(y).summary()
+
+
+def decay(seed, power):
+    time = np.repeat([0.5, 1, 2, 4, 6, 8, 12, 24], 2)
+    y = 10 * np.exp(-0.3 * time) * np.random.default_rng([0, seed]).lognormal(0, 0.15, 16)
+    module = tal.Formula("y ~ a*exp(-k*time)", {"a": 10, "k": 0.3})
+    return tal.fit(tal.Model(module, tal.Gaussian(power=power)), time, y)
+
+
+def test_two_faint_readings_that_agree_by_chance_do_not_take_over():
+    _, _, low, high = decay(7, "choose").derive("k")
+    assert low < 0.3 < high
+
+
+def test_an_estimated_power_costs_satterthwaites_freedom():
+    fit = decay(0, "auto")
+    time, mean = fit.x[:, 0].numpy(), fit.predict(fit.x).numpy()
+    power = fit.model.likelihood.power
+
+    def factors(power):
+        return np.stack([mean, -time * mean], 1) / mean[:, None] ** power
+
+    def log_variance(power):
+        return np.log(np.linalg.inv(factors(power).T @ factors(power))[1, 1])
+
+    slopes = np.array([1, (log_variance(power + 1e-5) - log_variance(power)) / 1e-5])
+    spare = 1 - np.diag(factors(power) @ np.linalg.pinv(factors(power)))
+    terms = np.stack([mean**0, 2 * np.log(mean)])
+    freedom = 2 / (slopes @ np.linalg.solve(terms * spare @ terms.T / 2, slopes))
+    estimate, error, _, high = map(float, fit.derive("k", method="wald"))
+    assert freedom < fit.freedom / 2
+    assert (high - estimate) / error == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-3)
 
 
 def test_a_few_rows_choose_no_noise():

@@ -74,10 +74,13 @@ class Scatter(NamedTuple):
         return self._best((0, 3), _FLOORS, zooms=5)
 
     def chosen(self, floor: float, zooms: int = 3) -> Growth:
-        """The likelier of two shapes with one parameter each: a power, or a floor at power 1."""
+        """The likelier of two shapes with one parameter each: a power, or a floor at power 1.
+
+        A power above 1 is mostly chance, and would let a few faint readings take over the fit.
+        """
         shapes = [] if floor else [self._best((1, 1), _FLOORS, zooms=zooms)]
         if floor or self.is_one_signed:
-            shapes.append(self._best((0, 1.25), None, floor, zooms=zooms))
+            shapes.append(self._best((0, 1), None, floor, zooms=zooms))
         return max(shapes, key=lambda shape: shape.gain)
 
     def without_the_wildest(self, theta: Tensor) -> "Scatter":
@@ -151,8 +154,28 @@ def with_growth(constant: "Fit", stated: Likelihood) -> "Fit":
     found_power, found_floor = fit._model.likelihood.growth
     fit = copy(fit)
     fit._growth_was_sought = True
-    fit._growth_parameters = (found_power not in (0, 1)) + (found_floor not in (0, floor))
+    estimated = [found_power not in (0, 1), found_floor not in (0, floor)]
+    fit._growth_parameters = sum(estimated)
+    if any(estimated) and (slopes := _covariance_slopes(fit, estimated)) is not None:
+        fit._uncertainty = copy(fit._uncertainty)
+        fit._uncertainty.covariance = replace(fit._uncertainty.covariance, growth_slopes=slopes)
     return fit
+
+
+def _covariance_slopes(fit: "Fit", estimated: list[bool]) -> Tensor | None:
+    """For one error in the power or in the log floor, unless so many rows leave them no doubt."""
+    model, data = fit._model, fit._data.filled()
+    plan, (power, floor) = FitPlan.of(model, data), model.likelihood.growth
+    if plan.rows > plan.scatter_rows or (leverage := fit._leverage()) is None:
+        return None
+    squares = fit._best.outputs(model, data.x)[0].square() + floor**2
+    # The derivatives of each response's log variance, less the part that its sd takes up.
+    terms = torch.stack([squares.log(), 2 * float(power) * floor**2 / squares], 2)[..., estimated]
+    spare = ((1 - leverage).clamp(min=0) * data.measured)[0, ..., None]
+    terms = (terms - (spare * terms).sum(0) / spare.sum(0)).nan_to_num(0, 0, 0)
+    basis = Information.of((terms * (spare / 2).sqrt()).flatten(0, 1)[None]).basis[0]
+    influences = fit._influences()
+    return torch.einsum("mv,mp,mr->vpr", terms.flatten(0, 1) @ basis, influences, influences)
 
 
 def growth_remarks(fit: "Fit") -> Iterator[str]:

@@ -152,6 +152,16 @@ class Fit(Inference):
         whitener = self._uncertainty.covariance.information.basis
         return leverages(self._model, self._data, self._best, whitener)
 
+    def _influences(self) -> Tensor:
+        """How far one sd of noise in each response moves the estimates, (n c, P)."""
+        model, best = self._model, self._best
+        data, basis = (
+            best.weighed(model, self._data),
+            self._uncertainty.covariance.information.basis,
+        )
+        factors = data.factors(model.likelihood, *model.jacobian(best.theta, data.x))
+        return (factors.flatten(1, 2) @ basis @ basis.mT)[0] * best.dispersion.sqrt()
+
     @property
     def _noise_parameters(self) -> int:
         sds = self._model.output_count if differs_by_output(self._model) else 1

@@ -142,6 +142,9 @@ class MixedFit(GroupedFit):
     def _leverage(self) -> Tensor:
         return self._linear.leverages.view_as(self._data.y)
 
+    def _influences(self) -> Tensor:
+        return self._linear.influences
+
     @property
     def _spent_on_groups(self) -> int:
         return max(round(float(self._linear.leverages.sum())) - self._rank, 0)

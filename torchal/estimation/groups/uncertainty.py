@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import scipy
 import torch
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.uncertainty.covariance import Covariance
 from torchal.estimation.uncertainty.delta_method import Evaluate, Uncertainty
 from torchal.estimation.uncertainty.intervals import Interval, wald
-from torchal.estimation.uncertainty.levels import critical_value
+from torchal.estimation.uncertainty.levels import critical_value, critical_values
 from torchal.numerics.streams import Streams
 
 _HALVINGS = 24
@@ -38,9 +37,9 @@ class MixedCovariance(Covariance):
         doubt = torch.einsum("qp,vpr,qr->qv", rows, self.slopes, rows).square().sum(1)
         freedom = (2 * variances.square() / doubt).nan_to_num(1e9, 1e9).clamp(0.1, 1e9)
         normal = critical_value(level, torch.inf)
-        reach = -scipy.special.stdtrit(freedom.cpu().numpy(), (1 - level) / 2)
+        reach = critical_values(level, self.with_growth(freedom, gradients))
         widening = self._half_width(rows, level) / (normal * variances.sqrt())
-        reach = torch.from_numpy(reach).to(rows) * widening.nan_to_num(1, 1)
+        reach = reach * widening.nan_to_num(1, 1)
         return reach.where(freedom > 0.1, torch.inf)  # the groups cannot show their own variance
 
     def _half_width(self, rows: Tensor, level: float) -> Tensor:

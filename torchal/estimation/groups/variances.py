@@ -55,7 +55,10 @@ class LinearMixed:
         self.information = Information.from_root(gram_root(factors, prior[None]))
         basis, count = self.information.basis[0], len(marginal.groups)
         self.own_leverages = marginal.own_leverages(local)
-        self.leverages = (factors[:, :count] @ basis).square().sum(2) + self.own_leverages
+        whitened = factors[:, :count] @ basis
+        self.influences = whitened[0] @ basis.T
+        """How far one sd of noise in each response moves theta, (m, P)."""
+        self.leverages = whitened.square().sum(2) + self.own_leverages
         """Each response's, (1, m), through theta and the effects together."""
 
         fixed, self.grams = local.fixed @ basis, local.grams[0]

@@ -10,7 +10,7 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import MAX_PARAMETERS, FitPlan
 from torchal.estimation.tiles import fitted_outputs, information_root, linearised, new_roots
-from torchal.estimation.uncertainty.levels import critical_value
+from torchal.estimation.uncertainty.levels import critical_value, critical_values
 from torchal.models.derivatives.backends import transposed_product
 from torchal.models.model import BoundModel
 from torchal.numerics.information import Information
@@ -31,11 +31,28 @@ class Covariance:
     """Of Student's t, (R,); infinite where the noise is known."""
     widening: float = 1.0
     """What intervals multiply the errors by, where those rest on the likeliest sd."""
+    growth_slopes: Tensor | None = None
+    """The covariance's changes, (v, P, P), for one error in each of v parameters of the noise's
+    growth, if one fit's data chose that."""
 
     def reach(self, gradients: Tensor, level: float) -> Tensor:
         """How many errors, (q,), reach either end of one fit's intervals; `gradients` is (q, P)."""
+        if self.growth_slopes is not None:
+            return self.widening * critical_values(level, self.with_growth(self.freedom, gradients))
         reach = self.widening * critical_value(level, float(self.freedom))
         return gradients.new_full((len(gradients),), reach)
+
+    def with_growth(self, freedom: Tensor, gradients: Tensor) -> Tensor:
+        """By Satterthwaite, what is left of `freedom`, (q,), where the growth is estimated too.
+
+        A quantity that rests on the faintest readings has only those few to show its noise.
+        """
+        if self.growth_slopes is None:
+            return freedom
+        changes = torch.einsum("qp,vpr,qr->qv", gradients, self.growth_slopes, gradients)
+        shares = changes / (gradients @ self.root[0]).square().sum(1, keepdim=True)
+        left = 1 / (1 / freedom + shares.nan_to_num(0, 0, 0).square().sum(1) / 2)
+        return left.maximum(freedom.clamp(max=1))
 
     def stderr(self, gradients: Tensor) -> Tensor:
         """Errors, (R, q), of quantities with `gradients`, (R, q, P); infinite if undetermined."""

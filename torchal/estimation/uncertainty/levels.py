@@ -4,6 +4,7 @@ import math
 import numbers
 
 import scipy
+from torch import Tensor
 
 
 def require_level(level: object) -> float:
@@ -18,3 +19,9 @@ def critical_value(level: float, freedom: float) -> float:
     if freedom == math.inf:
         return -float(scipy.special.ndtri(tail))
     return -float(scipy.special.stdtrit(max(freedom, 0.1), tail))
+
+
+def critical_values(level: float, freedom: Tensor) -> Tensor:
+    """The same for each of many degrees of `freedom`."""
+    tail = (1 - require_level(level)) / 2
+    return -freedom.new_tensor(scipy.special.stdtrit(freedom.clamp(0.1, 1e9).cpu().numpy(), tail))
