@@ -24,11 +24,14 @@ def test_a_control_with_no_deaths_changes_nothing(link):
 
 
 @pytest.mark.parametrize(
-    ("link", "chance"), [("logit", scipy.special.expit), ("probit", scipy.special.ndtr)]
+    ("link", "chance", "dead"),
+    [
+        ("logit", scipy.special.expit, [2, 4, 7, 13, 19]),
+        ("probit", scipy.special.ndtr, [2, 4, 7, 13, 19]),
+        ("logit", scipy.special.expit, [0, 3, 3, 13, 20]),  # only the lowest dose shows it
+    ],
 )
-def test_deaths_among_controls_give_abbotts_formula(link, chance):
-    dead = np.array([2, 4, 7, 13, 19])
-
+def test_deaths_without_treatment_give_abbotts_formula(link, chance, dead):
     def loss(p):
         treated = np.append(0, chance(p[0] * np.log(DOSE[1:] / p[1])))
         return -scipy.stats.binom.logpmf(dead, 20, p[2] + (1 - p[2]) * treated).sum()
@@ -49,4 +52,6 @@ def test_selenium_agrees_with_drc(lab):
 def test_a_formula_that_is_linear_in_its_parameters_takes_controls_too():
     module, dead = tal.Formula("dead ~ a + b*log(dose)", {"a": 0, "b": 1}), [2, 4, 7, 13, 19]
     line = tal.fit(tal.Model(module, tal.Binomial()), DOSE, dead, trials=20)
-    assert line.aic == pytest.approx(tal.fit(quantal(), DOSE, dead, trials=20).aic)
+    curve = tal.fit(quantal(), DOSE, dead, trials=20)
+    assert line.aic == pytest.approx(curve.aic)
+    torch.testing.assert_close(line.intervals()["b"], curve.intervals()["slope"], rtol=1e-3, atol=0)

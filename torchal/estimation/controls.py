@@ -1,9 +1,12 @@
 """Untreated controls in a quantal assay, where a formula in log(dose) is minus infinity."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from torchal.estimation.observations import Observations
+from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.adapted import AdaptedModel
@@ -13,24 +16,27 @@ from torchal.numerics.optimiser.curvature import Limits
 
 BACKGROUND = "background"
 _NEGLIGIBLE = 1e-30
+_USUAL_BACKGROUND = 0.02
 
 
 class WithControls(AdaptedModel):
     """Abbott's formula: the chance is c + (1 - c) p, for the base's p and a background c.
 
-    If no control responded, c is 0 and no parameter. `guess` is their share that did.
+    `responded` is the share of the controls that did. With None, c is 0 and no parameter.
     """
 
-    def __init__(self, base: BoundModel, guess: float) -> None:
+    def __init__(self, base: BoundModel, responded: float | None) -> None:
+        self.responded = responded
         self._link_name, self._width = _link_of(base), len(base.start)
         start, limits, prior = base.unflatten(base.start), base.limits, base.prior_precision
-        if guess:
-            start[BACKGROUND] = base.start.new_tensor(min(guess, 0.9))
+        if responded is not None:
+            start[BACKGROUND] = base.start.new_tensor(min(responded or _USUAL_BACKGROUND, 0.9))
             pairs = zip(limits, (0.0, 1.0, True), strict=True)
             limits = Limits(*(torch.cat([field, field.new_tensor([end])]) for field, end in pairs))
             prior = torch.cat([prior, prior.new_zeros(1)])
         super().__init__(base, start, limits, prior)
-        self.is_bounded = base.is_bounded or bool(guess)
+        self.is_bounded = base.is_bounded or responded is not None
+        self.is_linear = base.is_linear and responded is None
 
     def at(self, theta: Tensor) -> Model:
         """The base, which gives the response to the dose alone."""
@@ -77,3 +83,19 @@ def with_controls(model: BoundModel, data: Observations) -> BoundModel:
     tries = data.scaled(untreated.to(data.y))
     responded = (tries * data.y.nan_to_num(0)).sum() / (tries.sum() * trials)
     return WithControls(model, float(responded.nan_to_num(0)))
+
+
+def searched_with_controls(
+    model: BoundModel, data: Observations, search: Callable[[BoundModel], Estimate]
+) -> tuple[BoundModel, Estimate]:
+    """The best fit and its model, which is without the background if that is likeliest at 0.
+
+    A few controls that were all spared do not settle it: the lowest doses may show one.
+    """
+    if isinstance(model, WithControls) and model.responded == 0:
+        plain = WithControls(model.base, None)
+        best = search(plain)
+        means = model.likelihood.mean(best.outputs(plain, data.x)).clamp(min=_NEGLIGIBLE)
+        if not data.scaled(data.y / means - 1).nansum() > 0:  # the likelihood's slope in it
+            return plain, best
+    return model, search(model)

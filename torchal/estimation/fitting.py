@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torchal.estimation.controls import with_controls
+from torchal.estimation.controls import searched_with_controls, with_controls
 from torchal.estimation.diagnostics.convergence import overflows, require_differentiable
 from torchal.estimation.diagnostics.verdict import require_begun
 from torchal.estimation.fitter import Fitter, checked_fit, makes_ensemble
@@ -108,13 +108,15 @@ def quiet_fit(
     bound = with_controls(bound, data)
     _require_groups(model, bound, data, groups)
 
-    grouped = (
-        None if groups is None else in_groups(bound, data, groups, model.separate, model.random)
+    bound, best = searched_with_controls(
+        bound,
+        data,
+        lambda own: _searched(own, data, restarts, seed, max_iterations, preconditioned),
     )
-    best = _searched(bound, data, restarts, seed, max_iterations, preconditioned)
-    if grouped is None:
+    if groups is None:
         result = checked_fit(bound, data, best if best.ridge.any() else refined(bound, data, best))
     else:
+        grouped = in_groups(bound, data, groups, model.separate, model.random)
         require_begun(bound, data, best)
         result = grouped_fit(*grouped, best, read_random(model.random))
     return with_growth(result, stated)

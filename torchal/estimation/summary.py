@@ -97,7 +97,7 @@ def _verdicts(fit: "Fit") -> Iterator[str]:
     if BACKGROUND in fit.parameters and BACKGROUND not in dict(
         fit._model.module.named_parameters()
     ):
-        yield f"Some untreated controls responded; {BACKGROUND} is that chance (Abbott's formula)."
+        yield f"Some respond without treatment; {BACKGROUND} is that chance (Abbott's formula)."
     if fit.sandwich:
         yield "The errors are sandwich estimates (HC3)."
 

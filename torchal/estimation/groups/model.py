@@ -1,7 +1,6 @@
 """A model in which each group of rows has parameters of its own."""
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -53,6 +52,7 @@ class GroupedModel(AdaptedModel):
         self.random = source.new_tensor(entry_indices(base, random, "random"))
         """The base's entries that vary at random, (q,)."""
         self.effects = self.start.new_zeros(1, len(labels), len(self.random))
+        self.is_linear = base.is_linear and not (self.is_bounded and len(self.random))
 
     def with_effects(self, effects: Tensor) -> Self:
         """This model, with each group at these `effects`, (R or 1, G, q)."""
@@ -123,10 +123,6 @@ class GroupedModel(AdaptedModel):
                 3, places, jacobian
             )
         return outputs, jacobian, effects
-
-    @cached_property
-    def is_linear(self) -> bool:
-        return self.base.is_linear and not (self.is_bounded and len(self.random))
 
     def _shifted(self, theta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each group's parameters, and their derivatives in the typical ones and in the effects."""
