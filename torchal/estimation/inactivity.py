@@ -10,8 +10,6 @@ from torchal.models.modules.formula import Formula
 
 _NO_BETTER = 5
 """A curve of four parameters beats a flat line's AIC by this much in 1% of flat data sets."""
-_CLEAR = 4
-"""In sds of the noise: an effect that could not have been missed."""
 
 
 def is_inactive(fit: Fit, expected: Tensor | None) -> bool:
@@ -26,7 +24,10 @@ def is_inactive(fit: Fit, expected: Tensor | None) -> bool:
     else:
         gaps = (mean - expected).abs()
         is_untreated, effect = has_control or gaps[0] < gaps[1], expected[1] - expected[0]
-    if not (is_untreated and _CLEAR * noise < effect.abs()):
+    # The highest dose must rule out half of that effect, or a weak compound would pass for none.
+    top = fit.y[fit.x.flatten() == fit.x.max()]
+    most = (top.mean() - mean).abs() + 2 * noise / len(top) ** 0.5
+    if not (is_untreated and most < effect.abs() / 2):
         return False
     return not noise > 0 or _flat(fit).aic < fit.aic + _NO_BETTER
 

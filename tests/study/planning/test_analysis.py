@@ -14,12 +14,12 @@ from torchal.study import Study
 DOSES = np.array([0, 0, *100 / 2.0 ** np.arange(14)])
 
 
-def level(folder, *rounds, sd=None):
-    """Rounds whose runs all measure one number, with noise of sd 1."""
+def level(folder, *rounds, sd=None, noise=1):
+    """Rounds whose runs all measure one number."""
     study = Study.create(
         folder / "level",
         model={"formula": "y ~ a*x"},
-        likelihood={"sd": 1, "sd_is_known": True},
+        likelihood={"sd": noise, "sd_is_known": True},
         parameters={"a": 1},
         settings={"x": [1]},
         round={"sd": sd, "runs": 4},
@@ -68,6 +68,13 @@ def test_status_says_when_more_days_and_not_more_runs_are_needed(tmp_path):
     assert "more days, not more runs" in str(status)
     status = level(tmp_path / "steady", 10, sd=0.1).status()
     assert (status.rounds_needed, status.runs_needed) == (None, 5)
+
+
+def test_status_says_when_larger_rounds_would_save_most_of_the_days(tmp_path):
+    # (0.36 + 9/4)/R is under (0.7/1.96)^2 from R = 20.5, and 0.36/R alone from R = 2.8.
+    status = level(tmp_path, 10, sd=0.6, noise=3).status()
+    assert (status.rounds_needed, status.fewest_rounds) == (20, 2)
+    assert "more runs, over at least 2 more rounds" in str(status)
 
 
 def test_days_that_differ_widen_the_interval_to_about_nlmes(tmp_path, reference_data):
@@ -187,11 +194,12 @@ def test_a_model_that_the_data_reject_does_not_meet_its_goal(tmp_path):
         (DOSES, 1e6, 5, True),
         (DOSES, np.inf, 0, True),
         (DOSES, 100, 5, False),
+        (DOSES, 100, 15, False),
         (DOSES[DOSES < 50], 1e6, 5, False),
         (DOSES[2:], 1e-7, 5, False),
         (DOSES, 1e6, 60, False),
     ],
-    ids=["flat", "constant", "weak", "top dose untried", "every dose kills", "drowned in noise"],
+    ids=["flat", "constant", "weak", "noisy", "top untried", "every dose kills", "drowned"],
 )
 def test_only_a_compound_that_shows_no_effect_is_called_inactive(
     tmp_path, doses, ic50, sd, is_inactive

@@ -20,6 +20,8 @@ class Need(NamedTuple):
     """Infinite if the most that are allowed would not do."""
     rounds: int | None = None
     """How many rounds of the usual size those are, if one round of any size would not do."""
+    fewest: int | None = None
+    """How few rounds would then do, however large."""
 
 
 class Runs(NamedTuple):
@@ -76,5 +78,8 @@ class Forecast:
         if not met.any():
             return Need(math.inf)
         first = int(met.nonzero()[0])
-        one_would_do = (self.margins(Runs(roots[-1:], most, known.rounds + 1)) <= limits).all()
-        return Need(int(counts[first]), None if one_would_do else math.ceil(more[first]))
+        rounds = math.ceil(more[first])
+        fewer = counts[counts < rounds]
+        would_do = (self.margins(Runs(roots[-1:], most, known.rounds + fewer)) <= limits).all(1)
+        fewest = int(fewer[would_do][0]) if would_do.any() else rounds
+        return Need(int(counts[first]), *((rounds, fewest) if fewest > 1 else ()))

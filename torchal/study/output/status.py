@@ -61,6 +61,8 @@ class Status:
     """In a study of several, the status of each. It is those that have a `fit` and `progress`."""
     is_retired: bool = False
     """Whether it is a compound that is no longer measured."""
+    fewest_rounds: int | None = None
+    """How far larger rounds could bring `rounds_needed` down."""
 
     @property
     def tally(self) -> str:
@@ -146,12 +148,19 @@ class Status:
         if math.isinf(self.runs_needed):
             return f"It needs over {MAX_RUNS:,} more runs; widen the settings, or relax the goal."
         beyond = ", beyond those pending" if "pending" in self.counts else ""
+        runs = counted(int(self.runs_needed), "more run")
+        if (
+            self.rounds_needed
+            and self.fewest_rounds
+            and self.rounds_needed > 2 * self.fewest_rounds
+        ):
+            return f"It needs about {runs}, over at least {self.fewest_rounds} more rounds{beyond}."
         if self.rounds_needed:
             return (
                 f"It needs more days, not more runs in a day: about "
                 f"{counted(self.rounds_needed, 'more round')}{beyond}, or fewer if they agree."
             )
-        return f"It needs about {counted(int(self.runs_needed), 'more run')}{beyond}."
+        return f"It needs about {runs}{beyond}."
 
     def as_json(self) -> dict[str, Any]:
         """What `torchal status --json` prints."""
@@ -172,6 +181,7 @@ class Status:
             "goal_met": self.goal_met,
             "runs_needed": finite(self.runs_needed),
             "rounds_needed": self.rounds_needed,
+            "fewest_rounds": self.fewest_rounds,
             "inactive": self.is_inactive,
             "rejected": self.is_rejected,
             "progress": progress,
@@ -252,6 +262,7 @@ def _alone(outlook: Outlook, record: Record, is_retired: bool) -> Status:
         outliers=[] if fit is None else [fitted[place] for place in fit.outliers()],
         cautions=_cautions(outlook, record),
         rounds_needed=need and need.rounds,
+        fewest_rounds=need and need.fewest,
         by_round=outlook.by_round() if goal.is_set else {},
         is_rejected=outlook.rejection is not None,
         is_inactive=outlook.is_inactive,

@@ -116,7 +116,7 @@ class TableFit:
             for label, part in self.parts.items()
         ]
         ratios = [
-            "{} = {}, with a 95% interval of {}.".format(name, *interval_texts(*map(float, ends)))
+            "{} = {} (95% interval: {}).".format(name, *interval_texts(*map(float, ends)))
             for name, (estimate, _, *limits) in self.ratios.items()
             for ends in zip(*(each.flatten() for each in (estimate, *limits)), strict=True)
         ]
