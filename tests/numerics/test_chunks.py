@@ -44,6 +44,22 @@ def test_a_fit_goes_on_in_smaller_tiles(monkeypatch):
     assert refusals
 
 
+def test_many_fits_and_their_errors_go_on_in_smaller_tiles(monkeypatch):
+    x = torch.linspace(0, 3, 30, dtype=torch.float64)
+    model = tal.Model(tal.Formula("a*exp(-k*x)", {"a": 1, "k": 1}), tal.Gaussian())
+    y = 2 * (-x / 2).exp() + (torch.arange(1, 301)[:, None] * x).sin() / 10
+    expected, at = tal.fit_many(model, x, y, errors="sandwich").stderr, Program.at
+
+    def within_memory(program, theta, x):
+        if len(theta) * x.shape[1] > 8000:
+            raise torch.OutOfMemoryError
+        return at(program, theta, x)
+
+    monkeypatch.setattr(Program, "at", within_memory)
+    torch.testing.assert_close(tal.fit_many(model, x, y, errors="sandwich").stderr, expected)
+    assert tal.fit(model, x.repeat(300), y.flatten(), restarts=1).converged
+
+
 def test_risk_goes_on_in_smaller_chunks():
     def truth(x):
         if len(x) > 1500:

@@ -23,6 +23,7 @@ from torchal.models.arrays import (
 )
 from torchal.models.group_sd import read_random
 from torchal.models.model import BoundModel, Model
+from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.streams import Streams
 
 
@@ -122,6 +123,7 @@ def quiet_fit(
     return with_growth(result, stated)
 
 
+@halving_tiles
 def _searched(
     model: BoundModel,
     data: Observations,

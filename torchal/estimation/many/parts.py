@@ -21,6 +21,7 @@ from torchal.estimation.solve.noise import differs_by_output, known_noise
 from torchal.estimation.summary import Summary, laid_out
 from torchal.estimation.uncertainty.covariance import Covariance, covariance
 from torchal.models.model import BoundModel
+from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.optimiser.lbfgs import Status
 
 
@@ -97,6 +98,7 @@ class Batched(Part):
         return self._fits.status.tolist()
 
     @cached_property
+    @halving_tiles
     def _uncertainty(self) -> tuple[Covariance, Tensor]:
         found = covariance(self._model, self._data, self._fits)
         errors = found.of_parameters()
