@@ -44,16 +44,20 @@ def walkers(objective: Objective, starts: Tensor) -> Callable[[Tensor], Walker]:
 
     `objective` has a problem for each data set, and `starts` are (R, S, P).
     """
-    if code := generated(objective, starts, starts.shape[1]):
+    # For one data set a check takes as long as the search.
+    if code := generated(objective, starts, starts.shape[1], recheck=starts.shape[0] > 1):
         return code.walker
     return objective.walker
 
 
-def generated(objective: Objective, starts: Tensor, rivals: int) -> "Generated | None":
+def generated(
+    objective: Objective, starts: Tensor, rivals: int, *, recheck: bool = False
+) -> "Generated | None":
     """The objective as generated code, checked at `starts`, (R, S, P), if the job repays that.
 
     The job is a search of each data set from `rivals` starts. The choice rests on the job's size
     alone, and never on what is cached, so that a second call repeats every bit of the first.
+    Code that has passed before is spared the check, unless it is to `recheck`.
     """
     plan = FitPlan.of(objective.model, objective.data)
     repays = plan.repays_compiling(starts.shape[0] * rivals, _REPEATS.get())
@@ -65,9 +69,8 @@ def generated(objective: Objective, starts: Tensor, rivals: int) -> "Generated |
 
     with _if_possible():
         code = Generated(objective, program)
-        # For one data set a check takes as long as the search, so code that has passed is spared.
         engine = code.sums.terms.kernel.engine
-        if starts.shape[0] > 1 or engine not in _PASSED:
+        if recheck or engine not in _PASSED:
             _require(_agrees(code, starts))
             _PASSED.add(engine)
         return code

@@ -46,8 +46,11 @@ def layout(parameters: int, is_bounded: bool) -> Layout:
 
 
 def views(shapes: Layout, table: Tensor) -> dict[str, Tensor]:
-    parts = table.split([math.prod(shape) for shape in shapes.values()])
-    return {name: part.view(*shapes[name], -1) for name, part in zip(shapes, parts, strict=True)}
+    parts = table.split_with_sizes([math.prod(shape) for shape in shapes.values()])
+    return {
+        name: part if len(shape) == 1 else part.view(*shape, -1)
+        for (name, shape), part in zip(shapes.items(), parts, strict=True)
+    }
 
 
 def state_of(fields: dict[str, Tensor]) -> State:

@@ -55,8 +55,11 @@ class Sums:
 
 def padded(values: Tensor) -> Tensor:
     """Contiguous, with the last axis's last entry repeated up to a whole number of vectors."""
-    if missing := -values.shape[-1] % LANES:
-        values = torch.cat([values, values[..., -1:].expand(*values.shape[:-1], missing)], -1)
+    *leading, count = values.shape
+    if count == 1:
+        values = values.expand(*leading, LANES)
+    elif missing := -count % LANES:
+        values = torch.cat([values, values[..., -1:].expand(*leading, missing)], -1)
     return values.contiguous()
 
 

@@ -3,7 +3,6 @@
 import warnings
 
 import torch
-from torch import Tensor
 
 from torchal.errors import ConvergenceWarning, OffsetError, UndefinedError
 from torchal.estimation.controls import with_controls
@@ -135,22 +134,17 @@ def _faults(sets: DataSets, found: list[Solved]) -> dict[int, ValueError]:
     for numbers, data, fits in reversed(found):
         stands = ~is_replaced[numbers]
         is_replaced[numbers] = True
-        for place in _places(stands & (fits.status == Status.NOT_FINITE)).tolist():
+        for place in (stands & (fits.status == Status.NOT_FINITE)).nonzero()[:, 0].tolist():
             number = int(numbers[place])
             try:
                 require_begun(model, sets.alone(number), fits.select(slice(place, place + 1)))
             except (UndefinedError, OffsetError) as error:
                 faults[number] = error
-        kept = _places(stands & (fits.status != Status.NOT_FINITE))
-        if len(kept):
-            for place, fault in offset_faults(model, data[kept], fits.select(kept)):
-                faults[int(numbers[kept[place]])] = fault
+        for place, fault in offset_faults(model, data, fits):
+            if stands[place]:
+                faults[int(numbers[place])] = fault
     return faults
 
 
 def _pooled(data: Observations) -> Observations:
     return Observations(*(field.flatten(0, 1)[None] for field in (data.x, data.y)))
-
-
-def _places(marks: Tensor) -> Tensor:
-    return marks.nonzero()[:, 0]

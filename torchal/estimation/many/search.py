@@ -16,8 +16,8 @@ from torchal.estimation.compiled.choice import repeated
 from torchal.estimation.diagnostics.doubts import responses, unexplained_share
 from torchal.estimation.diagnostics.residuals import is_exact
 from torchal.estimation.observations import Observations
-from torchal.estimation.solve.estimates import Estimate
-from torchal.estimation.solve.pipeline import estimate
+from torchal.estimation.solve.estimates import ADRIFT, Estimate
+from torchal.estimation.solve.pipeline import estimate, from_starts
 from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.solve.refinement import with_starting_signs
 from torchal.estimation.solve.starts import amplitudes_solved, starting_points
@@ -88,7 +88,8 @@ class Search:
             data, before = quick.data[sets], quick.fits.select(sets)
             with _as_large_as(len(quick.numbers), len(sets) * restarts):
                 again = self._from_restarts(data, restarts)
-            (new,) = torch.where(~(_converged(before) & self._beats(data, before, again)))
+            stays = _converged(before) & self._beats(data, before, again) & (again.status != ADRIFT)
+            (new,) = torch.where(~stays)
             if len(new):
                 yield Solved(quick.numbers[sets[new]], data[new], again.select(new))
 
@@ -132,7 +133,8 @@ class Search:
         model, starts = self.model.without_data_start(), theta.expand(len(data.y), -1)[:, None]
         solved = amplitudes_solved(model, data, starts) if rescaled else None
         solver = LBFGS(_NEAR_ENOUGH, self.max_iterations, damping=1e-5)
-        fits = estimate(model, data, starts if solved is None else solved, solver=solver)
+        # A fit that finds nothing leaves room for another, so the whole search will judge it.
+        fits = from_starts(model, data.filled(), starts if solved is None else solved, None, solver)
         return with_starting_signs(model, data, fits)
 
     def _beats(self, data: Observations, fits: Estimate, others: Estimate) -> Tensor:
@@ -172,12 +174,15 @@ def _order(theta: Tensor) -> Tensor:
 
 def _most_like(known: Tensor, y: Tensor) -> Tensor:
     """For each set's responses, the nearest `known` ones but its own: a trial must be fair."""
-    known, y = known.flatten(1).nan_to_num(), y.flatten(1).nan_to_num()
+    known = known.flatten(1).nan_to_num()
     centre = known.median(0).values
-    known, y = known - centre, y - centre
-    lengths = y.square().sum(1, keepdim=True)
-    distances = torch.addmm(known.square().sum(1), y, known.T, alpha=-2)
-    return distances.masked_fill_(distances <= (1e-9 - 1) * lengths, torch.inf).argmin(1)
+    known, nearest = known - centre, []
+    for part in y.flatten(1).split(max(tile_size(y.device) // max(known.shape), 1)):
+        part = part.nan_to_num().sub_(centre)
+        itself = (1e-9 - 1) * torch.linalg.vector_norm(part, dim=1, keepdim=True).square()
+        distances = torch.addmm(known.square().sum(1), part, known.T, alpha=-2)
+        nearest.append(distances.masked_fill_(distances <= itself, torch.inf).min(1).indices)
+    return torch.cat(nearest)
 
 
 def _stands_out(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:

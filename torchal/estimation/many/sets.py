@@ -175,8 +175,8 @@ class DataSets:
 
     def _sums(self, marks: Tensor) -> Tensor:
         """How many rows of each set are marked, (R,)."""
-        if not marks.any():
-            return torch.zeros_like(self._ends)
+        if (count := int(marks.count_nonzero())) in (0, len(marks)):
+            return self.table.lengths * bool(count)
         running = torch.cat([self._ends.new_zeros(1), marks.cumsum(0)])
         return running[self._ends] - running[self._ends - self.table.lengths]
 

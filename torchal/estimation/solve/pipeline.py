@@ -52,7 +52,7 @@ def estimate(
     """
     model.likelihood.check_settled()
     data = data.filled()
-    fits = _from_starts(model, data, starts, ridge, solver)
+    fits = from_starts(model, data, starts, ridge, solver)
     plan = FitPlan(model)
     if ridge is not None or model.is_linear or not plan.affords_fisher:
         return fits
@@ -83,7 +83,7 @@ def _searched_wider(
     data, failed = data[lost], fits.status[lost] == Status.NOT_FINITE
     free = found.idle[lost] | (failed | found.trivial[lost])[:, None]
     glance = replace(solver, max_iterations=min(solver.max_iterations, _GLANCE))
-    seen = _from_starts(
+    seen = from_starts(
         model, data, scouted_starts(model, data, fits.theta[lost], free), None, glance
     )
     judged = doubts(model, sample_rows(model, data), seen)
@@ -94,12 +94,13 @@ def _searched_wider(
     if len(kept) == 0:
         return fits
     starts = torch.cat([seen.theta[kept, None], seen.starts[kept]], dim=1)
-    return fits.replace(lost[kept], _from_starts(model, data[kept], starts, None, solver))
+    return fits.replace(lost[kept], from_starts(model, data[kept], starts, None, solver))
 
 
-def _from_starts(
+def from_starts(
     model: BoundModel, data: Observations, starts: Tensor, ridge: Tensor | None, solver: LBFGS
 ) -> Estimate:
+    """As `estimate`, for `filled` data, but a fit that finds nothing is taken at its word."""
     starts = with_data_start(model, data, starts)
     if model.is_linear and not traits_of(model).is_normal:
         starts = unsaturated(model, data, starts)

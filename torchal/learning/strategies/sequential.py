@@ -170,27 +170,27 @@ class Sequential(Strategy):
             early = self._picks(setting, x, first, fits)
             later = self._picks(setting, torch.cat([x, early], 1), count - first, fits)
             return torch.cat([early, later], 1)
-        rows = torch.cat([x, nodes.expand(len(x), *nodes.shape)], 1)
-        if fits is None:
-            theta, prior = model.start.expand(len(x), -1), model.prior_precision.expand(len(x), -1)
-            factors = model.factors(theta, rows)
-        else:
-            theta, prior = fits.theta, fits.prior_precision(model)
-            factors = fits.factors(model, rows)
+        theta = model.start.expand(len(x), -1) if fits is None else fits.theta
         objective = self._objective(setting, theta)
         if fits is not None and objective.target is not None:
             target = objective.target.expand(len(theta), -1, -1)
             objective = type(objective)(fits.in_coordinates(target))
-        known, candidates = factors.split([x.shape[1], len(nodes)], 1)
-        available = candidates.sum((2, 3)).isfinite()
-        picks = greedy(
-            candidates.nan_to_num(0, 0, 0),
-            objective,
-            count,
-            fixed=gram_root(known.flatten(1, 2), prior),
-            repeats=self.repeats,
-            available=available if self.repeats else available & _unused(nodes, x),
-        )
+        with torch.inference_mode():  # a single run spends its time in dispatch, and this cuts it
+            rows = torch.cat([x, nodes.expand(len(x), *nodes.shape)], 1)
+            if fits is None:
+                factors, prior = model.factors(theta, rows), model.prior_precision.expand_as(theta)
+            else:
+                factors, prior = fits.factors(model, rows), fits.prior_precision(model)
+            known, candidates = factors.split_with_sizes([x.shape[1], len(nodes)], 1)
+            available = candidates.sum((2, 3)).isfinite()
+            picks = greedy(
+                candidates.nan_to_num(0, 0, 0),
+                objective,
+                count,
+                fixed=gram_root(known.flatten(1, 2), prior),
+                repeats=self.repeats,
+                available=available if self.repeats else available & _unused(nodes, x),
+            )
         return nodes[picks.indices]
 
 
