@@ -109,6 +109,24 @@ def test_a_shared_setting_is_tested_against_its_rounds(tmp_path):
     assert float(errors["time"]) == pytest.approx(0.1 / 8, rel=0.2)
 
 
+def test_a_formulas_shared_setting_is_not_blamed_for_a_rate_that_shifts_by_day(tmp_path):
+    time, noise = np.array([0, 1, 2, 4, 8, 12.0]), np.random.default_rng(0)
+    study = Study.create(
+        tmp_path / "shelf",
+        model={"formula": "y ~ A*exp(-k*time*Q^((temp - 25)/10))"},
+        parameters={"A": 100, "k": 0.1, "Q": 2},
+        settings={"temp": [25, 35], "time": time},
+        round={"shared": "temp"},
+        goal={"aim": "Q within 30%"},
+    )
+    for temp, rate in [(25, 0.08), (35, 0.2), (25, 0.12), (35, 0.2)]:
+        y = noise.normal(100 * np.exp(-rate * time), 2)
+        study.add({"temp": [temp] * 6, "time": time, "y": y}, again=True)
+    status = study.status()
+    assert (status.is_rejected, status.goal_met) == (False, False)
+    assert status.progress[0].low < 0.2 / 0.12 < 0.2 / 0.08 < status.progress[0].high
+
+
 @pytest.mark.parametrize(
     ("words", "likelihood", "limit", "said"),
     [

@@ -52,13 +52,14 @@ class Variation:
             grouped = in_groups(model, pooled._data, rounds, (), random)
             return with_growth(grouped_fit(*grouped, pooled._best, random), stated)
 
-        fit = under(self._sds)
+        usual = self._with_whole_plots(pooled.x, rounds)
+        fit = under(usual)
         if not fit.group_sd or len(set(rounds)) < 2 or rejection(fit) is None:
             return fit
         marks = linear_parameters(self._model, rows[None], theta).tolist()
         heights = [name for name, place in self._places.items() if marks[place]]
-        sds = {**dict.fromkeys(heights), **self._sds}
-        if not len(self._sds) < len(sds) <= MOST_VARYING:
+        sds = {**dict.fromkeys(heights), **usual}
+        if not len(usual) < len(sds) <= MOST_VARYING:
             return fit
         wider = under(sds)
         return wider if wider.converged and rejection(wider) is None else fit
@@ -75,6 +76,20 @@ class Variation:
         beliefs = self._beliefs(self._sds, model.start, logs, rows, noise)
         sds = self._laid_out({name: each.sd for name, each in beliefs.items()})
         return sds * theta.abs().where(logs, 1.0)
+
+    def _with_whole_plots(
+        self, x: Tensor, rounds: Sequence[Hashable]
+    ) -> Mapping[str, float | None]:
+        """An input that changes only between rounds takes the blame for whatever else does.
+
+        A surface's intercept carries that. In a formula any entry may, unless the sds are stated.
+        """
+        is_open = set(self._sds.values()) == {None} and "Intercept" not in self._sds
+        if not is_open or len(self._places) > MOST_VARYING:
+            return self._sds
+        last = {name: row for row, name in enumerate(rounds)}
+        is_shared = (x == x[[last[name] for name in rounds]]).all(0) & (x != x[0]).any(0)
+        return dict.fromkeys(self._places) if is_shared.any() else self._sds
 
     def _scales(self, pooled: Fit) -> list[int]:
         """The relative entries of a curve that both the guess and the data show to be positive.
