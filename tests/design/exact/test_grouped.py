@@ -71,6 +71,32 @@ def test_two_blocks_of_a_factorial_confound_the_highest_interaction():
     assert plan.points.prod(1).view(2, 4).sum(1).abs().tolist() == [4, 4]
 
 
+@pytest.mark.parametrize(
+    ("factors", "sizes", "shared"),
+    [(12, [4] * 4, 0), (20, [6] * 4, 0), (8, [6, 6, 4], 0), (15, [4] * 4, 3)],
+)
+def test_screens_in_groups_are_orthogonal(factors, sizes, shared):
+    model = tal.Model(torch.nn.Linear(factors, 1), tal.Gaussian())
+    space = tal.Grid({f"f{i}": [10, 30] for i in range(factors)}).sampled()
+    plan = tal.exact_design(model, space, groups=sizes, shared=range(shared), effort=0.02)
+    coded = (plan.points - 20) / 10
+    assert torch.equal(coded.T @ coded, sum(sizes) * torch.eye(factors).double())
+    for size, group in zip(sizes, coded.split(sizes), strict=True):
+        assert group.sum(0).abs().tolist() == [size] * shared + [0] * (factors - shared)
+    assert 2 * factors > sum(sizes) or plan.aliasing.correlation == 0
+
+
+def test_groups_reach_settings_that_no_table_holds():
+    model = tal.Model(torch.nn.Linear(14, 1), tal.Gaussian(1.0))
+    space = tal.Grid({f"f{i}": [-1, 1] for i in range(14)})
+    plan = tal.exact_design(model, space, n=18, groups=3, shared=[0], effort=0.3)
+    terms = np.column_stack([np.ones(18), plan.points])
+    volume = np.linalg.det(covariance(terms, [1] * 18, plan.groups, 1))
+    # Hadamard's bound, for a level and a shared factor that are seen through groups of six.
+    assert (volume * (18 / 7) ** 2 * 18**13) ** (-1 / 15) > 0.87
+    assert not plan.points[:, 0].view(3, 6).diff().any()
+
+
 def test_groups_keep_to_a_constraint_and_to_listed_points():
     region = tal.Box([-1, -1], 1, constraint=lambda x: x.sum(1) - 0.6)
     rows = torch.tensor([[-1, -1], [-1, 0], [-1, 1], [1, -0.5], [1, -1], [0, 0.25]]).double()

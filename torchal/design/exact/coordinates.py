@@ -36,24 +36,11 @@ def coordinate_exchange(
     """The runs, (n, inputs)."""
     problem.candidates()
     terms, device = Terms.of(problem, RIDGE), problem.model.device
-    size, inputs = problem.theta.shape[1], len(region.low)
-    plan = _first_plan(region, n, generator)
-    products = len(terms.basis) * (1 if terms.target is None else 2)
-    step_cost = _STEP_OVERHEAD + 2 * inputs * size**2 * products
-    sweeps = math.ceil(effort * max(_WORK / (max(n, 100) * step_cost), inputs))
-    for sweep in range(sweeps):
-        heat = 1 - sweep / (sweeps * (1 - _COLD_SHARE))
-        reach = 0.25 * 0.03 ** (max(-heat, 0) * (1 - _COLD_SHARE) / _COLD_SHARE)
-        temperature = (_COOL + (_WARM - _COOL) * heat) * (heat > 2 / sweeps) / (n * size)
+    size, plan = problem.theta.shape[1], _first_plan(region, n, generator)
+    every = torch.arange(len(region.low), device="cpu")
+    for heat in cooling(terms, n, len(every), effort):
         # A run's alternatives depend on it alone, so a whole sweep's are evaluated together.
-        leaps = _leaps(region, plan, generator) if heat > 0 else plan[:, None][:, :0]
-        count = inputs // 8 if heat > 0 else 2 * inputs
-        nudges = _nudges(region, plan, count, reach, generator)
-        options = retract(region, plan[:, None], torch.cat([plan[:, None], leaps, nudges], 1))
-        noise = torch.zeros_like(options[..., 0])
-        drawn = generator.gumbel(size=(n, 1 + leaps.shape[1])) * temperature
-        noise[:] = torch.from_numpy(drawn[:, :1]) - 1e-11
-        noise[:, : drawn.shape[1]] = torch.from_numpy(drawn)
+        options, noise = alternatives(region, plan, every, heat, n * size, generator)
         held = terms.lift(problem.factors(plan.to(device)))
         swaps = Swaps(terms, terms.inverse_root(held, held.new_ones(1, n)), terms.basis)
         order = torch.from_numpy(generator.permutation(n))
@@ -66,6 +53,37 @@ def coordinate_exchange(
     return plan.to(device)
 
 
+def cooling(terms: Terms, n: int, inputs: int, effort: float) -> list[float]:
+    """Each sweep's heat, which falls from 1. Below 0, it says how finely runs are nudged."""
+    products = len(terms.basis) * (1 if terms.target is None else 2)
+    step_cost = _STEP_OVERHEAD + 2 * inputs * terms.basis.shape[-1] ** 2 * products
+    sweeps = math.ceil(effort * max(_WORK / (max(n, 100) * step_cost), inputs))
+    heats = [1 - sweep / (sweeps * (1 - _COLD_SHARE)) for sweep in range(sweeps)]
+    return [heat if heat > 2 / sweeps else min(heat * (1 / _COLD_SHARE - 1), 0) for heat in heats]
+
+
+def alternatives(
+    region: Grid,
+    plan: Tensor,
+    columns: Tensor,
+    heat: float,
+    size: int,
+    generator: np.random.Generator,
+) -> tuple[Tensor, Tensor]:
+    """Each row and then others, (n, J, inputs), that differ in one of the `columns`, and the noise
+    with which to choose among them in a plan of this `size`: its runs times its parameters.
+    """
+    leaps = _leaps(region, plan, columns, generator) if heat >= 0 else plan[:, None][:, :0]
+    count, reach = (
+        (len(columns) // 8, 0.25) if heat >= 0 else (2 * len(columns), 0.25 * 0.03**-heat)
+    )
+    nudges = _nudges(region, plan, columns, count, reach, generator)
+    options = retract(region, plan[:, None], torch.cat([plan[:, None], leaps, nudges], 1))
+    temperature = (_COOL + (_WARM - _COOL) * heat) * (heat > 0) / size
+    drawn = torch.from_numpy(generator.gumbel(size=(len(plan), 1 + leaps.shape[1])) * temperature)
+    return options, torch.cat([drawn, (drawn[:, :1] - 1e-11).expand(-1, count)], 1)
+
+
 def _first_plan(region: Grid, n: int, generator: np.random.Generator) -> Tensor:
     """Most settings are at an end, as in a good plan. The rest tell higher powers apart."""
     rows = torch.from_numpy(region.population().sample(generator, n))
@@ -75,10 +93,11 @@ def _first_plan(region: Grid, n: int, generator: np.random.Generator) -> Tensor:
     )
 
 
-def _leaps(region: Grid, plan: Tensor, generator: np.random.Generator) -> Tensor:
+def _leaps(region: Grid, plan: Tensor, columns: Tensor, generator: np.random.Generator) -> Tensor:
     """Rows, (n, J, inputs), in which one factor is at one of two other landmarks."""
-    changed = []
-    for column, values in enumerate(region.landmarks()):
+    changed, landmarks = [], region.landmarks()
+    for column in columns.tolist():
+        values = landmarks[column]
         place = (plan[:, column, None] == values).int().argmax(1, keepdim=True)
         offsets = torch.from_numpy(1 + generator.permutation(len(values) - 1)[:2])
         changed.append(plan[:, None].repeat(1, len(offsets), 1))
@@ -87,10 +106,15 @@ def _leaps(region: Grid, plan: Tensor, generator: np.random.Generator) -> Tensor
 
 
 def _nudges(
-    region: Grid, plan: Tensor, count: int, reach: float, generator: np.random.Generator
+    region: Grid,
+    plan: Tensor,
+    among: Tensor,
+    count: int,
+    reach: float,
+    generator: np.random.Generator,
 ) -> Tensor:
     """Rows, (n, count, inputs), in which one factor has moved by about `reach` of its range."""
-    columns = torch.from_numpy(generator.integers(plan.shape[1], size=(len(plan), count, 1)))
+    columns = among[torch.from_numpy(generator.integers(len(among), size=(len(plan), count, 1)))]
     steps = reach * torch.from_numpy(generator.normal(size=columns.shape))
     rows = plan[:, None].repeat(1, count, 1)
     return region.snap(rows.scatter_add_(2, columns, steps * (region.high - region.low)[columns]))

@@ -1,9 +1,11 @@
-"""Plans in blocks or whole plots, annealed side by side on a table of settings.
+"""Plans in blocks or whole plots, annealed on a table of settings, and then factor by factor.
 
 The table has a row for each setting of the shared factors, and a column for each of the others'.
 """
 
 import math
+from collections.abc import Iterator
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -11,15 +13,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchal.design.continuous.projection import retract
-from torchal.design.exact.exchange import RIDGE, Terms
-from torchal.design.exact.swaps import HOT, Swaps
-from torchal.design.groups import Groups, shift_factors
+from torchal.design.exact.coordinates import alternatives, cooling
+from torchal.design.exact.group_swaps import GroupSwaps
+from torchal.design.exact.orthogonal import array_on_ends
+from torchal.design.exact.swaps import HOT
+from torchal.design.groups import Groups
 from torchal.design.problem import Problem
 from torchal.design.spaces import Grid, Region
 from torchal.design.spaces.flat import Flat
 from torchal.design.weights.allocation import Optimum
-from torchal.design.weights.problem import inverse
-from torchal.numerics.linalg import identity_like
 from torchal.numerics.matching import first_rows, same_rows
 from torchal.numerics.quadrature import product
 from torchal.numerics.samplers import golden
@@ -40,20 +42,30 @@ def grouped_plan(
     effort: float,
 ) -> Tensor:
     """A row for each run, given which inputs are `shared`. The runs of a group are adjacent."""
-    table, allowed = _table(problem, optimum, shared)
-    plans = _Plans(problem, groups, table, allowed, generator)
-    sweeps, runs = math.ceil(effort * _SWEEPS), len(groups.labels)
+    judge, space = GroupSwaps(problem, groups), problem.space
+    table, allowed, is_cut = _table(problem, optimum, shared)
+    moves = isinstance(space, Grid) and space.flat is None and (is_cut or len(space.axes) > 0)
+    plans = _OnTable(judge, table, allowed, generator)
+    sweeps = math.ceil(effort * _SWEEPS / (4 if moves and is_cut else 1))
     for sweep in range(sweeps + 3):
-        heat = max(1 - sweep / sweeps, 0) * HOT / (runs * problem.theta.shape[1])
-        if len(table) > 1:
-            plans.move_groups(heat)
-        plans.move_runs(heat)
-    best = plans.loss(plans.information().sum(2)).argmin()
-    return table[plans.whole[best, groups.labels], plans.own[best]]
+        plans.sweep(max(1 - sweep / sweeps, 0) * HOT / judge.size)
+    best = judge.best(table[plans.whole[:, groups.labels], plans.own])
+    if isinstance(space, Grid) and moves:
+        # A table that lacks most settings gives only a start. Any other leaves only nudges to try.
+        heats = cooling(judge.terms, len(best), len(shared), effort / 2)
+        sweep_by = partial(_by_coordinates, judge, space, shared.cpu(), generator)
+        if is_cut:
+            annealed = reduce(sweep_by, [heat for heat in heats if heat >= 0], best.cpu())
+            best = judge.best(torch.stack([best, annealed.to(best.device)]))
+        best = reduce(sweep_by, [heat for heat in heats if heat < 0], best.cpu()).to(best.device)
+    array = array_on_ends(problem, groups.labels.bincount().tolist(), shared, generator)
+    return best if array is None else judge.best(torch.stack([array, best]))
 
 
-def _table(problem: Problem, optimum: Optimum, shared: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows, (W, J, inputs), and which are in the space. The optimum's own settings come first."""
+def _table(problem: Problem, optimum: Optimum, shared: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Rows, (W, J, inputs), which are in the space, and whether any settings found no room. The
+    optimum's own come first.
+    """
     space, rows = problem.space, optimum.grid.points
     is_region = isinstance(space, Region) and not space.is_listed
     # Ends and middles make most of a polynomial's plan, and a grid would crowd them out.
@@ -72,7 +84,8 @@ def _table(problem: Problem, optimum: Optimum, shared: Tensor) -> tuple[Tensor, 
     else:
         allowed = same_rows(table.flatten(0, 1), optimum.grid.points).view(table.shape[:2]) >= 0
     table = table.where(allowed.view(*allowed.shape, *[1] * (rows.ndim - 1)), heaviest[0])
-    return table[allowed.any(1)], allowed[allowed.any(1)]
+    is_cut = len(whole) > _SHARED_SETTINGS or len(own) > _OWN_SETTINGS
+    return table[allowed.any(1)], allowed[allowed.any(1)], is_cut
 
 
 def _drawn_in(region: Region, table: Tensor, whole: Tensor, shared: Tensor) -> Tensor:
@@ -83,87 +96,47 @@ def _drawn_in(region: Region, table: Tensor, whole: Tensor, shared: Tensor) -> T
     return retract(region, whole[:, None], table)
 
 
-class _Plans:
+class _OnTable:
     """B plans: each group's row of the table, `whole`, and each run's column, `own`."""
 
     def __init__(
-        self,
-        problem: Problem,
-        groups: Groups,
-        table: Tensor,
-        allowed: Tensor,
-        generator: np.random.Generator,
+        self, judge: GroupSwaps, table: Tensor, allowed: Tensor, generator: np.random.Generator
     ) -> None:
-        self._terms, self._generator = Terms.of(problem, RIDGE), generator
-        rows = table.flatten(0, 1)
-        factors = self._terms.lift(problem.factors(rows))[:, :, 0]
-        shifts = groups.sd * shift_factors(problem, rows)
-        shifts = shifts.repeat(len(factors) // len(shifts), 1)[..., None]
-        self._factors = torch.cat([factors, shifts], 2).unflatten(1, allowed.shape)
-        """(S, W, J, P + 1): the last column is the group's shift, in units of its sd."""
-        self._barred = torch.zeros_like(allowed, dtype=rows.dtype).masked_fill(~allowed, -math.inf)
-        ends = groups.labels.bincount().cumsum(0).tolist()
-        self._spans = list(map(slice, [0, *ends], ends))
+        self._judge, self._generator = judge, generator
+        self._factors = judge.factors(table, 2)
+        self._barred = torch.zeros_like(allowed, dtype=table.dtype).masked_fill(~allowed, -math.inf)
         chains = min(max(_STEP_NUMBERS // self._factors[:, 0].numel(), 4), _CHAINS)
-        self.whole = self._noise(chains, len(ends), len(table)).argmax(2)
-        self.own = self._any_allowed(self.whole[:, groups.labels])
+        self.whole = self._noise(chains, len(judge.spans), len(table)).argmax(2)
+        self.own = self._any_allowed(self.whole[:, judge.labels])
 
-    def information(self) -> Tensor:
-        """Each group's, (S, B, G, P, P)."""
-        each = zip(self.whole.T, self._spans, strict=True)
-        return torch.stack([self._of(whole[:, None], self.own[:, span]) for whole, span in each], 2)
+    def sweep(self, heat: float) -> None:
+        if len(self._barred) > 1:
+            self._move_groups(heat)
+        held = self._factors[:, self.whole[:, self._judge.labels], self.own]
+        chosen = self._judge.exchange_runs(held, self._offers(heat))
+        self.own = (chosen - 1).where(chosen > 0, self.own)
 
-    def loss(self, information: Tensor) -> Tensor:
-        """Of plans with this information, (S, N, P, P)."""
-        return self._terms.loss(self._terms.sizes(self._root(information))).nan_to_num(math.inf)
+    def _move_groups(self, heat: float) -> None:
+        """Each group may take other shared settings, and keeps its own where they allow."""
+        count, labels = len(self._barred), self._judge.labels
+        offsets = [
+            np.append(0, 1 + self._generator.permutation(count - 1)[:_TRIED]) for _ in self.whole.T
+        ]
+        whole = (self.whole[:, None] + self.whole.new_tensor(np.array(offsets).T)) % count
+        own = self.own[:, None].expand(-1, whole.shape[1], -1).clone()
+        if (is_barred := self._barred[whole[..., labels], own] < 0).any():
+            own[is_barred] = self._any_allowed(whole[..., labels][is_barred])
+        options = self._factors[:, whole[..., labels], own]
+        chosen = self._judge.exchange_groups(options, heat * self._noise(*whole.shape))[:, None]
+        self.whole = whole.gather(1, chosen)[:, 0]
+        self.own = own.gather(1, chosen[..., labels])[:, 0]
 
-    def move_groups(self, heat: float) -> None:
-        """Each group in turn takes other shared settings, and keeps its own where it may."""
-        parts, (chains, count) = self.information(), (len(self.own), len(self._barred))
-        total, each = parts.sum(2), torch.arange(chains, device=parts.device)
-        for group, span in enumerate(self._spans):
-            offsets = np.append(0, 1 + self._generator.permutation(count - 1)[:_TRIED])
-            whole = (self.whole[:, group, None] + each.new_tensor(offsets))[..., None] % count
-            own = self.own[:, None, span].expand(-1, len(offsets), -1)
-            if (is_barred := self._barred[whole, own] < 0).any():
-                own = self._any_allowed(whole.expand_as(own)).where(is_barred, own)
-            trials = (total - parts[:, :, group])[:, :, None] + self._of(whole, own)
-            losses = self.loss(trials.flatten(1, 2)).view(chains, -1)
-            best = (losses - heat * self._noise(*losses.shape)).argmin(1)
-            self.whole[:, group], self.own[:, span] = whole[each, best, 0], own[each, best]
-            total = trials[:, each, best]
-
-    def move_runs(self, heat: float) -> None:
-        root = self._root(self.information().sum(2))
-        swaps = Swaps(self._terms, root, identity_like(root).expand_as(root[:, 0]))
-        each = torch.arange(len(self.own), device=root.device)
-        for whole, span in zip(self.whole.T, self._spans, strict=True):
-            options, barred = self._factors[:, whole], self._barred[whole]
-            # The run that may leave comes first.
-            options, barred = pad(options, (0, 0, 1, 0)), pad(barred, (1, 0), value=-1e-12)
-            noise = barred + heat * self._noise(span.stop - span.start, *barred.shape)
-            held = self._factors[:, whole[:, None], self.own[:, span]]
-            sums = (held * held[..., -1:]).sum(2)
-            for run, run_noise in zip(range(span.start, span.stop), noise, strict=True):
-                options[:, :, 0] = leaving = options[:, each, 1 + self.own[:, run]]
-                sums -= leaving * leaving[..., -1:]
-                # What a run adds, given what the group's other runs say of the shift.
-                shift, known = options[..., -1:], 1 + sums[:, :, None, -1:]
-                news = options[..., :-1].addcmul(shift, sums[:, :, None, :-1] / -known)
-                best = swaps.exchange(news.mul_((1 + shift.square() / known).rsqrt_()), run_noise)
-                self.own[:, run] = (best - 1).where(best > 0, self.own[:, run])
-                sums += (entering := options[:, each, best]) * entering[..., -1:]
-
-    def _of(self, whole: Tensor, own: Tensor) -> Tensor:
-        """The information, (S, ..., P, P), of groups with these settings, (..., runs)."""
-        factors = self._factors[:, whole, own]
-        moments = factors.mT @ factors
-        overlap = moments[..., :-1, -1:]
-        return moments[..., :-1, :-1] - overlap * overlap.mT / (1 + moments[..., -1:, -1:])
-
-    def _root(self, information: Tensor) -> Tensor:
-        fixed = (self._terms.fixed.mT @ self._terms.fixed)[:, None]
-        return inverse(torch.linalg.cholesky_ex(information + fixed, upper=True).L)
+    def _offers(self, heat: float) -> Iterator[tuple[Tensor, Tensor]]:
+        for whole, span in zip(self.whole.T, self._judge.spans, strict=True):
+            options = pad(self._factors[:, whole], (0, 0, 1, 0))
+            barred = pad(self._barred[whole], (1, 0), value=1e-12)
+            for noise in barred + heat * self._noise(span.stop - span.start, *barred.shape):
+                yield options, noise
 
     def _any_allowed(self, whole: Tensor) -> Tensor:
         return (self._barred[whole] + self._noise(*whole.shape, self._barred.shape[1])).argmax(-1)
@@ -172,3 +145,31 @@ class _Plans:
         """With Gumbel noise, the best of some options is a draw from Boltzmann's distribution."""
         uniform = torch.from_numpy(self._generator.random(shape)).to(self._barred.device)
         return uniform.log_().neg_().log_().neg_()
+
+
+def _by_coordinates(
+    judge: GroupSwaps,
+    region: Grid,
+    shared: Tensor,
+    generator: np.random.Generator,
+    plan: Tensor,
+    heat: float,
+) -> Tensor:
+    """The `plan` after each group, and then each run, has had the chance to change one factor."""
+    labels, device = judge.labels.cpu(), judge.labels.device
+    offer = partial(alternatives, region, heat=heat, size=judge.size, generator=generator)
+    runs = torch.arange(len(plan), device="cpu")
+    if shared.any():
+        firsts, noise = offer(plan[[span.start for span in judge.spans]], torch.where(shared)[0])
+        options = firsts[labels].where(shared, plan[:, None])
+        noise.index_add_(0, labels, region.allows(options).to(noise).log())
+        factors = judge.factors(options.transpose(0, 1)[None].to(device), 3)
+        plan = options[
+            runs, judge.exchange_groups(factors, noise.T[None].to(device))[0].cpu()[labels]
+        ]
+    if shared.all():
+        return plan
+    options, noise = offer(plan, torch.where(~shared)[0])
+    factors = judge.factors(options.to(device), 2)
+    offers = zip(factors.split(1, 1), noise.to(device).split(1), strict=True)
+    return options[runs, judge.exchange_runs(factors[:, None, :, 0], offers)[0].cpu()]

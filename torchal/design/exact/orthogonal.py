@@ -24,20 +24,12 @@ def screen(
 
     For D, one or two runs past a multiple of four best repeat rows that are themselves orthogonal.
     """
-    space, shape, spare = problem.space, problem.model.row_shape, n % 4
-    if spare == 3 or len(shape) != 1 or shape[0] < max(2, problem.theta.shape[1] - 1):
+    space, spare = problem.space, n % 4
+    if spare == 3 or (rows := array_on_ends(problem, [n - spare], None, generator)) is None:
         return None
-    grid = problem.candidates()
-    low, high = grid.points.aminmax(dim=0)
-    varies = high > low
-    is_plain = problem.matrix.target is None and problem.theta.shape[1] == varies.sum() + 1
+    grid, signs = problem.candidates(), (2 * rows - sum(rows.aminmax(dim=0))).sign()
+    is_plain = problem.matrix.target is None and problem.theta.shape[1] == signs[0].abs().sum() + 1
     if spare and (problem.fixed.numel() or not is_plain):
-        return None
-    if (signs := orthogonal_array(n - spare, int(varies.sum()), generator)) is None:
-        return None
-    rows = low.repeat(len(signs), 1)
-    rows[:, varies] = high[varies].where(signs.to(low.device) > 0, low[varies])
-    if not space.nearest(rows).equal(rows):
         return None
     cells, runs = problem.cells(rows, strict=False), torch.full_like(rows[:, 0], n / len(rows))
     if (loss := problem.loss(cells, runs)) == math.inf:
@@ -55,22 +47,70 @@ def screen(
     return problem.cells(torch.cat([rows, rows[repeats]])), Optimum(grid, cells, proof, checked_on)
 
 
-def orthogonal_array(n: int, factors: int, generator: np.random.Generator) -> Tensor | None:
-    """Balanced, orthogonal columns of -1 and 1, (n, factors), if a construction is known.
+def array_on_ends(
+    problem: Problem, sizes: list[int], shared: Tensor | None, generator: np.random.Generator
+) -> Tensor | None:
+    """Rows for groups of these `sizes`, if the model may be first-order and the space has them."""
+    shape = problem.model.row_shape
+    if len(shape) != 1 or shape[0] < max(2, problem.theta.shape[1] - 1):
+        return None
+    low, high = problem.candidates().points.aminmax(dim=0)
+    varies = high > low
+    is_shared = (torch.zeros_like(varies) if shared is None else shared)[varies].cpu().numpy()
+    if (signs := orthogonal_array(sizes, is_shared, generator)) is None:
+        return None
+    rows = low.repeat(len(signs), 1)
+    rows[:, varies] = high[varies].where(signs.to(low.device) > 0, low[varies])
+    return rows if problem.space.nearest(rows).equal(rows) else None
+
+
+def orthogonal_array(
+    sizes: list[int], shared: np.ndarray, generator: np.random.Generator
+) -> Tensor | None:
+    """Orthogonal columns of -1 and 1, if a construction is known. Within each group, the `shared`
+    ones are constant, and the others balanced.
 
     Of those tried, it has the least aliasing with two-factor interactions, and the fewest repeats.
     """
-    if not 2 <= factors < n <= _MAX_RUNS or (whole := hadamard(n)) is None:
+    n, factors = sum(sizes), len(shared)
+    if not 2 <= factors < n <= _MAX_RUNS:
         return None
-    sources = [whole[:, 1:] * whole[:, :1]]
-    if 2 * factors <= n and (half := hadamard(n // 2)) is not None:
-        sources.append(np.vstack([half, -half]))  # a fold-over clears the main effects
-    arrays = [
-        torch.from_numpy(source[:, generator.permutation(source.shape[1])[:factors]])
-        for source in sources
-        for _ in range(_TRIES if factors < 32 else 1)
-    ]
-    return min(arrays, key=lambda a: (round(worst_correlation(a)[0], 9), -len(first_rows(a))))
+    arrays = []
+    for source in _sources(n, is_grouped=len(sizes) > 1):
+        source = source[:, source.sum(0) == 0]
+        sums = np.abs(np.add.reduceat(source, np.cumsum([0, *sizes[:-1]]))).sum(0)
+        pools = (shared, source[:, sums == n]), (~shared, source[:, sums == 0])
+        if any(pool.shape[1] < kind.sum() for kind, pool in pools):
+            continue
+        for _ in range(max(_TRIES // len(sizes), 1) if factors < 32 else 1):
+            array = np.empty((n, factors))
+            for kind, pool in pools:
+                array[:, kind] = pool[:, generator.permutation(pool.shape[1])[: kind.sum()]]
+            arrays.append(torch.from_numpy(array))
+    return min(
+        arrays, key=lambda a: (round(worst_correlation(a)[0], 9), -len(first_rows(a))), default=None
+    )
+
+
+def _sources(n: int, *, is_grouped: bool) -> list[np.ndarray]:
+    """Matrices with orthogonal columns. A fold-over clears the main effects of interactions."""
+
+    def products(size: int) -> list[np.ndarray]:
+        """With sorted rows, many of their columns are constant or balanced in adjacent runs."""
+        outer = [each for each in range(1, size if is_grouped else 2) if size % each == 0]
+        pairs = ((_sorted_hadamard(each), _sorted_hadamard(size // each)) for each in outer)
+        return [np.kron(a, b) for a, b in pairs if a is not None and b is not None]
+
+    mirror, halves = np.array([[1.0], [-1.0]]), [] if n % 2 else products(n // 2)
+    within = [np.kron(half, mirror) for half in halves[:1] if is_grouped]
+    return products(n) + [np.kron(mirror, half) for half in halves] + within
+
+
+def _sorted_hadamard(n: int) -> np.ndarray | None:
+    if (matrix := hadamard(n)) is None:
+        return None
+    matrix = matrix * matrix[:, :1]
+    return matrix[np.lexsort(matrix.T[::-1])]
 
 
 def hadamard(n: int) -> np.ndarray | None:
