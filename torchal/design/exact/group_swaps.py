@@ -34,8 +34,12 @@ class GroupSwaps:
 
     def best(self, plans: Tensor) -> Tensor:
         """The first of the `plans`, (B, n, ...), that none clearly beats."""
-        losses = self._loss(self._total(self.factors(plans, 2)))
+        losses = self.losses(self.factors(plans, 2))
         return plans[(losses <= losses.min() + 1e-9).int().argmax()]
+
+    def losses(self, factors: Tensor) -> Tensor:
+        """(B,), of plans with these factors, (S, B, n, P + 1)."""
+        return self._loss(self._total(factors))
 
     def exchange_groups(self, options: Tensor, noise: Tensor) -> Tensor:
         """Which of its `options`, (S, B, J, n, P + 1), each group in turn takes for its first.

@@ -24,7 +24,7 @@ from torchal.design.spaces.flat import Flat
 from torchal.design.weights.allocation import Optimum
 from torchal.numerics.matching import first_rows, same_rows
 from torchal.numerics.quadrature import product
-from torchal.numerics.samplers import golden
+from torchal.numerics.samplers import choose, golden
 
 _SHARED_SETTINGS, _OWN_SETTINGS = 81, 729
 _TRIED = 8
@@ -102,7 +102,7 @@ class _OnTable:
     def __init__(
         self, judge: GroupSwaps, table: Tensor, allowed: Tensor, generator: np.random.Generator
     ) -> None:
-        self._judge, self._generator = judge, generator
+        self._judge, self._generator, self._heat = judge, generator, math.inf
         self._factors = judge.factors(table, 2)
         self._barred = torch.zeros_like(allowed, dtype=table.dtype).masked_fill(~allowed, -math.inf)
         chains = min(max(_STEP_NUMBERS // self._factors[:, 0].numel(), 4), _CHAINS)
@@ -110,11 +110,23 @@ class _OnTable:
         self.own = self._any_allowed(self.whole[:, judge.labels])
 
     def sweep(self, heat: float) -> None:
+        if 0 < heat < self._heat < math.inf:
+            self._resample(1 / heat - 1 / self._heat)
+        self._heat = heat
         if len(self._barred) > 1:
             self._move_groups(heat)
-        held = self._factors[:, self.whole[:, self._judge.labels], self.own]
-        chosen = self._judge.exchange_runs(held, self._offers(heat))
+        chosen = self._judge.exchange_runs(self._held(), self._offers(heat))
         self.own = (chosen - 1).where(chosen > 0, self.own)
+
+    def _held(self) -> Tensor:
+        return self._factors[:, self.whole[:, self._judge.labels], self.own]
+
+    def _resample(self, chill: float) -> None:
+        """Population annealing: as they cool, good plans multiply and poor ones die out."""
+        weights = (-chill * self._judge.losses(self._held()).clamp(max=1e6)).softmax(0)
+        steps = (np.arange(len(weights)) + self._generator.random()) / len(weights)
+        kept = choose(weights, weights.new_tensor(steps))
+        self.whole, self.own = self.whole[kept], self.own[kept]
 
     def _move_groups(self, heat: float) -> None:
         """Each group may take other shared settings, and keeps its own where they allow."""
