@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchal.design.continuous.cloud import cloud_support, has_many_factors
+from torchal.design.continuous.cloud import MANY_FACTORS, cloud_support, has_many_factors
 from torchal.design.continuous.support import free_support, is_large
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.design import Design
@@ -154,8 +154,9 @@ def resources_of(
 
 def find_yardstick(problem: Problem, resources: Resources, tolerance: float) -> Optimum:
     """The optimum that a plan is held against. Where digits are dear, three are enough."""
-    is_continuous = isinstance(problem.space, Region) and not problem.space.is_listed
-    is_dear = has_many_factors(problem) or (is_continuous and is_large(problem))
+    space, is_dear = problem.space, has_many_factors(problem)
+    if isinstance(space, Region) and not space.is_listed:
+        is_dear |= is_large(problem) or len(space.low) >= MANY_FACTORS
     return find_optimum(problem, resources, 1e-3 if is_dear else tolerance)
 
 

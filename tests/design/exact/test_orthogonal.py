@@ -50,3 +50,14 @@ def test_redundancy_is_projected_out_once_however_a_plan_is_found():
     model = tal.Model(tal.Formula("a*b*x + c*y + 0*z", {"a": 1, "b": 1, "c": 1}), tal.Gaussian(1))
     plan = tal.exact_design(model, tal.Box([-1] * 3, 1), tal.AOptimal(), n=5, effort=0.05)
     assert plan.value == pytest.approx((1 / 2 + 1) / 0.96)
+
+
+@pytest.mark.parametrize(("n", "given"), [(20, 1), (19, 0)])
+def test_an_array_is_the_start_where_it_cannot_be_proved_best(n, given):
+    model = tal.Model(torch.nn.Linear(18, 1), tal.Gaussian())
+    space = tal.Grid({f"f{i}": [-1, 1] for i in range(18)}).sampled()
+    plan = tal.exact_design(model, space, n=n, given=np.zeros((given, 18)), effort=0.05)
+    coded = np.column_stack([np.ones(n), plan.points])
+    # The determinant of an array of 20 runs, with a centre point more or one run less.
+    known = 20.0**18 * (20 + given if n == 20 else 1)
+    assert np.linalg.det(coded.T @ coded + np.diag([given] + [0] * 18)) > 0.999 * known

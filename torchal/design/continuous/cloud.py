@@ -22,7 +22,7 @@ from torchal.design.weights.solver import best_of_blocks
 from torchal.numerics.matching import first_rows
 from torchal.numerics.samplers import choose, golden
 
-_FACTORS, _PARAMETERS = 9, 60
+MANY_FACTORS, _PARAMETERS = 9, 60
 _MOST_NUMBERS = 2**25
 """In a cloud's Fisher factors."""
 _GROWING_ROUNDS, _MAX_ROUNDS, _PATIENCE = 6, 60, 6
@@ -39,7 +39,7 @@ def has_many_factors(problem: Problem) -> bool:
     is_trace = isinstance(problem.matrix, TraceCriterion)
     is_whole = problem.matrix.target is None or (is_trace and problem.target.shape[1] >= size)
     is_short = space.is_listed and len(space.cells()[0]) <= _SHORT_LIST
-    return is_whole and len(space.low) >= _FACTORS and not is_short
+    return is_whole and len(space.low) >= MANY_FACTORS and not is_short
 
 
 def cloud_support(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchal.design.aliasing import worst_correlation
 from torchal.design.continuous.peaks import Bounds, explore, peaks_from, searched_from
-from torchal.design.problem import Cells, Problem
+from torchal.design.problem import Problem
 from torchal.design.spaces import Region
 from torchal.design.weights.allocation import Optimum, Resources, allocate
 from torchal.numerics.matching import first_rows
@@ -17,19 +17,25 @@ _MAX_RUNS = 256
 _TRIES = 32
 
 
-def screen(
-    problem: Problem, n: int, generator: np.random.Generator
-) -> tuple[Cells, Optimum] | None:
-    """An orthogonal array on the inputs' ends, if the space allows it and nothing is better.
+def screen(problem: Problem, n: int, generator: np.random.Generator) -> Tensor | None:
+    """`n` rows from the orthogonal array of the closest size, if there is one.
 
     For D, one or two runs past a multiple of four best repeat rows that are themselves orthogonal.
     """
-    space, spare = problem.space, n % 4
-    if spare == 3 or (rows := array_on_ends(problem, [n - spare], None, generator)) is None:
-        return None
-    grid, signs = problem.candidates(), (2 * rows - sum(rows.aminmax(dim=0))).sign()
-    is_plain = problem.matrix.target is None and problem.theta.shape[1] == signs[0].abs().sum() + 1
-    if spare and (problem.fixed.numel() or not is_plain):
+    spare = n % 4
+    if spare < 3 and (rows := array_on_ends(problem, [n - spare], None, generator)) is not None:
+        signs = (2 * rows - sum(rows.aminmax(dim=0))).sign()
+        return torch.cat([rows, rows[[0, int((signs @ signs[0] + 1).abs().argmin())][:spare]]])
+    larger = array_on_ends(problem, [n - spare + 4], None, generator) if spare else None
+    return None if larger is None else larger[:n]
+
+
+def proof_for(problem: Problem, plan: Tensor) -> Optimum | None:
+    """The approximate optimum, if it shows that no plan is better than this `screen`."""
+    space, grid, n = problem.space, problem.candidates(), len(plan)
+    rows, factors = plan[: n - n % 4], (plan != plan[0]).any(0).sum()
+    is_plain = problem.matrix.target is None and problem.theta.shape[1] == factors + 1
+    if n % 4 == 3 or (n % 4 and (problem.fixed.numel() or not is_plain)) or len(rows) <= factors:
         return None
     cells, runs = problem.cells(rows, strict=False), torch.full_like(rows[:, 0], n / len(rows))
     if (loss := problem.loss(cells, runs)) == math.inf:
@@ -41,10 +47,7 @@ def screen(
         bounds.gap_after(peaks_from(problem, space, best.sensitivity, starts, 1e-10)[1])
         checked_on = searched_from(grid)
     proof = bounds.best()._replace(runs=runs, loss=loss)
-    if not loss < proof.bound + 1e-8:
-        return None
-    repeats = [0, int((signs @ signs[0] + 1).abs().argmin())][:spare]
-    return problem.cells(torch.cat([rows, rows[repeats]])), Optimum(grid, cells, proof, checked_on)
+    return Optimum(grid, cells, proof, checked_on) if loss < proof.bound + 1e-8 else None
 
 
 def array_on_ends(

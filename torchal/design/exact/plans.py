@@ -14,7 +14,7 @@ from torchal.design.approximate import find_yardstick, resources_of
 from torchal.design.criteria import Criterion, DOptimal
 from torchal.design.exact.coordinates import coordinate_exchange, exchanges_coordinates
 from torchal.design.exact.grouped import grouped_plan
-from torchal.design.exact.orthogonal import screen
+from torchal.design.exact.orthogonal import proof_for, screen
 from torchal.design.exact.search import Search
 from torchal.design.exact.spacing import Spacing, spread
 from torchal.design.groups import Groups, group_sizes
@@ -109,11 +109,12 @@ def exact_design(
             model, space, criterion, n, given=given, over=over, seed=seed, effort=effort
         )
         return _spread_out(free, apart, distinct)
-    repeats = repeats and apart is None
+    repeats, array = repeats and apart is None, None
     if n and repeats and not distinct and cost is None:
         with suppress(InestimableError):  # the general search has a remedy, or says so again
-            if array := screen(problem, n, generator):
-                return _plan(problem, array[0].take(in_order(array[0].points)), array[1])
+            array = screen(problem, n, generator)
+            if array is not None and (proof := proof_for(problem, array)):
+                return _plan(problem, problem.cells(array[in_order(array)]), proof)
         if isinstance(problem.space, Grid) and exchanges_coordinates(problem):
             rows = coordinate_exchange(problem, problem.space, n, generator, effort)
             cells = problem.cells(rows[in_order(rows)])
@@ -128,7 +129,7 @@ def exact_design(
         # Too few centres for the model, but the bins hold other inputs too.
         problem = pose(Box(space.low, space.high), cost=None if cost is None else problem.costs)
         optimum = find_yardstick(problem, resources, 1e-7)
-    search = Search(problem, optimum, resources, repeats, distinct, generator, effort, apart)
+    search = Search(problem, optimum, resources, repeats, distinct, generator, effort, apart, array)
     cells, runs = search.best_plan()
     runs = runs[in_order(cells.points[runs])]
     indices = search.origins[runs] if isinstance(problem.space, Points) else None

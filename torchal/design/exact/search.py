@@ -45,13 +45,18 @@ class Search:
         generator: np.random.Generator,
         effort: float,
         spacing: Spacing | None = None,
+        rival: Tensor | None = None,
     ) -> None:
+        """A `rival` is rows of the space that may be close to a better plan than any found."""
         self.problem, self.optimum, self.resources = problem, optimum, resources
         self.generator, self.effort, self.spacing = generator, effort, spacing
         space, cells = problem.space, optimum.grid
         moves = isinstance(space, Region) and not space.is_listed and repeats and not distinct
         self.region = space if isinstance(space, Region) and moves else None
         cells = cells.join(optimum.support) if moves else cells
+        if rival is not None and moves:
+            cells = cells.join(problem.cells(rival))
+        self._rival = None if rival is None else nearest_rows(rival, cells.points)
         if spacing is not None:
             given = [] if problem.given is None else [problem.given]
             anchors = torch.cat([optimum.support.points, *given])
@@ -102,6 +107,9 @@ class Search:
         if is_regular and problem.matrix.target is not None:
             self.rules = replace(self.rules, least_volume=self._least_volume(terms, plan))
         plans = self._perfect() or self._improve(terms, plan, kept, self.effort)
+        if self._rival is not None and self._is_regular(self._rival):
+            everything = terms.lift(self.cells.factors)
+            plans += descend(terms, everything, self.rules, self._rival[None], self.effort).runs
         plans = [each for each in [*plans, plan] if not is_regular or self._is_regular(each)]
         if not is_regular and self.rules.missing <= 0:  # a singular optimum is easy to walk past
             plans += roundings(plan, 0, self._ideal_runs(), self.rules, 8, self.generator)
