@@ -1,6 +1,7 @@
 """Many factors, against Kiefer's optimum for a full quadratic on a cube."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -55,3 +56,12 @@ def test_many_factors_keep_to_a_constraint():
     rows[:, 0].clamp_(max=1.5 - rows[:, 1:3].sum(1))
     assert design.sensitivity(rows).max() < 1.02
     assert (plan.value - design.value) / 66 > -0.25
+
+
+def test_a_plan_by_coordinates_moves_along_a_limit_on_the_count():
+    terms = " + ".join(f"x{i}" for i in range(11))
+    model = tal.Model(tal.ResponseSurface(f"y ~ ({terms})**2"), tal.Gaussian(1.0))
+    space = tal.Box([0] * 11, 1, constraint=lambda x: (x > 0).sum(1) <= 2)
+    plan = tal.exact_design(model, space, n=67, effort=0.1)
+    # The 67 allowed corners have a triangular matrix of terms, whose determinant is 1.
+    assert plan.value == pytest.approx(-67 * math.log(67), abs=1)

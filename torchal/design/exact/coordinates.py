@@ -74,6 +74,8 @@ def alternatives(
     with which to choose among them in a plan of this `size`: its runs times its parameters.
     """
     leaps = _leaps(region, plan, columns, generator) if heat >= 0 else plan[:, None][:, :0]
+    if heat >= 0 and region.constraint is not None:
+        leaps = torch.cat([leaps, _trades(region, plan, columns, generator)], 1)
     count, reach = (
         (len(columns) // 8, 0.25) if heat >= 0 else (2 * len(columns), 0.25 * 0.03**-heat)
     )
@@ -81,7 +83,11 @@ def alternatives(
     options = retract(region, plan[:, None], torch.cat([plan[:, None], leaps, nudges], 1))
     temperature = (_COOL + (_WARM - _COOL) * heat) * (heat > 0) / size
     drawn = torch.from_numpy(generator.gumbel(size=(len(plan), 1 + leaps.shape[1])) * temperature)
-    return options, torch.cat([drawn, (drawn[:, :1] - 1e-11).expand(-1, count)], 1)
+    noise = torch.cat([drawn, (drawn[:, :1] - 1e-11).expand(-1, count)], 1)
+    # Leaps that the constraint has undone would each be one more chance to stay.
+    is_undone = ((options - plan[:, None]).abs() <= 1e-9 * (region.high - region.low)).all(2)
+    noise[:, 1:].masked_fill_(is_undone[:, 1:], -math.inf)
+    return options, noise
 
 
 def _first_plan(region: Grid, n: int, generator: np.random.Generator) -> Tensor:
@@ -103,6 +109,20 @@ def _leaps(region: Grid, plan: Tensor, columns: Tensor, generator: np.random.Gen
         changed.append(plan[:, None].repeat(1, len(offsets), 1))
         changed[-1][..., column] = values[(place + offsets) % len(values)]
     return torch.cat(changed, 1)
+
+
+def _trades(region: Grid, plan: Tensor, columns: Tensor, generator: np.random.Generator) -> Tensor:
+    """Rows, (n, J, inputs), in which two factors have swapped places in their ranges. At a limit on
+    a total or a count, one can rise only as another falls.
+    """
+    spans = (region.high - region.low).clamp(min=1e-300)
+    shares = ((plan - region.low) / spans)[:, None].expand(-1, 2 * len(columns), -1)
+    # A high factor is paired with a low one.
+    draws = torch.from_numpy(generator.random((2, *shares.shape[:2], len(columns))))
+    own = shares[..., columns]
+    pairs = columns[torch.stack([(draws[0] + own).argmax(2), (draws[1] - own).argmax(2)], 2)]
+    values = region.low[pairs].lerp(region.high[pairs], shares.gather(2, pairs.flip(2)))
+    return region.snap(plan[:, None].expand_as(shares).scatter(2, pairs, values))
 
 
 def _nudges(
