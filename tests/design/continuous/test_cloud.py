@@ -1,7 +1,6 @@
 """Many factors, against Kiefer's optimum for a full quadratic on a cube."""
 
 import copy
-import math
 import pickle
 
 import pytest
@@ -59,9 +58,8 @@ def test_many_factors_keep_to_a_constraint():
 
 
 def test_a_plan_by_coordinates_moves_along_a_limit_on_the_count():
-    terms = " + ".join(f"x{i}" for i in range(11))
+    terms = " + ".join(f"x{i}" for i in range(12))
     model = tal.Model(tal.ResponseSurface(f"y ~ ({terms})**2"), tal.Gaussian(1.0))
-    space = tal.Box([0] * 11, 1, constraint=lambda x: (x > 0).sum(1) <= 2)
-    plan = tal.exact_design(model, space, n=67, effort=0.1)
-    # The 67 allowed corners have a triangular matrix of terms, whose determinant is 1.
-    assert plan.value == pytest.approx(-67 * math.log(67), abs=1)
+    space = tal.Box([0] * 12, 1, constraint=lambda x: (x > 0).sum(1) <= 3)
+    # Exchanges among the 299 allowed corners reach -295.6, and single factors alone -305.
+    assert tal.exact_design(model, space, n=90, effort=0.15).value > -300
