@@ -215,6 +215,21 @@ def test_counts_and_classes():
     assert ((low >= 0) & (low < high) & (high <= 1)).all()
 
 
+def test_a_classifiers_bands_cover_an_effect_that_its_labels_hardly_show():
+    def chance(unit):
+        return torch.sigmoid(2 * unit[:, 0] + 1.5 * torch.cos(3 * unit[:, 1]))
+
+    covered, tests = [], unit_rows(200, seed=9)
+    for seed in range(4):
+        rows = unit_rows(60, seed)
+        labels = np.random.default_rng(seed).binomial(1, chance(rows))
+        _, _, low, high = tal.fit(tal.Model(perceptron(16), tal.Bernoulli()), rows, labels).band(
+            tests
+        )
+        covered.append((low <= chance(tests)) & (chance(tests) <= high))
+    assert torch.cat(covered).double().mean() > 0.88
+
+
 def test_an_unseen_category_gets_no_wild_prediction():
     def with_indicator(x, value):
         return torch.cat([x, torch.full_like(x[:, :1], value)], 1)

@@ -40,6 +40,9 @@ _INERTIA = 0.5
 its family's. That decides the widths that the data hardly see, such as a rare category's."""
 _FLATTERY = 1.5
 """The nats by which a width that is fitted to a single weight overstates the evidence."""
+_CREDULITY = 0.1
+"""Classes and counts have no noise to lower, so their loss is at first weighted by this over the
+search's first share of noise. Else every member shrinks to the same too simple fit, sure of it."""
 _LEAST_NOISE = 1e-10
 """As a share of y's variance. Below it, the posterior's variances lose their digits."""
 
@@ -98,7 +101,12 @@ class Tuner:
             search = _levelled(model, data, search, noise, linear)
         widest = (_MOST_WIDENING * search.widths).where(search.drawn & self.tames, torch.inf)
         for round_ in range(self.rounds):
-            held = under_noise(model, data, noise, linear[0])
+            assumed = noise
+            if self.tames and not has_noise(model):
+                left = (1 - round_ / (self.rounds * search.patience)).clamp(min=0)
+                weight = (_CREDULITY / search.first_noise).clamp(min=1) ** left
+                assumed = noise._replace(dispersion=noise.dispersion / weight)
+            held = under_noise(model, data, assumed, linear[0])
             rows, linear = _descend(model, *held, search, damping, linear, linearise)
             assert isinstance(rows.fisher, Root)
             search, damping = search._replace(point=rows.point.T), rows.damping
