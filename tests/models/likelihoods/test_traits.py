@@ -183,3 +183,13 @@ def test_a_wrapper_can_have_limits_and_noise_that_grows():
     )
     assert own.censored.any()
     assert own.model.likelihood == built_in.model.likelihood != tal.Gaussian()
+
+
+def test_a_subclass_with_another_loss_is_fitted_by_that_loss():
+    class Huber(tal.Gaussian):
+        def loss(self, output, y):
+            return torch.nn.functional.huber_loss(output, y.expand_as(output), reduction="none")
+
+    y = np.r_[100.0, np.zeros(19)]
+    found = tal.fit(tal.Model(tal.Formula("a + 0*x", {"a": 1}), Huber(1.0)), np.arange(20.0), y)
+    assert found.parameters["a"] == pytest.approx(1 / 19, rel=1e-4)  # the outlier pulls by 1

@@ -21,6 +21,14 @@ class Likelihood(ABC):
     multiplies the variance of any other kind.
     """
 
+    def __init_subclass__(cls) -> None:
+        """What a parent states of its own loss need not hold for a loss that replaces it."""
+        super().__init_subclass__()
+        for name in ("slope", "traits"):
+            nearest = next(each for each in cls.__mro__ if vars(each).keys() & {"loss", name})
+            if name not in vars(nearest):
+                setattr(cls, name, getattr(Likelihood, name))
+
     @property
     def estimates_dispersion(self) -> bool:
         """Whether the size of the noise is unknown, and is estimated from the residuals."""
