@@ -57,7 +57,12 @@ def test_many_fits_and_their_errors_go_on_in_smaller_tiles(monkeypatch):
 
     monkeypatch.setattr(Program, "at", within_memory)
     torch.testing.assert_close(tal.fit_many(model, x, y, errors="sandwich").stderr, expected)
-    assert tal.fit(model, x.repeat(300), y.flatten(), restarts=1).converged
+    pooled = tal.fit(model, x.repeat(300), y.flatten(), restarts=1, errors="sandwich")
+    found = pooled.summary(), pooled.band(x.repeat(300)).low
+    monkeypatch.undo()
+    roomy = tal.fit(model, x.repeat(300), y.flatten(), restarts=1, errors="sandwich")
+    assert found[0].splitlines()[2:] == roomy.summary().splitlines()[2:]
+    torch.testing.assert_close(found[1], roomy.band(x.repeat(300)).low)
 
 
 def test_risk_goes_on_in_smaller_chunks():

@@ -1,7 +1,7 @@
 """Bound models that are built around another, with parameters of their own."""
 
 from abc import abstractmethod
-from functools import cached_property, partial
+from functools import partial
 from typing import Self
 
 import torch
@@ -20,7 +20,7 @@ class AdaptedModel(BoundModel):
         self, base: BoundModel, start: dict[str, Tensor], limits: Limits, prior_precision: Tensor
     ) -> None:
         vars(self).update(base.__getstate__())
-        self.base = base
+        self.base, self.is_linear = base, False
         self.shapes = {name: value.shape for name, value in start.items()}
         self.start = torch.cat([value.flatten() for value in start.values()])
         self.prior_precision, self.limits = prior_precision, limits
@@ -48,10 +48,6 @@ class AdaptedModel(BoundModel):
         model = super().with_likelihood(likelihood)
         model.base = self.base.with_likelihood(likelihood)
         return model
-
-    @cached_property
-    def is_linear(self) -> bool:
-        return False
 
     @property
     def is_looped(self) -> bool:

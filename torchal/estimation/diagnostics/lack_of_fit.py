@@ -19,7 +19,7 @@ from torchal.estimation.tiles import fitted_outputs, information_root, linearise
 from torchal.estimation.uncertainty.covariance import require_dense
 from torchal.models.derivatives.backends import transposed_product
 from torchal.models.model import BoundModel
-from torchal.numerics.chunks import slices, tile_size
+from torchal.numerics.chunks import halving_tiles, slices, tile_size
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import eigh
 from torchal.numerics.samplers import golden
@@ -51,6 +51,7 @@ class Tests(NamedTuple):
     pure_error: Tensor
 
 
+@halving_tiles
 def lack_of_fit(model: BoundModel, data: Observations, fits: Estimate, spent: int = 0) -> Tests:
     """Against a free mean for each input if inputs repeat, and else against smooth departures.
 

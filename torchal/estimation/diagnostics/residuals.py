@@ -10,6 +10,7 @@ from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.tiles import linearised
 from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models.model import BoundModel
+from torchal.numerics.chunks import halving_tiles
 
 
 def pearson(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
@@ -28,6 +29,7 @@ def pearson(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     return _in_noise_units(residuals, data, fits)
 
 
+@halving_tiles
 def leverages(model: BoundModel, data: Observations, fits: Estimate, whitener: Tensor) -> Tensor:
     """How far each response, (R, n, c), pulls its own fitted value."""
     leverage = torch.zeros_like(data.y)

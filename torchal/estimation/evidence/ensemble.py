@@ -13,7 +13,7 @@ from torchal.estimation.solve.noise import Noise
 from torchal.estimation.solve.plan import FitPlan
 from torchal.estimation.tiles import fitted_outputs
 from torchal.models.model import BoundModel
-from torchal.numerics.chunks import slices, tile_size
+from torchal.numerics.chunks import halving_tiles, slices, tile_size
 from torchal.numerics.linalg import identity_like
 
 Transform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -72,6 +72,7 @@ class Ensemble(NamedTuple):
         parts = [m.share[:, None, None] * fitted_outputs(model, x, m.theta) for m in self.members]
         return torch.stack(parts).sum(0)
 
+    @halving_tiles
     def moments(
         self, model: BoundModel, data: Observations, x: Tensor, transform: Transform | None = None
     ) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from torchal.estimation.tiles import fitted_outputs, information_root, linearise
 from torchal.estimation.uncertainty.levels import critical_value, critical_values
 from torchal.models.derivatives.backends import transposed_product
 from torchal.models.model import BoundModel
+from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.information import Information
 from torchal.numerics.linalg import gram_root, identity_like, svd
 from torchal.numerics.optimiser.lbfgs import Status
@@ -73,6 +74,7 @@ class Covariance:
         return matrix.diagonal_scatter(errors.square(), dim1=1, dim2=2)
 
 
+@halving_tiles
 def covariance(model: BoundModel, data: Observations, fits: Estimate) -> Covariance:
     """From the expected information, or for data with `weights` from a sandwich around it."""
     require_dense(model)

@@ -12,7 +12,7 @@ from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models.derivatives.snapshot import gradient, recording
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
-from torchal.numerics.chunks import slices
+from torchal.numerics.chunks import halving_tiles, slices
 
 BandKind = Literal["mean", "output", "observation"]
 
@@ -44,6 +44,7 @@ def wald(
     return Interval(estimate, stderr, low, torch.where(on_logs, estimate * fold, estimate + margin))
 
 
+@halving_tiles
 def band(
     model: BoundModel,
     fit: Estimate,
