@@ -378,18 +378,20 @@ def test_a_round_that_cannot_be_planned_is_explained_without_python(torchal, opt
     assert not re.search(r"prior_sd|Optimal|module|space", message)
 
 
-@pytest.mark.parametrize(
-    ("counts", "family", "advice", "option"),
-    [
-        ("0 0 1 1", "bernoulli", "set prior_sd", "--prior-sd 5"),
-        ("1 90 2 80", "poisson", "use sandwich errors", "--errors sandwich"),
-    ],
-)
-def test_a_fits_advice_can_be_followed_from_the_terminal(torchal, counts, family, advice, option):
-    Path("y.csv").write_text("x,y\n" + "".join(f"{x},{y}\n" for x, y in enumerate(counts.split())))
-    printed = torchal(line := f'fit y.csv --surface "y ~ x" --likelihood {family}')
-    assert advice in " ".join(printed.split())
-    assert advice not in " ".join(torchal(f"{line} {option}").split())
+def test_a_fits_advice_can_be_followed_from_the_terminal(torchal):
+    Path("y.csv").write_text("x,y\n0,0\n1,0\n2,1\n3,1\n")
+    printed = torchal(line := 'fit y.csv --surface "y ~ x" --likelihood bernoulli')
+    assert "set prior_sd" in " ".join(printed.split())
+    assert "set prior_sd" not in " ".join(torchal(f"{line} --prior-sd 5").split())
+
+
+def test_counts_that_scatter_too_much_get_errors_that_allow_for_it(torchal):
+    counts = np.array([[10, 90, 25, 80, 40, 55], [150, 20, 95, 60, 210, 35]])
+    rows = "".join(f"{x},{y}\n" for x, own in enumerate(counts) for y in own)
+    Path("y.csv").write_text("x,y\n" + rows)
+    found = json.loads(torchal('fit y.csv --formula "y ~ a + b*x" --likelihood poisson --json'))
+    jackknifed = counts[0].std() * 6**0.5 / 5 / counts[0].mean()  # HC3, for the log of a mean
+    assert found["stderr"]["a"] == pytest.approx(jackknifed, rel=1e-5)
 
 
 def test_the_examples_ic50s_are_not_kept_beside_other_doses(torchal):

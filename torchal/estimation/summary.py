@@ -105,11 +105,11 @@ def _verdicts(fit: "Fit") -> Iterator[str]:
 def _noise(fit: "Fit") -> Iterator[str]:
     if fit.sd is None:
         yield f"Deviance {fit.deviance:.6g}."
-        if fit.overdispersed:
+        if fit._scatters_too_much:
+            remedy = "" if fit.sandwich else ", so these errors are too small; use sandwich errors"
             yield (
                 f"The residuals vary {fit.overdispersion:.3g} times as much as "
-                f"{fit.model.likelihood} allows, so these errors are too small; use sandwich "
-                "errors."
+                f"{fit.model.likelihood} allows{remedy}."
             )
         return
     sds = [fit.sd] if isinstance(fit.sd, float) else fit.sd.tolist()

@@ -153,13 +153,18 @@ def _fit_rows(
         "censored": marks if marks.any() else None,
     }
     require_link_scale(model, x)
-    options |= {"seed": recipe.seed, "errors": errors}
-    try:
+
+    def fitted(errors: Any) -> dict[str, Part]:
+        chosen = options | {"seed": recipe.seed, "errors": errors}
         # A ratio's interval comes from one fit of both groups.
         if groups and grouping.by and not (grouping.shared or grouping.reference):
-            parts = _each_alone(model, x, y, used, groups, options)
-        else:
-            parts = {"": Part(quiet_fit(model, x, y, groups=groups, **options), used)}
+            return _each_alone(model, x, y, used, groups, chosen)
+        return {"": Part(quiet_fit(model, x, y, groups=groups, **chosen), used)}
+
+    try:
+        parts = fitted(errors)
+        if not (errors or model.random) and any(p.fit.overdispersed for p in parts.values()):
+            parts = fitted("sandwich")
     except UndefinedError:
         check_settings(model, x, table, used, layout.inputs)  # to name the sheet's rows
         table.raise_faults()
