@@ -11,15 +11,17 @@ from torchal.estimation.solve.noise import Noise, grows, with_noise
 from torchal.estimation.solve.plan import traits_of
 from torchal.models.likelihoods import Gaussian, Likelihood
 from torchal.models.model import BoundModel
-from torchal.numerics.information import compress
-from torchal.numerics.linalg import gram, identity_like
+from torchal.numerics.linalg import gram, gram_root, identity_like
 from torchal.numerics.matching import first_rows
 
 
 class Posterior(NamedTuple):
-    """The covariance (I + Z'Z)^-1 = I - V'V of B fits, in units of their priors' widths."""
+    """The covariance (I + Z'Z)^-1 of B fits, in units of their priors' widths.
 
-    learnt: Tensor
+    It is V'V if V is square, and with fewer responses than parameters I - V'V.
+    """
+
+    factor: Tensor
     """V, (B, min(m, P), P)."""
     log_volume: Tensor
     """log det (I + Z'Z), (B,)."""
@@ -27,24 +29,34 @@ class Posterior(NamedTuple):
     @staticmethod
     def of(factors: Tensor) -> "Posterior":
         """From the data's Fisher factors Z, (B, m, P), in those units."""
-        factors = compress(factors)
-        kernel = gram(factors.mT)
-        lower = torch.linalg.cholesky_ex(kernel + identity_like(kernel)).L
-        learnt = torch.linalg.solve_triangular(lower, factors, upper=False)
-        return Posterior(learnt, 2 * lower.diagonal(0, 1, 2).log().sum(1))
+        if factors.shape[1] < factors.shape[2]:
+            kernel = gram(factors.mT)
+            lower = torch.linalg.cholesky_ex(kernel + identity_like(kernel)).L
+        else:
+            lower = gram_root(factors, torch.ones_like(factors[:, 0])).mT
+            factors = identity_like(lower)
+        factor = torch.linalg.solve_triangular(lower, factors, upper=False)
+        return Posterior(factor, 2 * lower.diagonal(0, 1, 2).log().sum(1))
 
     @property
     def determined(self) -> Tensor:
         """The share of each parameter's prior variance that the data remove, (B, P)."""
-        return self.learnt.square().sum(1)
+        squares = self.factor.square().sum(1)
+        return (1 - squares).clamp(min=0) if self._is_square else squares
 
     def variances(self, slopes: Tensor) -> Tensor:
         """Of the quantities with these gradients, (B, q, P)."""
-        return (slopes.square().sum(2) - (slopes @ self.learnt.mT).square().sum(2)).clamp(min=0)
+        squares = (slopes @ self.factor.mT).square().sum(2)
+        return squares if self._is_square else (slopes.square().sum(2) - squares).clamp(min=0)
 
     def times(self, slopes: Tensor) -> Tensor:
         """`slopes`, (B, q, P), times the covariance."""
-        return slopes - slopes @ self.learnt.mT @ self.learnt
+        product = slopes @ self.factor.mT @ self.factor
+        return product if self._is_square else slopes - product
+
+    @property
+    def _is_square(self) -> bool:
+        return self.factor.shape[1] == self.factor.shape[2]
 
 
 def normaliser(data: Observations, noise: Noise) -> Tensor:
