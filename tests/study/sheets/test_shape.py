@@ -384,6 +384,17 @@ def test_an_uncalculated_formula_or_a_percentage_is_no_plain_number(
         fit(tmp_path / "t.xlsx")
 
 
+@pytest.mark.parametrize("first_struck", [0, 1], ids=["the row", "the result"])
+def test_a_number_that_is_struck_through_is_left_out(fit, tmp_path, first_struck):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([("x", "y"), *PAIRS, (4, 99.125)]):
+            sheet.write_row(number, 0, row)
+        strike = book.add_format({"font_strikeout": True})
+        sheet.write_row(number, first_struck, row[first_struck:], strike)
+    assert pairs(fit(tmp_path / "t.xlsx")) == PAIRS
+
+
 @pytest.mark.parametrize(
     "last",
     ["A9,3,4.5", "A9,3,oops", "A9,3,nan", "A9,3,inf", "A9,3,4,5", "\nA9,3,90", "Mean,3.5,4.31"],

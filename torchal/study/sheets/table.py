@@ -264,6 +264,8 @@ class Table:
 def _not_a_number(cell: str, remedy: str) -> str:
     if cell.endswith("%"):
         remedy = "write it as a plain number, without the percent format"
+    elif cell.endswith("*"):
+        remedy = "to exclude a run, star or strike through only its result"
     elif cell.startswith("="):
         remedy = "open the file in a spreadsheet and save it, so that the formula has a value"
     elif re.fullmatch(r"[\d:]+:\d\d", cell):

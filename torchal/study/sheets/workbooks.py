@@ -1,4 +1,4 @@
-"""Workbooks as rows of values. A percentage, or a formula with no value, comes out as text.
+"""Workbooks as rows of values. A percentage, a struck number or a bare formula comes out as text.
 
 Each format has the library that can tell those from plain numbers: calamine, which reads them all,
 reports neither number formats nor formulas. The libraries are imported only for their own files.
@@ -70,10 +70,11 @@ def _xlsx(content: bytes, archive: zipfile.ZipFile) -> Worksheets:
     for title, i, j in formulas:
         if (cell := results[title][i][j]).value not in placeholders or cell.data_type != "n":
             sheets[title][i][j] = cell
-    return {
-        title: [[_shown(cell.value, cell.number_format) for cell in row] for row in rows]
-        for title, rows in sheets.items()
-    }
+
+    def shown(cell: Any) -> Any:
+        return _shown(cell.value, cell.number_format, cell.font and cell.font.strike)
+
+    return {title: [list(map(shown, row)) for row in rows] for title, rows in sheets.items()}
 
 
 def _cells(sheet: Any) -> Iterator[list[Any]]:
@@ -100,8 +101,9 @@ def _xls(content: bytes) -> Worksheets:
     def shown(cell: Any) -> Any:
         if cell.ctype in readers:
             return readers[cell.ctype](cell.value)
-        form = book.format_map.get(book.xf_list[cell.xf_index].format_key)
-        return _shown(cell.value, form and form.format_str)
+        style = book.xf_list[cell.xf_index]
+        form, font = book.format_map.get(style.format_key), book.font_list[style.font_index]
+        return _shown(cell.value, form and form.format_str, font.struck_out)
 
     visible = (sheet for sheet in book.sheets() if not sheet.visibility)
     return {sheet.name: [list(map(shown, row)) for row in sheet.get_rows()] for sheet in visible}
@@ -131,8 +133,10 @@ def _require_few(rows: int, cells: int) -> None:
         raise ReadError(f"it is {TOO_LONG}")
 
 
-def _shown(value: Any, form: str | None) -> Any:
-    """A cell's value, unless it shows as a percentage, which could be meant either way."""
-    if form and "%" in form and type(value) in (int, float) and "%" in _LITERAL.sub("", form):
+def _shown(value: Any, form: str | None, is_struck: bool | None) -> Any:
+    """A cell's value. A percentage could be meant either way, and a strike excludes like a star."""
+    if type(value) not in (int, float):
+        return value
+    if form and "%" in form and "%" in _LITERAL.sub("", form):
         return f"{100 * value:g}%"
-    return value
+    return f"{value}*" if is_struck else value
