@@ -9,6 +9,7 @@ from torchal.estimation.groups.fitting import grouped_fit, in_groups
 from torchal.estimation.growth import with_growth
 from torchal.estimation.result import Fit
 from torchal.estimation.solve.starts import linear_parameters
+from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models.group_sd import GroupSd
 from torchal.models.likelihoods import Likelihood
 from torchal.models.model import BoundModel
@@ -150,3 +151,13 @@ def rejection(fit: Fit) -> float | None:
     """The p-value of the test of the model's shape, if the data clearly reject it."""
     test = fit.lack_of_fit()
     return test.p_value if test and test.p_value < _REJECTED else None
+
+
+def excess_scatter(fit: Fit) -> float | None:
+    """How many times the stated noise the results scatter, if that is clearly too much."""
+    return math.sqrt(fit.overdispersion or 1.0) if fit.overdispersed else None
+
+
+def scatter_weight(excess: float, spare: int, confidence: float) -> float:
+    """Each row's weight in a quasi-likelihood fit, with Student's t since `excess` is estimated."""
+    return (critical_value(confidence, math.inf) / critical_value(confidence, spare) / excess) ** 2

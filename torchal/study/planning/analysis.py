@@ -1,6 +1,5 @@
 """The fit to a study's results, and whether it meets the goal."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,11 +9,10 @@ from torch import Tensor
 
 from torchal.estimation import Fit
 from torchal.estimation.fitting import quiet_fit
-from torchal.estimation.groups.rounds import rejection
+from torchal.estimation.groups.rounds import excess_scatter, rejection, scatter_weight
 from torchal.estimation.growth import with_growth
 from torchal.estimation.inactivity import is_inactive
 from torchal.estimation.solve.plan import traits_of
-from torchal.estimation.uncertainty.levels import critical_value
 from torchal.models.modules.curves import Curve
 from torchal.study.planning.goal import Goal, Progress
 from torchal.study.planning.rounds import variation_of
@@ -47,17 +45,12 @@ class Analysis:
         """The fit by which the goal is judged."""
         if self.excess is None:
             return self._by_rounds
-        # As in a quasi-likelihood fit, with Student's t for a scatter that is itself estimated.
-        reach, plain = (critical_value(self.goal.confidence, n) for n in (self.spare, math.inf))
-        weights = [(plain / reach / self.excess) ** 2] * len(self.done)
+        weights = [scatter_weight(self.excess, self.spare, self.goal.confidence)] * len(self.done)
         return self._in_rounds(self._fit(weights=weights, errors="model"))
 
     @cached_property
     def excess(self) -> float | None:
-        """How many times the stated noise the results scatter, if that is clearly too much."""
-        if self._by_rounds is None or not self._by_rounds.overdispersed:
-            return None
-        return math.sqrt(self._by_rounds.overdispersion or 1.0)
+        return None if self._by_rounds is None else excess_scatter(self._by_rounds)
 
     @cached_property
     def progress(self) -> list[Progress]:
