@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchal.numerics.linalg import RANK_TOLERANCE, gram_root, whiten
+from torchal.numerics.linalg import gram_root, whiten
 
 _LEANING = 1e-6
 """A smaller share of a gradient in the unseen directions is rounding."""
@@ -30,9 +30,9 @@ class Information(NamedTuple):
         return cls.from_root(root_of(torch.cat([compress(part) for part in factors], -2)))
 
     @classmethod
-    def from_root(cls, root: Tensor, tolerance: float = RANK_TOLERANCE) -> "Information":
+    def from_root(cls, root: Tensor) -> "Information":
         """From an upper-triangular U, as `gram_root` gives it."""
-        return cls(root, *(each.view_as(root) for each in whiten(root.flatten(0, -3), tolerance)))
+        return cls(root, *(each.view_as(root) for each in whiten(root.flatten(0, -3))))
 
     @property
     def unseen(self) -> Tensor:

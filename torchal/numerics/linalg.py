@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchal.numerics.chunks import slices
 
-RANK_TOLERANCE = 1e-13
+_RANK_TOLERANCE = 1e-13
 """With columns scaled to unit length, a smaller singular value is rounding noise."""
 
 _BLOCK = 56
@@ -125,7 +125,7 @@ def root_of_tiles(tiles: Callable[[], Iterator[Tensor]]) -> Tensor:
         seen += (tile @ mixture).square().sum((1, 2))
     empty, totals = lengths == 0, total.diagonal(0, 1, 2)
     growth = (totals / lengths.square()).masked_fill(empty, 0).amax(1)
-    blind = (seen <= RANK_TOLERANCE**2 * growth) & ~(empty & (totals > 0)).any(1)
+    blind = (seen <= _RANK_TOLERANCE**2 * growth) & ~(empty & (totals > 0)).any(1)
     dual = null * blind[:, None, None] * lengths.masked_fill(empty, 1).square()[..., None]
     lower, rough = cholesky(total + growth[:, None, None] * dual @ dual.mT)
     if rough.numel():
@@ -148,7 +148,7 @@ def svd(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return left, values, right
 
 
-def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> tuple[Tensor, Tensor]:
+def whiten(root: Tensor) -> tuple[Tensor, Tensor]:
     """`Information`'s basis and null space of U'U, given `gram_root`'s U, in any units.
 
     The null columns are orthonormal once each coordinate is multiplied by the length of its column
@@ -166,11 +166,11 @@ def whiten(root: Tensor, tolerance: float = RANK_TOLERANCE) -> tuple[Tensor, Ten
         basis = torch.linalg.solve_triangular(scaled, identity_like(root), upper=True)
     null = torch.zeros_like(basis, memory_format=torch.contiguous_format)
     # The inverse's norm bounds the smallest singular value, so few matrices need an SVD.
-    regular = basis.square().sum((-2, -1)) < tolerance**-2
+    regular = basis.square().sum((-2, -1)) < _RANK_TOLERANCE**-2
     if not regular.all():
         (doubtful,) = torch.where(~regular & scaled.sum((-2, -1)).isfinite())
         _, singular_values, directions = svd(scaled[doubtful])
-        seen = singular_values > tolerance
+        seen = singular_values > _RANK_TOLERANCE
         inverses = torch.where(seen, 1 / singular_values, 0.0)
         basis = basis.index_copy(0, doubtful, directions.mT * inverses[:, None, :])
         null = null.index_copy(0, doubtful, directions.mT * ~seen[:, None, :])

@@ -79,8 +79,8 @@ def known_noise(y: Tensor) -> Noise:
     return Noise(ones, y.new_ones(len(y), y.shape[2]), ones * torch.inf)
 
 
-def guess_noise(model: BoundModel, data: Observations, share: float = 1e-4) -> Noise:
-    """A first guess: this `share` of the variance of each output.
+def guess_noise(model: BoundModel, data: Observations) -> Noise:
+    """A first guess: a tiny share of the variance of each output.
 
     With much noise, a prior can flatten the fit and leave the signal in the residuals.
     """
@@ -96,7 +96,7 @@ def guess_noise(model: BoundModel, data: Observations, share: float = 1e-4) -> N
     dispersion = variances.mean(1)
     if differs_by_output(model):
         spread = torch.where(variances > 0, variances / dispersion[:, None], spread)
-    return Noise(share * dispersion, spread, freedom)
+    return Noise(1e-4 * dispersion, spread, freedom)
 
 
 def measure_noise(
