@@ -27,6 +27,5 @@ def log_likelihood_at(
     peaks = peaks.where(data.measured, 0.0)
     if data.weights is not None:
         peaks = peaks * data.weights[..., None]
-    held = with_noise(model, data, noise)
-    losses = held.scaled(held.loss(model.likelihood, outputs)).sum((1, 2))
+    losses = with_noise(model, data, noise).total_loss(model.likelihood, outputs)
     return peaks.sum((1, 2)) - (losses / noise.dispersion).nan_to_num(0, torch.inf)

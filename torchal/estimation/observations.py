@@ -70,8 +70,12 @@ class Observations:
             return loss
         return loss.where(self.censored == 0, self.tail(likelihood, outputs).loss)
 
+    def total_loss(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
+        """Each data set's weighted sum of those, (R,)."""
+        return self.scaled(self.loss(likelihood, outputs)).sum((1, 2))
+
     def slope(self, likelihood: Likelihood, outputs: Tensor) -> Tensor:
-        """The derivative of that in the outputs."""
+        """The derivative of `loss` in the outputs."""
         if (size := self._rescaling(likelihood)) is None:
             slope = likelihood.slope(outputs, self.y)
         else:

@@ -93,5 +93,5 @@ def _judged(model: BoundModel, held: Observations, point: Tensor, assumed: Noise
     if has_noise(model):
         measured = noise_of(model, held, outputs, point.new_zeros(1, 1), assumed)
     rows, likelihood = under_noise(model, held, measured, outputs)
-    surprise = rows.scaled(rows.loss(likelihood, outputs)).sum((1, 2)) + normaliser(held, measured)
+    surprise = rows.total_loss(likelihood, outputs) + normaliser(held, measured)
     return _Stage(point, assumed, measured, surprise.nan_to_num(torch.inf))

@@ -212,7 +212,7 @@ def _descend(
 
     def evaluate(point: Tensor, outputs: Tensor, jacobian: Tensor) -> Trial:
         pull = precision * (point - mean)
-        loss = data.scaled(data.loss(likelihood, outputs)).sum((1, 2))
+        loss = data.total_loss(likelihood, outputs)
         slope = transposed_product(jacobian, data.scaled(data.slope(likelihood, outputs)))
         factors = data.factors(likelihood, outputs, jacobian).flatten(1, 2)
         return Evaluation(loss + (pull * (point - mean)).sum(1) / 2, slope + pull, factors).trial()

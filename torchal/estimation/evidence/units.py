@@ -97,8 +97,7 @@ def is_trained(model: BoundModel, data: Observations, theta: Tensor, blank: Tens
     data = sample_rows(model, data).filled()
     x = data.x.expand(len(theta), *data.x.shape[1:])
     own, constant = (
-        data.scaled(data.loss(model.likelihood, fitted_outputs(model, x, each))).sum((1, 2))
-        for each in (theta, blank)
+        data.total_loss(model.likelihood, fitted_outputs(model, x, each)) for each in (theta, blank)
     )
     return own < _TRAINED * constant
 

@@ -116,7 +116,7 @@ class Objective:
             outputs, jacobian = model.jacobian(theta, data.x)
         else:
             outputs, pull_back = model.pullback(theta, data.x)
-        value = data.scaled(data.loss(likelihood, outputs)).sum((1, 2))
+        value = data.total_loss(likelihood, outputs)
         slope = data.scaled(data.slope(likelihood, outputs))
         if not with_factors:
             return value, pull_back(slope), None

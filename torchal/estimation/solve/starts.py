@@ -93,12 +93,10 @@ def unsaturated(model: BoundModel, data: Observations, starts: Tensor) -> Tensor
     data = sample_rows(model, data)
 
     def loss(theta: Tensor) -> Tensor:
-        outputs = fitted_outputs(model, data.x, theta)
-        return data.scaled(data.loss(model.likelihood, outputs)).sum((1, 2), keepdim=True)
+        return data.total_loss(model.likelihood, fitted_outputs(model, data.x, theta))
 
-    return torch.where(
-        loss(starts[:, 0]) <= loss(zero).nan_to_num(torch.inf), starts, zero[:, None]
-    )
+    stays = loss(starts[:, 0]) <= loss(zero).nan_to_num(torch.inf)
+    return torch.where(stays[:, None, None], starts, zero[:, None])
 
 
 def _on_the_datas_scale(model: BoundModel, data: Observations, starts: Tensor) -> Tensor:
