@@ -11,7 +11,6 @@ from torch import Tensor
 from torchal.estimation.log_likelihood import log_likelihood
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
-from torchal.estimation.solve.noise import differs_by_output
 from torchal.estimation.solve.plan import traits_of
 from torchal.estimation.uncertainty.delta_method import Method
 from torchal.estimation.uncertainty.intervals import Interval
@@ -101,10 +100,8 @@ class Fitted:
         """The estimated noise sd, for each output if they differ; None if none was estimated."""
         if not self._model.likelihood.estimates_dispersion:
             return None
-        sds = (self._best.dispersion * self._best.spread[0]).sqrt()
-        if differs_by_output(self._model):
-            return sds.masked_fill(~self._data.filled().counted[0].any(0), torch.nan)
-        return float(sds[0])
+        sd = self._best.sds(self._model, self._data)[0]
+        return sd if sd.ndim else float(sd)
 
     @cached_property
     def deviance(self) -> float:

@@ -12,7 +12,7 @@ from torchal.models.model import BoundModel
 def log_likelihood(model: BoundModel, data: Observations, fits: Estimate) -> Tensor:
     """(R,), with unknown noise at its likeliest size. A prior is left out."""
     data, outputs = data.filled(), fits.outputs(model, data.x)
-    noise = Noise(fits.dispersion, fits.spread, fits.freedom)
+    noise = fits.noise
     if model.likelihood.estimates_dispersion:
         noise = noise_of(model, data, outputs, torch.zeros_like(outputs[:, :1, 0]), noise)
     return log_likelihood_at(model, data, outputs, noise)
@@ -23,7 +23,7 @@ def log_likelihood_at(
 ) -> Tensor:
     precision = torch.ones_like(data.y) if data.precision is None else data.precision
     peaks = model.likelihood.log_peak(outputs, data.y, precision)
-    peaks = peaks - (noise.dispersion[:, None] * noise.spread).log()[:, None] / 2
+    peaks = peaks - noise.variances.log()[:, None] / 2
     peaks = peaks.where(data.measured, 0.0)
     if data.weights is not None:
         peaks = peaks * data.weights[..., None]

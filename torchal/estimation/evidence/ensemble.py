@@ -94,7 +94,7 @@ class Ensemble(NamedTuple):
         """Fisher factors of the rows `x`, (R, n, c, L), for L parameters that are now N(0, 1)."""
         mean, features = self._features(model, data, x, landmarks)
         shares, _, _, noises = zip(*self.members, strict=True)
-        variances = torch.stack([noise.dispersion[:, None] * noise.spread for noise in noises])
+        variances = torch.stack([noise.variances for noise in noises])
         sds = (torch.stack(shares)[..., None] * variances).sum(0).sqrt()[:, None, :, None]
         return (model.likelihood.factors(mean, features) / sds).nan_to_num_(0, 0, 0)
 

@@ -61,7 +61,7 @@ class Posterior(NamedTuple):
 
 def normaliser(data: Observations, noise: Noise) -> Tensor:
     """What the size of the noise adds to the negative log-likelihood, (R,)."""
-    return (data.measured.sum(1) * (noise.dispersion[:, None] * noise.spread).log()).sum(1) / 2
+    return (data.measured.sum(1) * noise.variances.log()).sum(1) / 2
 
 
 def without_copies(model: BoundModel, data: Observations) -> Observations:

@@ -126,7 +126,7 @@ def mixed_estimate(
             least = least.fmax(_least_dispersion(fit, sds, linear.grams))
             is_exact = not noise.dispersion > least
             noise = noise._replace(dispersion=noise.dispersion.fmax(least))
-            change = (noise.dispersion * noise.spread / (fit.dispersion * fit.spread)).log()
+            change = (noise.variances / fit.noise.variances).log()
             fit = fit._replace(
                 dispersion=noise.dispersion, spread=noise.spread, freedom=noise.freedom
             )
@@ -164,5 +164,4 @@ def _noise(
     if not restricted:  # theta is not paid for, but the effects are
         spent = linear.own_leverages.view_as(data.y).sum(1)
     spent = spent if differs_by_output(model) else spent.sum(1, keepdim=True)
-    used = Noise(fit.dispersion, fit.spread, fit.freedom)
-    return noise_of(model, data, outputs, spent, used, always_pays=True)
+    return noise_of(model, data, outputs, spent, fit.noise, always_pays=True)

@@ -20,7 +20,6 @@ from torchal.estimation.groups.variances import LinearMixed
 from torchal.estimation.log_likelihood import log_likelihood_at
 from torchal.estimation.observations import Observations
 from torchal.estimation.result import Fit
-from torchal.estimation.solve.noise import Noise
 from torchal.estimation.uncertainty.delta_method import Uncertainty
 from torchal.models.arrays import Array
 from torchal.models.likelihoods import Likelihood
@@ -96,8 +95,7 @@ class MixedFit(GroupedFit):
         model, fit, sds, _ = mixed = mixed_estimate(
             data, self._mixed, self._beliefs, restricted=False
         )
-        noise = Noise(fit.dispersion, fit.spread, fit.freedom)
-        given = log_likelihood_at(model, data, fit.outputs(model, data.x), noise)
+        given = log_likelihood_at(model, data, fit.outputs(model, data.x), fit.noise)
         penalty = (model.effects / sds).nan_to_num(0, 0, 0).square().sum() / 2
         return float(given - penalty - _linear(data, mixed).solved(sds[None]).log_volume)
 

@@ -74,10 +74,7 @@ class Batched(Part):
 
     @property
     def sd(self) -> Tensor:
-        sds = (self._fits.dispersion[:, None] * self._fits.spread).sqrt()
-        if not differs_by_output(self._model):
-            return sds[:, 0]
-        return sds.masked_fill(~self._data.filled().counted.any(1), torch.nan)
+        return self._fits.sds(self._model, self._data)
 
     def outputs(self, rows: Tensor) -> Tensor:
         return self._fits.outputs(self._model, rows[None])

@@ -41,6 +41,17 @@ class Estimate(NamedTuple):
     """The fits that predictions average, if any. `theta` is then the first of them, and `ridge` and
     `factors` are in its coordinates."""
 
+    @property
+    def noise(self) -> Noise:
+        return Noise(self.dispersion, self.spread, self.freedom)
+
+    def sds(self, model: BoundModel, data: Observations) -> Tensor:
+        """The noise's: (R,), or (R, c) if the outputs' differ, with NaN for one never measured."""
+        sds = self.noise.variances.sqrt()
+        if not differs_by_output(model):
+            return sds[:, 0]
+        return sds.masked_fill(~data.filled().counted.any(1), torch.nan)
+
     def outputs(self, model: BoundModel, x: Tensor) -> Tensor:
         """The predictions, (R, n, c), at `x`, (R or 1, n, ...)."""
         if self.ensemble is not None:
@@ -76,7 +87,7 @@ class Estimate(NamedTuple):
         data = data.filled()
         if data.error_weights is not None:
             data = replace(data, weights=data.error_weights)
-        return with_noise(model, data, Noise(self.dispersion, self.spread, self.freedom))
+        return with_noise(model, data, self.noise)
 
     def select(self, index: Tensor | slice) -> "Estimate":
         ensemble = None if self.ensemble is None else self.ensemble.select(index)

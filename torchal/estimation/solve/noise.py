@@ -25,6 +25,10 @@ class Noise(NamedTuple):
     freedom: Tensor
     """The degrees of freedom of the least well measured variance, (R,)."""
 
+    @property
+    def variances(self) -> Tensor:
+        return self.dispersion[:, None] * self.spread
+
 
 def grows(model: BoundModel) -> bool:
     return traits_of(model).grows
@@ -139,7 +143,7 @@ def noise_of(
     freedom = counts - spent
     variances = torch.where(freedom > 1e-4, squares / weights * counts / freedom, torch.nan)
     if scaled:  # the last estimate, if there is one, is the better start
-        last = (used.dispersion[:, None] * used.spread)[:, : variances.shape[1]]
+        last = used.variances[:, : variances.shape[1]]
         variances = last.where(
             used.freedom.isfinite()[:, None] & (last > 0) & (variances > 0), variances
         )

@@ -33,7 +33,7 @@ class Divergence:
     def __call__(self, fits: Estimate) -> Tensor:
         """(R,)."""
         nodes, weights = self.population
-        variances = fits.dispersion[:, None] * fits.spread
+        variances = fits.noise.variances
         if fits.ensemble is None:
             shared = nodes[None], self.true_outputs[None], weights[None]
             point = torch.cat([fits.theta, variances], 1)
