@@ -16,7 +16,7 @@ from torchal.design.spaces import Bins, Points, Region, Space, require_space
 from torchal.design.weights.problem import loss_offset
 from torchal.errors import InestimableError, TargetError, UndefinedError
 from torchal.models.arrays import Array, as_tensor
-from torchal.models.model import BoundModel, Model, require_defined
+from torchal.models.model import BoundModel, Model, require_defined, require_model
 from torchal.numerics.information import Information, compress
 from torchal.numerics.matching import nearest_rows
 from torchal.prose import listed
@@ -58,10 +58,7 @@ class Problem:
         cost: Cost | None = None,
         over: Any = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise TypeError(
-                f"model is a {type(model).__name__}; pass Model(module, likelihood), or fit.model."
-            )
+        require_model(model, ", or fit.model")
         model = model.named_by(space, given, criterion)
         self.space = require_space(space).bind(model)
         if isinstance(space, Points):

@@ -22,7 +22,7 @@ from torchal.models.arrays import (
     require_same_index,
 )
 from torchal.models.group_sd import read_random
-from torchal.models.model import BoundModel, Model
+from torchal.models.model import BoundModel, Model, require_model
 from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.streams import Streams
 
@@ -94,8 +94,7 @@ def quiet_fit(
     preconditioned: bool = True,
 ) -> Fit:
     """As `fit`, without its warning, for callers that show the fit's `message` themselves."""
-    if not isinstance(model, Model):
-        raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
+    require_model(model)
     max_iterations = require_count(max_iterations, "max_iterations")
     columns = {"weights": weights, "trials": trials, "censored": censored}
     require_same_index({"x": x, "y": y, **columns, "groups": groups})

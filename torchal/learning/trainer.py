@@ -31,7 +31,7 @@ from torchal.models.arrays import (
     require_positive,
     require_same_index,
 )
-from torchal.models.model import BoundModel, Model
+from torchal.models.model import BoundModel, Model, require_model
 from torchal.models.population import as_population
 from torchal.numerics.optimiser.lbfgs import LBFGS
 
@@ -70,8 +70,7 @@ class Trainer:
         restarts: int = DEFAULT_RESTARTS,
         preconditioned: bool = True,
     ) -> None:
-        if not isinstance(model, Model):
-            raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
+        require_model(model)
         model.likelihood.check_settled()
         model.require_one_group("Trainer")
         if population is None:

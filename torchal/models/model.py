@@ -146,6 +146,13 @@ class Model:
         return self.columns.rows(values, name, self.device)
 
 
+def require_model(model: object, examples: str = "") -> None:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model is a {type(model).__name__}; pass Model(module, likelihood){examples}."
+        )
+
+
 class BoundModel(ModuleFunction):
     """A model's snapshot for inputs like `rows`, on their device, batched over replicates.
 

@@ -13,7 +13,7 @@ from torchal.models.derivatives.batch import Inputs, row_shapes
 from torchal.models.derivatives.probe import trial
 from torchal.models.derivatives.snapshot import Snapshot, recording
 from torchal.models.derivatives.torch_compat import raise_if_out_of_memory
-from torchal.models.model import Model
+from torchal.models.model import Model, require_model
 from torchal.numerics.chunks import tile_size
 from torchal.pool.layers import Taps
 from torchal.pool.reading import named_by, read_rows
@@ -93,12 +93,8 @@ def outputs_over(model: Model, pool: Any) -> Iterator[tuple[Tensor, Tensor]]:
             yield indices[first : first + len(outputs)], outputs
 
 
-def require_model(model: object, user: str) -> None:
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"model is a {type(model).__name__}; pass Model(module, likelihood), such as "
-            "Model(network, Gaussian()) or Model(network, Categorical())."
-        )
+def require_pool_model(model: Model, user: str) -> None:
+    require_model(model, ", such as Model(network, Gaussian()) or Model(network, Categorical())")
     model.require_one_group(user)
 
 

@@ -13,7 +13,7 @@ from torchal.models.arrays import Array, require_count
 from torchal.models.derivatives.batch import Inputs, tensors_in
 from torchal.models.model import Model
 from torchal.numerics.chunks import slices
-from torchal.pool.chunking import Runner, require_model
+from torchal.pool.chunking import Runner, require_pool_model
 from torchal.pool.layers import CONVOLUTIONS
 from torchal.pool.outputs import padding_mask
 from torchal.pool.reading import named_by, read_rows
@@ -41,7 +41,7 @@ def cover(
     columns, texts in a transformer's mean token, and anything else in the features that the last
     linear layer takes, or failing that in the outputs. The arguments are those of `select`.
     """
-    require_model(model, "cover")
+    require_pool_model(model, "cover")
     n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
     model = named_by(model, pool, given)
     rows = read_rows(pool, "pool", model)

@@ -22,7 +22,7 @@ from torchal.numerics.information import Information
 from torchal.numerics.linalg import join_roots
 from torchal.numerics.quadrature import Quadrature, equally_weighted
 from torchal.pool.calibration import target_weights
-from torchal.pool.chunking import require_model, undisturbed
+from torchal.pool.chunking import require_pool_model, undisturbed
 from torchal.pool.factors import Factors, FromJacobians, choose_factors
 from torchal.pool.memory import require_memory
 from torchal.pool.priors import prior_root
@@ -89,7 +89,7 @@ def select(
     with at most `width` mixtures of the parameters and `rank` of the outputs. A progress bar shows
     on a terminal, unless `progress` says otherwise.
     """
-    require_model(model, "select")
+    require_pool_model(model, "select")
     n, seed = require_count(n, "n"), require_count(seed, "seed", minimum=0)
     width = None if width is None else require_count(width, "width")
     rank = None if rank is None else require_count(rank, "rank")

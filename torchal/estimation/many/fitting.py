@@ -19,7 +19,7 @@ from torchal.estimation.observations import Observations
 from torchal.estimation.responses import Errors
 from torchal.estimation.result import Fit
 from torchal.models.arrays import Array, require_count
-from torchal.models.model import Model
+from torchal.models.model import Model, require_model
 from torchal.numerics.chunks import halving_tiles
 from torchal.numerics.optimiser.lbfgs import Status
 from torchal.prose import listed
@@ -52,8 +52,7 @@ def fit_many(
     out. `restarts=` gives every set that many. Networks, untreated controls and a noise power to
     find take a search for each set.
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"model is a {type(model).__name__}; pass Model(module, likelihood).")
+    require_model(model)
     model.require_one_group("fit_many", "Each data set has its own parameters anyway.")
     given = {"y": y, "weights": weights, "trials": trials, "censored": censored}
     sets = DataSets(
