@@ -97,9 +97,7 @@ def _is_table(rows: Rows) -> bool:
 def _features(model: Model, pool: Rows) -> Callable[[Rows], Tensor]:
     """A map from rows to float64 points, (n, d)."""
     if _is_table(pool):
-        return lambda rows: torch.cat(
-            [tensors_in(x)[0].double() for _, x in rows.chunks(_SAMPLE, model.device)]
-        )
+        return lambda rows: rows.table(model.device)
     run = Runner(model, pool)
 
     def of_chunk(rows: Inputs) -> Tensor:

@@ -183,7 +183,7 @@ class FromGradients(Factors):
     """
 
     def __init__(self, model: Model, pool: Rows, width: int, rank: int | None, seed: int) -> None:
-        count = sum(value.numel() for value in _unknowns(model))
+        count = sum(value.numel() for value in trainable_parameters(model).values())
         is_small = count <= width and _size(model) <= LARGE
         rows = pool.probe.to(model.device)
         probe = checked_copy(model.module, rows, model.frozen, model.forward, precise=is_small)
@@ -252,7 +252,7 @@ def choose_factors(
     `width` and `rank` are upper limits, or None to suit the problem. `by_parameter` asks for a
     bound model, if there can be one, so that a criterion can name its parameters.
     """
-    count = sum(value.numel() for value in _unknowns(model))
+    count = sum(value.numel() for value in trainable_parameters(model).values())
     if width is None:
         width = _WIDTH
         if count <= 2 * width and pool.count * width <= _SMALL // 8:
@@ -269,9 +269,9 @@ def choose_factors(
     return FromGradients(model, pool, width, rank, seed)
 
 
-def _unknowns(model: Model) -> list[Tensor]:
+def trainable_parameters(model: Model) -> dict[str, Tensor]:
     named = model.module.named_parameters()
-    return [value for name, value in named if value.requires_grad and name not in model.frozen]
+    return {name: p for name, p in named if p.requires_grad and name not in model.frozen}
 
 
 def _size(model: Model) -> int:
@@ -279,7 +279,7 @@ def _size(model: Model) -> int:
 
 
 def _has_matrices(model: Model) -> bool:
-    return any(value.ndim > 1 for value in _unknowns(model))
+    return any(value.ndim > 1 for value in trainable_parameters(model).values())
 
 
 def root_of(information: Tensor) -> Tensor:

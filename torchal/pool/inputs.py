@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 
 from torchal.models.arrays import Array, as_tensor
 from torchal.models.columns import Columns
-from torchal.models.derivatives.batch import Batch, Inputs
+from torchal.models.derivatives.batch import Batch, Inputs, parts_of
 from torchal.models.model import Model
 
 LABELS = {"label", "labels", "label_ids", "start_positions", "end_positions"}
@@ -213,8 +213,7 @@ def _is_flat(part: Any) -> bool:
 
 
 def same_rows(first: Inputs, second: Inputs) -> bool:
-    ours, theirs = (r.parts.values() if isinstance(r, Batch) else [r] for r in (first, second))
     return all(
         a.nan_to_num().equal(b.nan_to_num()) if isinstance(a, Tensor) else np.array_equal(a, b)
-        for a, b in zip(ours, theirs, strict=True)
+        for a, b in zip(parts_of(first), parts_of(second), strict=True)
     )

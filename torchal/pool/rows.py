@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import data
 
 from torchal.models.arrays import Array, require_finite
-from torchal.models.derivatives.batch import Batch, Inputs, join, row_shapes
+from torchal.models.derivatives.batch import Batch, Inputs, join, row_shapes, tensors_in
 from torchal.numerics.chunks import slices, tile_size
 from torchal.pool.indexing import marked, reload
 from torchal.pool.inputs import as_part, same_rows
@@ -74,6 +74,10 @@ class Rows(ABC):
             f"{self.name} ended after {first} of its {self.count} rows; it must give the same rows "
             "each time that it is read."
         )
+
+    def table(self, device: torch.device) -> Tensor:
+        """Rows that are one array of numbers, as one float64 tensor."""
+        return torch.cat([tensors_in(x)[0].double() for _, x in self.chunks(self.count, device)])
 
     def require_finite(self, values: Tensor, what: str, first: int) -> None:
         """Raise a ValueError that names the row as the user would, given the first's position."""

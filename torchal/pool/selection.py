@@ -15,7 +15,6 @@ from torchal.design.losses import DeterminantCriterion, MatrixCriterion, TraceCr
 from torchal.errors import ModuleError
 from torchal.models.arrays import Array, as_names, require_count
 from torchal.models.derivatives.backends import Derivatives
-from torchal.models.derivatives.batch import tensors_in
 from torchal.models.derivatives.snapshot import require_supported
 from torchal.models.model import Model
 from torchal.numerics.information import Information
@@ -23,7 +22,7 @@ from torchal.numerics.linalg import join_roots
 from torchal.numerics.quadrature import Quadrature, equally_weighted
 from torchal.pool.calibration import target_weights
 from torchal.pool.chunking import require_pool_model, undisturbed
-from torchal.pool.factors import Factors, FromJacobians, choose_factors
+from torchal.pool.factors import Factors, FromJacobians, choose_factors, trainable_parameters
 from torchal.pool.memory import require_memory
 from torchal.pool.priors import prior_root
 from torchal.pool.reading import named_by, read_population, read_rows
@@ -166,11 +165,7 @@ def _read_goal(criterion: Criterion | None, target: Any) -> tuple[Criterion, Any
 def _unknowns(model: Model, chosen: str | Iterable[str] | None) -> dict[str, int]:
     """The sizes of the trainable parameters that are, or lie in a submodule that is, `chosen`."""
     require_supported(model.module)
-    trainable = {
-        name: value
-        for name, value in model.module.named_parameters()
-        if value.requires_grad and name not in model.frozen
-    }
+    trainable = trainable_parameters(model)
     if chosen is not None:
         # A tied parameter answers to each of its names.
         aliases = list(model.module.named_parameters(remove_duplicate=False))
@@ -203,11 +198,7 @@ def _goal(criterion: Criterion, factors: Factors, pool: Rows) -> MatrixCriterion
         )
 
     def population() -> Quadrature:
-        return equally_weighted(
-            torch.cat(
-                [tensors_in(x)[0].double() for _, x in pool.chunks(pool.count, factors.device)]
-            )
-        )
+        return equally_weighted(pool.table(factors.device))
 
     return criterion.matrix(factors.bound, factors.bound.start[None], population)
 

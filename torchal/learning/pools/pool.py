@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchal.models.arrays import Array, as_tensor
-from torchal.models.derivatives.batch import Batch, Inputs
+from torchal.models.derivatives.batch import Inputs, parts_of
 from torchal.models.derivatives.checks import checked_copy
 from torchal.models.derivatives.copies import deep_copy
 from torchal.models.model import Model
@@ -175,7 +175,7 @@ def _agree(theirs: tuple[float, ...], ours: tuple[float, ...]) -> bool:
 
 
 def _terms(row: Inputs) -> Iterator[float]:
-    for part in row.parts.values() if isinstance(row, Batch) else [row]:
+    for part in parts_of(row):
         if isinstance(part, Tensor):
             values = part.double().nan_to_num(0, 0, 0).flatten().numpy()
             yield float(values @ np.sin(np.arange(1, len(values) + 1) ** 2.0))

@@ -60,9 +60,12 @@ register_container(
 Inputs: TypeAlias = Tensor | Batch
 
 
+def parts_of(rows: Inputs) -> list[Any]:
+    return list(rows.parts.values()) if isinstance(rows, Batch) else [rows]
+
+
 def tensors_in(rows: Inputs) -> list[Tensor]:
-    parts = rows.parts.values() if isinstance(rows, Batch) else [rows]
-    return [part for part in parts if isinstance(part, Tensor)]
+    return [part for part in parts_of(rows) if isinstance(part, Tensor)]
 
 
 def row_shapes(rows: Inputs) -> tuple[tuple[int, ...], ...]:
