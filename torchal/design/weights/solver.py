@@ -34,7 +34,7 @@ class OptimalWeights(NamedTuple):
     converged: Tensor
     """(R,): whether the value is finite and the bound is within the tolerance of 1."""
     loss: Tensor
-    """(R,): the value as a loss; see `objectives`."""
+    """(R,): the value as a loss; see `losses`."""
     lens: Tensor
     """(R, S, P, rows). The mean over scenarios of |F lens|^2 is a cell's sensitivity, scaled so
     that the largest here is 1. If other cells reach s > 1, efficiency / s holds for them too."""
