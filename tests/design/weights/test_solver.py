@@ -11,6 +11,10 @@ from torchal.design.losses import DeterminantCriterion, TraceCriterion
 from torchal.design.weights.solver import optimal_weights
 
 
+def converged(result, tolerance=1e-9):
+    return (result.efficiency >= 1 - tolerance) & result.value.isfinite()
+
+
 def cubic(x):
     return x ** torch.arange(4)
 
@@ -54,7 +58,7 @@ def test_population_optima_of_the_paper(features, shape, share, probabilities, t
     root = beta_root(features, *shape)
     result = optimal_weights(bins(features), TraceCriterion(root), extra=root)
     *masses, pilot = result.weights[0].tolist()
-    assert result.converged.item()
+    assert converged(result).item()
     assert result.value.item() == pytest.approx(trace, abs=1e-6)
     assert pilot == pytest.approx(share, abs=5e-4)
     assert np.array(masses) / (1 - pilot) == pytest.approx(probabilities, abs=2e-5)
@@ -86,7 +90,7 @@ def test_agrees_with_slsqp(kind, rank, scenarios):
         constraints={"type": "eq", "fun": lambda weights: weights.sum() - 1},
         options={"ftol": 1e-14, "maxiter": 500},
     )
-    assert result.converged.item()
+    assert converged(result).item()
     assert result.loss.item() == pytest.approx(loss(result.weights[0].numpy()), abs=1e-10)
     assert result.loss.item() == pytest.approx(reference.fun, abs=1e-7)
 
@@ -95,7 +99,7 @@ def test_a_singular_target_agrees_with_elfvings_linear_program():
     rows = cubic(torch.linspace(0, 1, 401, dtype=torch.float64)[:, None])
     targets = torch.cat([normal(0, 4, 4), rows[[0, 133]]])
     result = optimal_weights(rows[None, :, None], TraceCriterion(targets[:, None]))
-    assert result.converged.all()
+    assert converged(result).all()
     for target, value in zip(targets, result.value, strict=True):
         program = scipy.optimize.linprog(
             np.ones(802), A_eq=torch.cat([rows, -rows]).T.numpy(), b_eq=target.numpy()
@@ -115,7 +119,7 @@ def test_an_extra_cell_among_many_points_is_one_more_padded_cell():
     rows = cubic(torch.linspace(0.2, 0.8, 2001, dtype=torch.float64)[:, None])[None, :, None]
     pilots = cubic(torch.from_numpy(np.random.default_rng(0).random((5, 30, 1)))) / 30**0.5
     result = optimal_weights(rows, TraceCriterion(pilots), extra=pilots)
-    assert result.converged.all()
+    assert converged(result).all()
     assert (result.weights[:, -1] > 0).any()
     for pilot, weights, value in zip(pilots, result.weights, result.value, strict=True):
         covariance = information(rows[0], weights[:-1], pilot * weights[-1].sqrt()).inverse()
@@ -129,7 +133,7 @@ def test_an_extra_cell_among_many_points_is_one_more_padded_cell():
 def test_singular_pilots_converge(pilot):
     roots = cubic(torch.from_numpy(np.random.default_rng(0).beta(5, 4, (300, pilot, 1))))
     result = optimal_weights(bins(cubic), TraceCriterion(roots), extra=roots)
-    assert result.converged.all()
+    assert converged(result).all()
     assert (result.value <= pilot + 1e-8).all()  # what the pilot's own inputs give
 
 
@@ -138,7 +142,7 @@ def test_runaway_perceptrons_converge():
     roots = perceptron(torch.from_numpy(np.random.default_rng(1).beta(3, 4, (200, 40, 1))), thetas)
     cells = bins(lambda x: perceptron(x, thetas[:, None]))[0]
     result = optimal_weights(cells, TraceCriterion(roots), extra=roots / 40**0.5)
-    assert result.converged.all()
+    assert converged(result).all()
 
 
 def test_a_condition_number_of_1e16_changes_nothing():
@@ -147,7 +151,7 @@ def test_a_condition_number_of_1e16_changes_nothing():
     skew = left * torch.logspace(0, -8, 5, dtype=torch.float64) @ right
     plain = optimal_weights(cells, TraceCriterion(target))
     skewed = optimal_weights(cells @ skew, TraceCriterion(target @ skew))
-    assert skewed.converged.item()
+    assert converged(skewed).item()
     torch.testing.assert_close(skewed.weights, plain.weights, atol=1e-6, rtol=0)
 
 
@@ -163,7 +167,7 @@ def test_unseen_directions_are_projected_out_unless_the_target_needs_them():
         torch.testing.assert_close(optimal_weights(cells @ embed, large).value, expected)
     blind = optimal_weights(cells @ embed, TraceCriterion(normal(3, 1, 1, 5)))
     assert blind.value.item() == np.inf
-    assert not blind.converged.item()
+    assert not converged(blind).item()
 
 
 @pytest.mark.parametrize("count", [6, 500])
@@ -171,7 +175,7 @@ def test_rows_are_independent_and_a_nan_row_is_flagged(count):
     cells, targets = normal(0, 7, count, 1, 4), normal(1, 7, 4, 4)
     cells[2, 3, 0, 1] = targets[5, 0, 0] = np.nan
     together = optimal_weights(cells, TraceCriterion(targets))
-    assert together.converged.tolist() == [True, True, False, True, True, False, True]
+    assert converged(together).tolist() == [True, True, False, True, True, False, True]
     assert together.weights[[2, 5]].eq(1 / count).all()
     for row in (0, 3, 6):
         alone = optimal_weights(cells[None, row], TraceCriterion(targets[None, row]))
@@ -182,7 +186,7 @@ def test_small_weights_in_a_large_support_are_kept():
     rows = normal(0, 100_000, 30)
     criterion = TraceCriterion(rows[None] / len(rows) ** 0.5)
     result = optimal_weights(rows[None, :, None], criterion, tolerance=1e-6)
-    assert result.converged.item()
+    assert converged(result, 1e-6).item()
     assert result.value.item() == pytest.approx(15.373562, rel=1e-6)
 
 

@@ -46,8 +46,7 @@ def first_order_weights(
     efficiency = 1 / (1 + scores.max() - weights @ scores)[None]
     loss = loss + loss_offset(reference, criterion, target)
     value, lens = criterion.value(loss, frame.rank), reference.basis @ lens * scores.max().rsqrt()
-    converged = efficiency >= 1 - tolerance
-    return OptimalWeights(weights[None], value, efficiency, converged, loss.mean(1), lens)
+    return OptimalWeights(weights[None], value, efficiency, loss.mean(1), lens)
 
 
 def _descend(

@@ -31,8 +31,6 @@ class OptimalWeights(NamedTuple):
     It is infinitely bad if no weights can estimate the target."""
     efficiency: Tensor
     """(R,): a proved lower bound on the efficiency of these weights."""
-    converged: Tensor
-    """(R,): whether the value is finite and the bound is within the tolerance of 1."""
     loss: Tensor
     """(R,): the value as a loss; see `losses`."""
     lens: Tensor
@@ -120,10 +118,9 @@ def _solve(
     efficiency = (bound - over_scenarios(loss)).exp().clamp(max=1).nan_to_num(0.0)
     loss = loss + loss_offset(equal, criterion, target)
     value = criterion.value(loss, equal.rank)
-    converged = (efficiency >= 1 - tolerance) & value.isfinite()
     usable = weights.sum(-1, keepdim=True).isfinite() & ~value.isnan()[:, None]
     weights = torch.where(usable, weights, 1 / weights.shape[-1])
-    return OptimalWeights(weights, value, efficiency, converged, loss.mean(1), equal.basis @ lens)
+    return OptimalWeights(weights, value, efficiency, loss.mean(1), equal.basis @ lens)
 
 
 def _generate_columns(
