@@ -196,11 +196,11 @@ def test_groups_and_noise_that_are_named_wrongly_are_refused(torchal, options, c
 
 def test_fit_chooses_rows_holds_parameters_and_takes_a_known_sd(torchal):
     add_rows("1,999,B\n")
-    line = 'fit rates.csv --formula "rate ~ Vm*conc/(K+conc)" --start Vm=1 --fix K=0.1 --sd 2'
+    line = 'fit rates.csv --formula "rate ~ Vm*conc/(K+conc)" --start Vm=1 --fix K=0.1 --sd 20'
     result = json.loads(torchal(f"{line} --where batch=a --json"))
     shape = CONC / (0.1 + CONC)
     assert result["parameters"] == pytest.approx({"Vm": shape @ RATE / (shape @ shape)})
-    assert result["stderr"] == pytest.approx({"Vm": 2 / np.linalg.norm(shape)})
+    assert result["stderr"] == pytest.approx({"Vm": 20 / np.linalg.norm(shape)})
 
 
 def test_fit_lists_the_rows_that_it_could_not_choose_by(torchal):
@@ -326,6 +326,11 @@ def test_demo_draws_its_picture(torchal, monkeypatch):
         ),
         (
             'init new --formula "n ~ N0*exp(-log(2)*t/half)" --guess N0=200 --guess half=2 '
+            "--setting t=0,1,2 --likelihood poisson",
+            "inside log(...)",
+        ),
+        (
+            'init new --formula "n ~ N0*exp(-k*t)" --guess N0=15 --guess k=0.4 '
             "--setting t=0,1,2 --likelihood poisson",
             "inside log(...)",
         ),

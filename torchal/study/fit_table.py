@@ -152,10 +152,10 @@ def _fit_rows(
         "trials": trials,
         "censored": marks if marks.any() else None,
     }
-    require_link_scale(model, x)
+    require_link_scale(model, x, is_new=True)
 
     def fitted(errors: Any) -> dict[str, Part]:
-        chosen = options | {"seed": recipe.seed, "errors": errors}
+        chosen: dict[str, Any] = options | {"seed": recipe.seed, "errors": errors}
         # A ratio's interval comes from one fit of both groups.
         if groups and grouping.by and not (grouping.shared or grouping.reference):
             return _each_alone(model, x, y, used, groups, chosen)

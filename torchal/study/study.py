@@ -69,6 +69,7 @@ class Study:
         """
         from torchal.study.config.template import new_config
         from torchal.study.planning.goal import Goal
+        from torchal.study.setup.checks import require_link_scale
         from torchal.study.setup.lab import Lab
 
         folder = Path(folder)
@@ -79,7 +80,9 @@ class Study:
         lab = Lab(parse(text), module)
         if [] not in lab.config.settings.values():
             for name in lab.config.compounds or [""]:
-                Goal(Lab(lab.config.part(name), module) if name else lab, folder)
+                part = Lab(lab.config.part(name), module) if name else lab
+                Goal(part, folder)
+                require_link_scale(part.model, part.candidates, is_new=True)
         earlier = [] if data is None else imports.add(lab, record.EMPTY, data).changed
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):

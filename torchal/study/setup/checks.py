@@ -22,10 +22,15 @@ _MOST_LOG_RATE = 20
 """As the logarithm of a count, this is 500 million."""
 _MOST_LOGIT = 10
 """As a logit, this is a chance of 99.995%."""
+_LOG_TERM = re.compile(r"(^|[~=])\s*(log|ln)\s*\(|\+\s*(log|ln)\s*\([^()]*\)\s*$")
+"""A logarithm that begins a formula, or is added at its end."""
 
 
-def require_link_scale(model: Model, x: Tensor) -> None:
-    """Refuse a formula that is plainly a mean count or a chance. Its fit would look sound."""
+def require_link_scale(model: Model, x: Tensor, is_new: bool = False) -> None:
+    """Refuse a formula that is plainly a mean count or a chance. Its fit would look sound.
+
+    One that could be a small mean count is refused only while it `is_new`, so that studies open.
+    """
     traits = model.likelihood.traits(1, x.device)
     if traits.is_normal or not isinstance(model.module, Formula):
         return
@@ -33,19 +38,20 @@ def require_link_scale(model: Model, x: Tensor) -> None:
     if bound.is_linear:
         return
     outputs = bound.call(bound.start, x)
+    # A log or a logit runs off at extreme settings. A mean and a chance keep to their ranges.
+    extremes = torch.cat([outputs, *(bound.call(bound.start, k * x) for k in (1e-3, 1e3))])
     if traits.trials is None:
-        begins_with_log = re.search(r"(^|[~=])\s*(log|ln)\s*\(", model.module.formula)
-        if not begins_with_log and outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE:
+        has_log_term = _LOG_TERM.search(model.module.formula)
+        is_huge = outputs.min() >= 0 and outputs.max() > _MOST_LOG_RATE
+        if not has_log_term and (is_huge or (is_new and not (extremes < 0).any())):
             raise ValueError(
                 "For poisson data a formula gives the log of the mean count, but at its guesses "
-                f"this one reaches {outputs.max():.3g}. If it is the mean itself, put it inside "
-                "log(...); if not, give closer guesses."
+                f"this one stays above 0 and reaches {outputs.max():.3g}, as a count does. If it "
+                "is the mean, put it inside log(...); if it is the log, inside log(exp(...))."
             )
         return
-    # A logit runs off at extreme settings, and a chance does not, even as a percentage.
-    top = 100 if outputs.max() > _MOST_LOGIT else 1
-    outputs = torch.cat([outputs, *(bound.call(bound.start, k * x) for k in (1e-3, 1e3))])
-    if 0 <= outputs.min() < outputs.max() <= top:
+    top = 100 if outputs.max() > _MOST_LOGIT else 1  # it may be a percentage
+    if 0 <= extremes.min() < extremes.max() <= top:
         raise ValueError(
             "For yes-or-no data a formula gives the logit of the chance, but at its guesses this "
             f"one stays between 0 and {top}, as the chance itself does. Write the logit, such as "
