@@ -218,7 +218,7 @@ def _by_name(module: nn.Module, ours: Columns, examples: Tensor) -> Truth:
 @torch.inference_mode(False)
 def _as_function(module: nn.Module, examples: Tensor) -> Truth:
     """A float64, eval-mode snapshot of `module`, frozen or not, on the device of `examples`."""
-    module, _ = float64_copy(module, examples.device)
+    module = float64_copy(module, examples.device)
     numbers = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
     if not numbers:
         return module

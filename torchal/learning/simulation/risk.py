@@ -206,7 +206,7 @@ class _Job:
         return Risk(losses, failed, world.least_loss)
 
     def loop(self) -> Loop:
-        module, _ = float64_copy(self.model.module, as_device(self.device))
+        module = float64_copy(self.model.module, as_device(self.device))
         return self.build_trainer(replace(self.model, module=module)).loop
 
     def chunk_size(self) -> int:

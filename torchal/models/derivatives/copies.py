@@ -44,8 +44,8 @@ def private_copy(
     return duplicate, [part for part in parts if isinstance(part, Tensor)]
 
 
-def float64_copy(module: nn.Module, device: torch.device) -> tuple[nn.Module, list[Tensor]]:
-    return private_copy(module, device, torch.float64)
+def float64_copy(module: nn.Module, device: torch.device) -> nn.Module:
+    return private_copy(module, device, torch.float64)[0]
 
 
 class AnyPrecision:

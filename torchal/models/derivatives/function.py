@@ -59,7 +59,7 @@ class ModuleFunction:
 
     def module_at(self, theta: Tensor) -> nn.Module:
         """A new copy of the module that holds `theta`, (P,), and takes floats of any precision."""
-        module, _ = float64_copy(self.module, theta.device)
+        module = float64_copy(self.module, theta.device)
         parameters = dict(module.named_parameters())
         with torch.no_grad():
             for name, value in self.unflatten(self._snapshot.hold_padding(theta)).items():

@@ -64,7 +64,7 @@ def build_model(
         elif section.surface is not None:
             module = _starting_at(ResponseSurface(section.text, levels=labels), starts)
         else:
-            module = _starting_at(float64_copy(trusted(own, str(section.module)), _CPU)[0], starts)
+            module = _starting_at(float64_copy(trusted(own, str(section.module)), _CPU), starts)
     if undeclared := [name for name in labels if name not in Columns.of(module).levels]:
         raise ValueError(
             f"{undeclared[0]} holds text, {list(labels[undeclared[0]])[:5]}, which needs a surface "
