@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -201,7 +202,8 @@ def init(folder: Path, data: Path | None, **options: Any) -> None:
         **sections,
     )
     imported = f", and imported {len(study.runs)} rows" if data else ""
-    click.echo(f"Wrote {folder / 'study.toml'}{imported}. Check it, then run `torchal suggest`.")
+    command = f"torchal suggest {shlex.quote(str(folder))}"
+    click.echo(f"Wrote {folder / 'study.toml'}{imported}. Check it, then run `{command}`.")
 
 
 @commands.command()

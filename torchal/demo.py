@@ -76,7 +76,9 @@ def _table(problem: _Problem, risks: list[list[Risk]]) -> Iterator[str]:
     yield f"\n{problem.title}, over {problem.runs:,} runs"
     yield f"{'labels':>6}{'passive':>21}{type(problem.active).__name__:>21}{'reduction':>12}"
     for budget, (passive, active) in zip(problem.budgets, risks, strict=True):
-        cells = "".join(f"{each.mean:11.5f} +- {each.stderr:.4f}" for each in (passive, active))
+        cells = "".join(
+            f"{each.mean:.3g} +- {each.stderr:.2g}".rjust(21) for each in (passive, active)
+        )
         yield f"{budget:6}{cells}{1 - active.mean / passive.mean:12.0%}"
 
 

@@ -163,9 +163,29 @@ def test_a_run_leaves_the_module_and_the_global_random_state_alone():
 
 
 def test_the_default_strategy_is_auto():
-    assert tal.Trainer(CUBIC, population=[0.1, 0.5], budget=5).strategy == tal.Auto()
+    assert tal.Trainer(CUBIC, population=[0.1, 0.5, 0.9], budget=5).strategy == tal.Auto()
     with pytest.raises(TypeError, match="population is missing"):
         tal.Trainer(CUBIC, budget=5)
+    with pytest.raises(TypeError, match="second argument is the strategy"):
+        tal.Trainer(CUBIC, tal.Box(0, 1), 40)
+
+
+@pytest.mark.parametrize(
+    "ranges",
+    [{"m": (1, 10), "k": (5, 50)}, [(1, 10), (5, 50)], torch.tensor([[1.0, 5], [10, 50]])],
+)
+def test_ranges_are_not_taken_for_two_rows(ranges):
+    model = tal.Model(nn.Linear(2, 1), tal.Gaussian())
+    with pytest.raises(ValueError, match="Box"):
+        tal.Trainer(model, population=ranges, budget=5)
+    trainer = tal.Trainer(model, tal.Passive(), tal.Points([[1, 5], [10, 50]]), 5)
+    assert set(trainer.ask(trainer.start())[:, 0].tolist()) <= {1, 10}
+
+
+def test_a_network_that_is_too_large_for_its_budget_is_told_so():
+    network = nn.Sequential(nn.Linear(2, 100_000), nn.Tanh(), nn.Linear(100_000, 1))
+    with pytest.raises(ValueError, match="1,000 responses and 400,001 parameters"):
+        tal.Trainer(tal.Model(network, tal.Gaussian()), None, tal.Box([0, 0], [1, 1]), 1000)
 
 
 @pytest.mark.parametrize("rounds", [1, 3])

@@ -32,7 +32,7 @@ from torchal.models.arrays import (
     require_same_index,
 )
 from torchal.models.model import BoundModel, Model, require_model
-from torchal.models.population import as_population
+from torchal.models.population import Recorded, as_population, is_distribution
 from torchal.numerics.optimiser.lbfgs import LBFGS
 
 Oracle = Callable[[Tensor], Array]
@@ -73,6 +73,8 @@ class Trainer:
         require_model(model)
         model.likelihood.check_settled()
         model.require_one_group("Trainer")
+        if is_distribution(strategy):
+            raise TypeError("The second argument is the strategy; name population= and budget=.")
         if population is None:
             raise TypeError("population is missing; pass a distribution, or unlabelled inputs.")
         self.strategy: Any = Auto() if strategy is None else strategy
@@ -195,7 +197,13 @@ class Trainer:
         if not isinstance(self.strategy, Strategy):
             raise TypeError(f"strategy={self.strategy!r} is not valid; pass one such as Passive().")
         self.model = self.model.named_by(self.population, *vars(self.strategy).values())
+        is_rows = not is_distribution(self.population)
         self.population = as_population(self.population, self.model)
+        if is_rows and isinstance(self.population, Recorded) and len(self.population.rows) == 2:
+            raise ValueError(
+                "population has two rows, and could be meant as ranges; pass Box(lows, highs) "
+                "for those, or Points(rows) if only these two inputs matter."
+            )
         bound = BoundModel(self.model, self.population.examples.to(self.model.device))
         setting = Setting(bound, self.population, self.budget, self.restarts, self._solver)
         return DenseLearner(setting, self.strategy)
@@ -223,7 +231,9 @@ class Trainer:
 
     def _answered(self, state: State, oracle: Oracle) -> State:
         x, likelihood = self.ask(state), self.model.likelihood
-        with keeping(state, "The oracle failed"):
+        # A first failure is usually a function that expects NumPy, a table or separate arguments.
+        form = "" if state.spent else f" on a {x.dtype} tensor of shape {tuple(x.shape)}"
+        with keeping(state, f"The oracle failed{form}"):
             answer = oracle(x.clone())
         with keeping(state, "The oracle's answer cannot be used", answer):
             state, rows, labels = self._learner.skip(state, state.batch.queue[0, : len(x)], answer)

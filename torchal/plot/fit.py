@@ -42,6 +42,8 @@ def fit(
     A model of several inputs gets the data against the fitted mean. By default, an input that is
     spaced like a dilution series gets a log axis, on which 0 keeps a place.
     """
+    if not isinstance(result, Fit):
+        raise TypeError(f"result is a {type(result).__name__}; pass a Fit, such as a run's `fit`.")
     main, lower = _panels(axes)
     module, x = result.model.module, result.x.cpu()
     columns = result.model.columns

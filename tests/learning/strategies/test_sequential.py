@@ -75,7 +75,7 @@ def test_a_linear_gaussian_model_is_never_refitted(monkeypatch):
         sizes.append(len(x))
         return cubic(x)
 
-    result = tal.Trainer(model, tal.Sequential(UNIT, tal.IOptimal(), 4), [0.1, 0.9], 10).run(oracle)
+    result = tal.Trainer(model, tal.Sequential(UNIT, tal.IOptimal(), 4), GRID, 10).run(oracle)
     assert sizes == [4, 4, 2]
     assert result.stages == ()
 
@@ -94,7 +94,7 @@ def test_a_nonlinear_quantity_of_a_linear_model_follows_the_labels():
     module = tal.Polynomial(1)
     torch.nn.init.ones_(module.coefficients)
     model, space = tal.Model(module, tal.Gaussian(sd=0.01)), tal.Points([0.0, 1.0])
-    result = tal.Trainer(model, tal.Sequential(space, root), [0, 1], 50).run(lambda x: x - 0.8)
+    result = tal.Trainer(model, tal.Sequential(space, root), space, 50).run(lambda x: x - 0.8)
     assert float(result.x.mean()) == pytest.approx(0.8, abs=0.021)
 
 

@@ -93,7 +93,7 @@ def exact_design(
         )
     n = n if sizes is None else sum(sizes)
     if n is None and budget is None:
-        raise ValueError("The plan has no size; pass n= runs, or cost= and budget=.")
+        raise ValueError("The plan has no size; name n= for its runs, or cost= and budget=.")
     n = None if n is None else require_count(n, "n")
     distinct = 0 if distinct is None else require_count(distinct, "distinct")
     generator = np.random.default_rng(require_count(seed, "seed", minimum=0))

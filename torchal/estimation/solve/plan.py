@@ -74,7 +74,7 @@ class FitPlan:
         if not self.affords_posterior:
             raise ValueError(
                 f"{self._responses:,} responses and {self._parameters:,} parameters are too many "
-                "for errors and bands; freeze some layers."
+                "for errors and bands; freeze some layers, or use fewer labels."
             )
 
     def members(self, restarts: int) -> int:

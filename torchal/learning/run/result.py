@@ -14,6 +14,7 @@ from torchal.estimation.result import Fit
 from torchal.estimation.solve.plan import FitPlan
 from torchal.learning.strategy import Stage
 from torchal.models.population import Population
+from torchal.prose import counted
 
 _VERDICTS = {
     True: "the data contradict the model",
@@ -71,7 +72,7 @@ class Result:
 
     def __repr__(self) -> str:
         verdict = _VERDICTS[self.contradicted]
-        head = f"Result({len(self.y)} labels, {len(self.stages)} looks; {verdict})"
+        head = f"Result({len(self.y)} labels, {counted(len(self.stages), 'look')}; {verdict})"
         return "\n".join([head, repr(self.fit), *caveats(self.reached)])
 
 

@@ -19,7 +19,7 @@ from torchal.estimation.fitter import as_fit
 from torchal.estimation.observations import Observations
 from torchal.estimation.solve.estimates import Estimate
 from torchal.estimation.solve.pipeline import estimate
-from torchal.estimation.solve.plan import traits_of
+from torchal.estimation.solve.plan import FitPlan, traits_of
 from torchal.estimation.tiles import Tile
 from torchal.learning.strategies.auto.candidates import Candidates
 from torchal.learning.strategies.auto.final_fit import trust
@@ -55,6 +55,9 @@ class WeightedAuto(Strategy):
     """Bound to the model."""
 
     def prepare(self, setting: Setting) -> None:
+        plan = FitPlan(setting.model, setting.budget)
+        if not plan.affords_covariance and plan.has_layers:  # an ensemble would have served
+            plan.require_posterior()
         setting.require_dense("Auto")
         require_centred_if_linear(setting.model, self._candidates(setting).rows[0])
 
