@@ -37,10 +37,10 @@ COLOURS = {
 }
 LEGENDS = {
     "Auto": "torchal",
-    "SpaceFilling": "Its fit, evenly spread labels",
-    "Passive": "Its fit, random labels",
+    "SpaceFilling": "torchal's fit, evenly spread labels",
+    "Passive": "torchal's fit, random labels",
     "Adam": "Adam, evenly spread labels",
-    "GP": "Gaussian process, the same",
+    "GP": "Gaussian process, evenly spread",
 }
 ALL = ("Auto", "SpaceFilling", "Adam", "GP", "active GP")
 FAMILIES = {"standard": STANDARD, "applied": APPLIED, "held-out": HELD_OUT}
