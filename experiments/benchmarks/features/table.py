@@ -1,4 +1,4 @@
-"""The measurements, as a file that is renewed by parts and as the performance page's table."""
+"""The measurements, as a file that is renewed by parts and as a Markdown table."""
 
 import csv
 from collections.abc import Iterator, Sequence
