@@ -231,7 +231,8 @@ def test_fit_takes_counts_with_their_trials_and_text_as_categories(torchal):
 
 
 def test_fit_names_an_outlier_by_the_sheets_row(torchal):
-    add_rows(Path("rates.csv").read_text().partition("\n")[2] + "0.25,100,A\n")
+    second_series = Path("rates.csv").read_text().partition("\n")[2].lower()
+    add_rows(second_series + "0.25,100,A\n")
     assert "row 16" in torchal(FIT)
     assert json.loads(torchal(f"{FIT} --json"))["outlier_rows"] == [16]
 

@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import statistics
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -208,6 +209,11 @@ REFUSED = {
     "column censored: .* <0.5 or >0.5": "x,y,censored\n1,2,FALSE\n2,0.5,TRUE\n",
     "row 7, column x: it is blank": "x,y\n1,1\n,1.2\n2,2\n,2.1\n\n,7\n",
     "column C has no heading": "x,y,\n1,100,1.0\n2,51,0.51\n3,24,0.24\n",
+    "C has no heading": "x,y,\n" + "".join(f"{x},{y},{y - 0.45:.2f}\n" for x, y in PAIRS),
+    "has no heading": "x,y,\n" + "".join(f"{x},{y},{y * 1.08!r}\n" for x, y in PAIRS),
+    "row 14: up to row 25, it repeats the readings that begin at 2": f"x,y\n{LONG}{LONG}",
+    "row 6: up to row 9, it repeats": wide("x,y,y,y") + wide("")[1:],
+    "row 4: '0:10:00' .* midnight": "x,y\n23:30:00,1\n23:50:00,2\n0:10:00,3\n0:30:00,5\n",
     "If the first holds row names": "x\ty\n1\t1.1\t0.9\n2\t2.2\t1.9\n3\t2.9\t3.1\n",
     "row 3: it has 2 cells under 3 headings": "x z y\n1 5 1.1\n2 2.2\n3 6 2.9\n",
     "row 4, column x: it is blank": "x,y\n1,1.1\n2,2.2\n,2.9\n4,4.1\n",
@@ -240,6 +246,26 @@ def test_coarse_readings_of_a_last_day_are_not_taken_for_summaries(mean):
     for _ in range(100):
         counts = mean + noise.integers(-2, 3, 18)
         assert len(Table(columns | {"y": counts}, layout.request("x", "y", settings=["x"]))) == 18
+
+
+@pytest.mark.parametrize(("sd", "places"), [(0.4, 0), (0.1, 1), (0.003, 3), (3, 2)])
+def test_true_replicates_are_not_taken_for_copies(sd, places):
+    noise, request = np.random.default_rng(0), Layout(["x"], {}, "y").request("x", "y")
+    x = np.tile(range(1, 9), 2)
+    for _ in range(100):
+        first, second = (10 * x + noise.normal(0, sd, (2, 16))).round(places)
+        assert len(Table({"x": x, "y": first, "Unnamed: 2": second}, request)) == 32
+
+
+def test_equal_runs_are_fitted_once_they_are_numbered(fit):
+    rows = "".join(f"{run},{x},{y}\n" for run, (x, y) in enumerate(PAIRS * 2))
+    assert pairs(fit(f"run,x,y\n{rows}")) == sorted(PAIRS * 2)
+
+
+def test_elapsed_times_may_start_again_for_each_subject(fit):
+    hours = [0, 4, 23, 0, 1, 4, 23]
+    rows = "".join(f"{hour}:00:00,{row}\n" for row, hour in enumerate(hours))
+    assert fit(f"x (h),y\n{rows}").fit.x[:, 0].tolist() == hours
 
 
 def test_a_label_of_another_case_or_a_genotype_is_not_taken_for_the_one_named(fit):
@@ -366,6 +392,23 @@ def test_other_workbooks_are_read_and_their_percentages_are_not(fit, suffix):
     assert pairs(fit(path)) == PAIRS
     with pytest.raises(ValueError, match="'85%' is not a number"):
         fit(path, "share ~ x")
+
+
+def test_a_strike_in_ods_is_not_overlooked(fit, tmp_path):
+    style = (
+        b'<office:automatic-styles xmlns:style="urn:oasis:names:tc:opendocument:xmlns:style:1.0">'
+        b'<style:style style:name="ce1" style:family="table-cell">'
+        b'<style:text-properties style:text-line-through-style="solid"/>'
+        b"</style:style></office:automatic-styles>"
+    )
+    with (
+        zipfile.ZipFile(Path(__file__).with_name("replicates.ods")) as plain,
+        zipfile.ZipFile(tmp_path / "t.ods", "w") as struck,
+    ):
+        for part in plain.namelist():
+            struck.writestr(part, plain.read(part).replace(b"<office:automatic-styles/>", style))
+    with pytest.raises(ValueError, match=r"struck-through .* Save it as xlsx"):
+        fit(tmp_path / "t.ods")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import numbers
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torchal.study.sheets.numerals import readings, shapes, spell
@@ -105,6 +106,20 @@ def elapsed_seconds(text: str) -> Decimal | None:
         return None
     days, hours, minutes, seconds = (Decimal(part.replace(",", ".")) for part in match.groups("0"))
     return ((24 * days + hours) * 60 + minutes) * 60 + seconds
+
+
+def past_midnight(column: Column) -> int | None:
+    """The row at which times start again from 0, as a clock's do and elapsed times do not."""
+    if not (isinstance(column, list) and column and _CLOCK.fullmatch(str(column[0]))):
+        return None
+    times = {x: t for x in dict.fromkeys(column) if (t := elapsed_seconds(str(x))) is not None}
+    falls = [(a, b) for a, b in pairwise(times) if times[b] < times[a]]
+    if len(falls) != 1 or max(times.values()) >= SECONDS["days"]:
+        return None
+    late, early = falls[0]
+    # A time that a later series adds falls back too, but by less, or not to before the first.
+    is_wrapped = 2 * (times[late] - times[early]) > SECONDS["days"]
+    return column.index(early) if is_wrapped and times[early] < times[column[0]] else None
 
 
 def time_unit(heading: str) -> str | None:

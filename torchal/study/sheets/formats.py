@@ -25,6 +25,8 @@ from torchal.study.storage.files import as_text, read_bytes
 MAX_MEGABYTES = 64
 HEADER_ROWS = 200
 """How far down a header is looked for."""
+HANDMADE_ROWS = 10_000
+"""Nobody pastes a longer table together, or works out its groups' summaries, by hand."""
 
 _HEAD_CHARACTERS = 2**20
 _DELIMITERS = ("\t", ";", ",", "|", "  ", " ")

@@ -1,17 +1,21 @@
-"""Whether columns side by side are replicates, and not other compounds, times or units."""
+"""Whether readings are replicates, and not copies, or other compounds, times or units."""
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from string import ascii_lowercase
 
-from torchal.study.sheets.cells import Cell, rough_numbers
+from torchal.study.sheets.cells import Cell, Column, rough_numbers
 from torchal.study.sheets.formats import HEADER_ROWS
+from torchal.study.sheets.numerals import decimal_places
 from torchal.study.sheets.text import folded, without_unit
 
 _REPLICATE = r"(?:r|y|n|rep\w*?|run|trial|well|read(?:ing)?|measurement|duplicated)"
 """The words that count replicates. "Drug 1" and "Day 1" count something else."""
+_TELLING_READINGS = 5
+"""Fewer can repeat, or fall on a line, by chance."""
 
 
 def numbered(name: str, headings: list[str], plain: int) -> list[int]:
@@ -48,11 +52,45 @@ def spans(labels: Sequence[str]) -> bool:
     return any(a in ("", b) and b for a, b in pairwise(labels))
 
 
-def are_alike(first: Sequence[Cell], second: Sequence[Cell]) -> bool:
+def are_alike(first: Column, second: Column) -> bool:
     """Whether two columns could be replicates: they differ by less than the size of either."""
-    both = zip(*(rough_numbers(each[:HEADER_ROWS]) for each in (first, second)), strict=True)
-    pairs = [(float(a), float(b)) for a, b in both if a is not None and b is not None]
-    if not pairs:
+    ones, others, _ = _paired(first, second)
+    return bool(ones) and math.dist(ones, others) <= min(math.hypot(*ones), math.hypot(*others))
+
+
+def is_derived(first: Column, second: Column) -> bool:
+    """Whether the second is the first less a blank, or times a factor, to within its rounding."""
+    ones, others, step = _paired(first, second)
+    if len(set(ones)) < _TELLING_READINGS:
         return False
-    ones, others = zip(*pairs, strict=True)
-    return math.dist(ones, others) <= min(math.hypot(*ones), math.hypot(*others))
+    slope, intercept = statistics.linear_regression(ones, others)
+    scatter = math.dist([intercept + slope * each for each in ones], others)
+    rounding = max(step * len(ones) ** 0.5, 1e-12 * math.hypot(*ones))
+    return 2 * scatter < rounding < math.dist(ones, others) / 3
+
+
+def pasted_rows(
+    columns: Sequence[Column], responses: Sequence[Column]
+) -> tuple[int, int, int] | None:
+    """The first and last row of a block that repeats an earlier one, and where that one begins.
+
+    Counts and other short numbers repeat by chance, so only those of three digits are evidence.
+    """
+    seen: dict[tuple[Cell, ...], int] = {}
+    lags = [row - seen.setdefault(key, row) for row, key in enumerate(zip(*columns, strict=True))]
+    for lag, block in groupby(range(len(lags)), lags.__getitem__):
+        rows = list(block) if lag else []
+        readings = rough_numbers(list({column[row] for row in rows for column in responses}))
+        telling = [each for each in readings if each and len(each.as_tuple().digits) >= 3]
+        if len(telling) >= _TELLING_READINGS:
+            return rows[0], rows[-1], rows[0] - lag
+    return None
+
+
+def _paired(first: Column, second: Column) -> tuple[list[float], list[float], float]:
+    """The numbers of the rows that have both, and the last decimal place of the coarser column."""
+    both = zip(*(rough_numbers(each[:HEADER_ROWS]) for each in (first, second)), strict=True)
+    pairs = [(a, b) for a, b in both if a is not None and b is not None]
+    pairs = [pair for pair in pairs if max(map(abs, pair)) < 1e100]
+    places = min((max(map(decimal_places, side)) for side in zip(*pairs, strict=True)), default=0)
+    return [float(a) for a, _ in pairs], [float(b) for _, b in pairs], 10.0**-places

@@ -20,10 +20,19 @@ from torchal.study.sheets.cells import (
     is_number,
     limit_of,
     other_than_numbers,
+    past_midnight,
 )
+from torchal.study.sheets.formats import HANDMADE_ROWS
 from torchal.study.sheets.headers import Header, Request, headings_of
 from torchal.study.sheets.numerals import spell
-from torchal.study.sheets.replicates import are_alike, differences, numbered, spans
+from torchal.study.sheets.replicates import (
+    are_alike,
+    differences,
+    is_derived,
+    numbered,
+    pasted_rows,
+    spans,
+)
 from torchal.study.sheets.summaries import claims, group_summaries, summary_columns, summary_rows
 from torchal.study.sheets.text import without_unit
 
@@ -54,6 +63,8 @@ class Shape:
         if self._responses and self._grid.unit != "well":
             self._set_aside_summaries()
         self._check_replicates()
+        self._check_copies()
+        self._check_clocks()
         self._join_signs()
         self.headings = {name: self._headings[each[0]] for name, each in self._places.items()}
         self.replicates = [self._title(place) for place in self._responses]
@@ -172,11 +183,13 @@ class Shape:
         self._responses = [p for i, p in enumerate(self._responses) if i not in summaries]
         for place in self._responses[1:]:
             first, other = self._cells[self._responses[0]], self._cells[place]
-            if not self._headings[place] and not are_alike(first, other):
+            if not self._headings[place] and (
+                not are_alike(first, other) or is_derived(first, other)
+            ):
                 raise ReadError(
-                    f"{self._file}: {self._title(place)} has no heading, and its numbers are "
-                    f"unlike those of {self._request.response!r} beside it. Give it that heading "
-                    "if they are replicates, and another if they are not."
+                    f"{self._file}: {self._title(place)} has no heading, and its numbers do not "
+                    f"look like replicates of {self._request.response!r} beside it. Give it that "
+                    "heading if they are, and another if they are not."
                 )
         if len(self._responses) < 2:
             return
@@ -189,6 +202,25 @@ class Shape:
                 "column that says which is which, or give each a heading of its own."
             )
         self.remarks.append(f"Read as replicates of {self._request.response}: {titles}.")
+
+    def _check_copies(self) -> None:
+        responses = [self._cells[place] for place in self._responses]
+        if len(self.numbers) <= HANDMADE_ROWS and (rows := pasted_rows(self._cells, responses)):
+            first, last, original = (self.numbers[row] for row in rows)
+            name = letters if self._grid.unit == "column" else str
+            problem = (
+                f"up to {self._grid.unit} {name(last)}, it repeats the readings that begin at "
+                f"{name(original)}; delete the copy, or number the runs if each was measured"
+            )
+            self.faults.append((first, problem))
+
+    def _check_clocks(self) -> None:
+        for name in self._settings:
+            column = self._cells[self._places[name][0]]
+            if (row := past_midnight(column)) is not None:
+                problem = f"{column[row]!r} looks like a time of day after midnight"
+                remedy = f"write {name} as a number: the time elapsed since the start"
+                self.faults.append((self.numbers[row], f"{problem}; {remedy}"))
 
     def _differences(self) -> list[str]:
         """What says that the response's columns differ: units, labels, or settings of their own."""

@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import takewhile
 
 from torchal.study.sheets.cells import Cell, Column, is_missing, is_number, rough_numbers
-from torchal.study.sheets.formats import HEADER_ROWS
+from torchal.study.sheets.formats import HANDMADE_ROWS, HEADER_ROWS
 from torchal.study.sheets.numerals import agree, decimal_places
 
 Statistic = Callable[[list[float]], float]
@@ -17,8 +17,6 @@ _FOOTER_ROWS = 12
 _TELLING_DIGITS = 3
 """A shorter number equals a statistic by chance too often."""
 _RARE = 1e-4
-_MOST_GROUPED_ROWS = 10_000
-"""Nobody works out each group's summaries by hand in a longer table."""
 _AVERAGES = (
     r"(geo(metric)? ?)?mean|average|avg|median|mittelwert|moyenne|promedio|gemiddelde|среднее"
     r"|平均[値值]?|st(an)?d(ard)?\.? ?dev(iation)?"
@@ -72,7 +70,7 @@ def group_summaries(
     Replicates can be evenly spaced by chance, so a summary also has a label or digits of its own.
     """
     groups: dict[tuple[Cell, ...], list[int]] = {}
-    if len(response) <= _MOST_GROUPED_ROWS:
+    if len(response) <= HANDMADE_ROWS:
         for row, key in enumerate(zip(*settings, strict=True)):
             groups.setdefault(key, []).extend([row] * is_number(response[row]))
     texts = _texts(columns, response)
@@ -108,7 +106,7 @@ def claims(
     texts, end = _texts(columns, response), len(response)
     ends = {*range(min(_FOOTER_ROWS, end)), *range(max(end - _FOOTER_ROWS, 0), end)}
     found = {row: word for row in ends if (word := _claim(texts, row))}
-    for column in texts if settings and end <= _MOST_GROUPED_ROWS else ():
+    for column in texts if settings and end <= HANDMADE_ROWS else ():
         labels = {row: str(x) for row, x in enumerate(column) if _NO_CATEGORY.fullmatch(str(x))}
         is_category = any(column is each for each in settings) or any(
             _is_word(cell) for row, cell in enumerate(column) if row not in labels

@@ -229,7 +229,7 @@ class Table:
             remedy = f'put the study\'s unit in the heading, as in "{column} (min)"'
             self.fault(row, column, f"{self.text(row, column)!r} is a time; {remedy}")
             return None
-        self.remark(f"{column} is written as h:mm:ss, and is read in {unit}.")
+        self.remark(f"{column} is written as h:mm:ss, and is read in {unit} since 0:00:00.")
         return seconds / SECONDS[unit]
 
     def _reading(self, cell: str, column: str) -> Decimal | None:

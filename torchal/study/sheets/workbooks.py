@@ -23,6 +23,7 @@ _ZIP, _XLS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _LITERAL = re.compile(r'"[^"]*"|[\\_*].')
 """The parts of a number format that are printed as they are, and scale nothing."""
 _ODS_PERCENTAGE = re.compile(rb'(?<=office:value-type=)"percentage"([^>]*?) office:value="[^"]*"')
+_ODS_STRIKE = re.compile(rb'text-line-through-style="(?!none)')
 
 
 def is_workbook(content: bytes) -> bool:
@@ -40,8 +41,7 @@ def read_worksheets(content: bytes, name: str) -> Worksheets:
             return _ods(archive) if "content.xml" in archive.namelist() else _xlsx(content, archive)
     except Exception as error:  # a damaged archive can fail anywhere in the parser
         raise ReadError(
-            f"{name} cannot be read as a workbook: {error}. Save it as xlsx or CSV, with no "
-            "password."
+            f"{name} cannot be read as a workbook: {error}. Save it as xlsx, with no password."
         ) from error
 
 
@@ -112,6 +112,8 @@ def _xls(content: bytes) -> Worksheets:
 def _ods(archive: zipfile.ZipFile) -> Worksheets:
     import python_calamine as calamine
 
+    if _ODS_STRIKE.search(archive.read("content.xml")):
+        raise ReadError("it has struck-through text, which only xlsx or xls can exclude")
     # Calamine gives the text that a cell shows once the cell is marked as text.
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as marked:
