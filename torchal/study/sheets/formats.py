@@ -64,6 +64,12 @@ class Grid:
         """Whether it is text that `parsed` is worth trying on."""
         return len(self.text) > _HEAD_CHARACTERS and self.delimiter != "  "
 
+    def label(self, number: int) -> str:
+        """What the file calls one of the grid's rows: 7, C or B12, by its `unit`."""
+        if self.unit == "well":
+            return str(list(self.rows())[number][0])
+        return str(number) if self.unit == "row" else letters(number)
+
     def line(self, number: int) -> str:
         """The text of one of the first rows."""
         return next(islice(_lines(self.text[:_HEAD_CHARACTERS]), number, None), "").strip("\r\n")
@@ -96,6 +102,11 @@ class Grid:
         text = "".join(cells)
         cells = list(map(_unescaped, cells)) if "'" in text else cells
         return list(cells if " " not in text and clean(text) == text else map(clean, cells))
+
+
+def letters(number: int) -> str:
+    """A spreadsheet's name for a column: A for 1, and AA for 27."""
+    return letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
 
 
 def read_grids(path: Path, encoding: str | None) -> list[Grid]:

@@ -7,6 +7,8 @@ from decimal import Decimal
 from typing import NamedTuple
 
 MARKS = (".", ",")
+TELLING_DIGITS = 3
+"""A shorter number equals another, or a statistic, by chance too often."""
 
 _SIGNS = str.maketrans(
     "\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH FULL STOP}"
@@ -85,7 +87,7 @@ def rounded_copies(pairs: Sequence[tuple[Decimal, float]], digits: int) -> list[
     def is_copy(shown: Decimal, known: float) -> bool:
         places = decimal_places(shown)
         # A whole number is more often typed than rounded, so it needs one digit more.
-        is_long = len(shown.as_tuple().digits) >= digits + (places == 0)
+        is_long = significant_digits(shown) >= digits + (places == 0)
         return (
             math.isclose(shown, known, rel_tol=1e-12)
             or (is_long and agree(shown, known, places))
@@ -93,6 +95,10 @@ def rounded_copies(pairs: Sequence[tuple[Decimal, float]], digits: int) -> list[
         )
 
     return [is_copy(*pair) for pair in pairs]
+
+
+def significant_digits(number: Decimal) -> int:
+    return len(number.as_tuple().digits)
 
 
 def decimal_places(number: Decimal) -> int:

@@ -9,7 +9,7 @@ from string import ascii_lowercase
 
 from torchal.study.sheets.cells import Cell, Column, rough_numbers
 from torchal.study.sheets.formats import HEADER_ROWS
-from torchal.study.sheets.numerals import decimal_places
+from torchal.study.sheets.numerals import TELLING_DIGITS, decimal_places, significant_digits
 from torchal.study.sheets.text import folded, without_unit
 
 _REPLICATE = r"(?:r|y|n|rep\w*?|run|trial|well|read(?:ing)?|measurement|duplicated)"
@@ -74,14 +74,16 @@ def pasted_rows(
 ) -> tuple[int, int, int] | None:
     """The first and last row of a block that repeats an earlier one, and where that one begins.
 
-    Counts and other short numbers repeat by chance, so only those of three digits are evidence.
+    Counts and other short numbers repeat by chance, so only longer ones are evidence.
     """
     seen: dict[tuple[Cell, ...], int] = {}
     lags = [row - seen.setdefault(key, row) for row, key in enumerate(zip(*columns, strict=True))]
     for lag, block in groupby(range(len(lags)), lags.__getitem__):
-        rows = list(block) if lag else []
+        rows = list(block)
+        if not lag or len(rows) * len(responses) < _TELLING_READINGS:
+            continue
         readings = rough_numbers(list({column[row] for row in rows for column in responses}))
-        telling = [each for each in readings if each and len(each.as_tuple().digits) >= 3]
+        telling = [each for each in readings if each and significant_digits(each) >= TELLING_DIGITS]
         if len(telling) >= _TELLING_READINGS:
             return rows[0], rows[-1], rows[0] - lag
     return None

@@ -22,7 +22,7 @@ from torchal.study.sheets.cells import (
     other_than_numbers,
     past_midnight,
 )
-from torchal.study.sheets.formats import HANDMADE_ROWS
+from torchal.study.sheets.formats import HANDMADE_ROWS, letters
 from torchal.study.sheets.headers import Header, Request, headings_of
 from torchal.study.sheets.numerals import spell
 from torchal.study.sheets.replicates import (
@@ -206,13 +206,12 @@ class Shape:
     def _check_copies(self) -> None:
         responses = [self._cells[place] for place in self._responses]
         if len(self.numbers) <= HANDMADE_ROWS and (rows := pasted_rows(self._cells, responses)):
-            first, last, original = (self.numbers[row] for row in rows)
-            name = letters if self._grid.unit == "column" else str
+            _, last, original = (self._grid.label(self.numbers[row]) for row in rows)
             problem = (
-                f"up to {self._grid.unit} {name(last)}, it repeats the readings that begin at "
-                f"{name(original)}; delete the copy, or number the runs if each was measured"
+                f"up to {self._grid.unit} {last}, it repeats the readings that begin at "
+                f"{original}; delete the copy, or number the runs if each was measured"
             )
-            self.faults.append((first, problem))
+            self.faults.append((self.numbers[rows[0]], problem))
 
     def _check_clocks(self) -> None:
         for name in self._settings:
@@ -297,11 +296,6 @@ class Shape:
         if heading and self._headings.count(heading) == 1:
             return heading[:40]
         return f"row {place + 1}" if self._grid.unit == "column" else f"column {letters(place + 1)}"
-
-
-def letters(number: int) -> str:
-    """A spreadsheet's name for a column: A for 1, and AA for 27."""
-    return letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
 
 
 def _is_amount(cell: Cell) -> bool:

@@ -9,13 +9,11 @@ from itertools import takewhile
 
 from torchal.study.sheets.cells import Cell, Column, is_missing, is_number, rough_numbers
 from torchal.study.sheets.formats import HANDMADE_ROWS, HEADER_ROWS
-from torchal.study.sheets.numerals import agree, decimal_places
+from torchal.study.sheets.numerals import TELLING_DIGITS, agree, decimal_places, significant_digits
 
 Statistic = Callable[[list[float]], float]
 
 _FOOTER_ROWS = 12
-_TELLING_DIGITS = 3
-"""A shorter number equals a statistic by chance too often."""
 _RARE = 1e-4
 _AVERAGES = (
     r"(geo(metric)? ?)?mean|average|avg|median|mittelwert|moyenne|promedio|gemiddelde|среднее"
@@ -123,7 +121,7 @@ def summary_columns(columns: Sequence[Column]) -> list[int]:
         for first in (0, 1):  # a mean may come before its replicates
             place, stop = (0, size + 1) if first else (size, size)
             filled = [row for row in rows if is_number(row[place])]
-            if _digits([row[place] for row in filled]) >= 2 * _TELLING_DIGITS and any(
+            if _digits([row[place] for row in filled]) >= 2 * TELLING_DIGITS and any(
                 all(_is_statistic(row[place], row[first:stop], each) for row in filled)
                 and any(len(set(row[first:stop])) > 1 for row in filled)
                 for each in _MOMENTS
@@ -158,7 +156,7 @@ def _leaders(
     return {
         row
         for row in range(min(count, _FOOTER_ROWS))
-        if first is not response and _digits([response[row]]) >= _TELLING_DIGITS
+        if first is not response and _digits([response[row]]) >= TELLING_DIGITS
         if _holds_statistic(row, below, response, settings, _MOMENTS)
     }
 
@@ -179,7 +177,7 @@ def _footer(
         digits = _digits(
             [column[row] for column in (response, *settings) if is_number(column[row])]
         )
-        is_telling = is_claimed or digits >= _TELLING_DIGITS + 2 * is_category
+        is_telling = is_claimed or digits >= TELLING_DIGITS + 2 * is_category
         others = found | unsure | subtotals
         if (is_labelled and row - 1 in found) or (
             is_telling
@@ -290,9 +288,7 @@ def _looks_computed(
     if any(not is_number(c[row]) and all(is_number(c[i]) for i in above) for c in settings):
         return True
     digits = [_digits([response[each]]) for each in above]
-    return (
-        len(digits) > _TELLING_DIGITS and _digits([response[row]]) > max(digits) + _TELLING_DIGITS
-    )
+    return len(digits) > TELLING_DIGITS and _digits([response[row]]) > max(digits) + TELLING_DIGITS
 
 
 def _places(cells: Sequence[Cell]) -> int:
@@ -300,4 +296,4 @@ def _places(cells: Sequence[Cell]) -> int:
 
 
 def _digits(cells: Sequence[Cell]) -> int:
-    return sum(len((value or Decimal()).as_tuple().digits) for value in rough_numbers(cells))
+    return sum(significant_digits(value or Decimal()) for value in rough_numbers(cells))

@@ -22,7 +22,7 @@ from torchal.study.sheets.cells import (
 from torchal.study.sheets.formats import Grid, frame_grid, read_grids
 from torchal.study.sheets.headers import Request, find_header
 from torchal.study.sheets.numerals import MARKS, Style, readings, shapes, spell, style_of
-from torchal.study.sheets.shape import Shape, letters
+from torchal.study.sheets.shape import Shape
 from torchal.study.sheets.text import clean, matches, slips
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class Table:
         """Sentences on what was inferred, and on each number that is not used."""
         lines = list(self.remarks)
         for reason, numbers in self.left_out.items():
-            names = [self._named(number).partition(" ")[2] for number in dict.fromkeys(numbers)]
+            names = [self._grid.label(number) for number in dict.fromkeys(numbers)]
             where = f"{self._grid.unit}{'s' * (len(names) > 1)} {listed(names)}"
             if len(self.replicates) > 1 and not reason.startswith(("a ", "another")):
                 where = f"{counted(len(numbers), 'cell')} in {where}"
@@ -213,9 +213,7 @@ class Table:
             raise ReadError("\n  ".join([first, *lines]))
 
     def _named(self, number: int) -> str:
-        if self._grid.unit == "well":
-            return f"well {list(self._grid.rows())[number][0]}"
-        return f"row {number}" if self._grid.unit == "row" else f"column {letters(number)}"
+        return f"{self._grid.unit} {self._grid.label(number)}"
 
     def _numbers_in(self, column: str) -> set[Decimal]:
         if column not in self._values:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 
-from torchal.study.sheets.numerals import decimal_places
+from torchal.study.sheets.numerals import decimal_places, significant_digits
 from torchal.study.storage.record import Result, Run
 
 Key: TypeAlias = tuple[Any, ...]
@@ -88,7 +88,7 @@ def _keys(new: Sequence[Result], old: Sequence[Result]) -> tuple[list[Key], list
 def _slack(column: Iterable[Any], enough: int) -> dict[float, float]:
     """How far from each of a column's numbers the one that it was rounded from could be."""
     shown = {v: Decimal(repr(v)).normalize() for v in set(column) if isinstance(v, float)}
-    digits = {value: len(number.as_tuple().digits) for value, number in shown.items()}
+    digits = {value: significant_digits(number) for value, number in shown.items()}
     places = max([0, *map(decimal_places, shown.values())])
     most = max(digits.values(), default=0)
 
